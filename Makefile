@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest
+
+.PHONY: demo test test-all test-slow test-gpu chaos lint format
+
+demo: $(VENV)/.installed ## Train the quickstart
+	$(BIN)/trainctl fit
+
+test: $(VENV)/.installed-dev ## The quick tests
+	$(PYTEST) -n 2 -m "not slow and not gpu"
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -n 2 -m "slow and not gpu"
+
+test-all: test test-slow ## Those and the slow ones
+
+test-gpu: $(VENV)/.installed-dev ## The CUDA checks
+	$(PYTEST) -m gpu
+
+chaos: $(VENV)/.installed-dev ## Kill a run at 100 moments and compare the endings
+	$(BIN)/python -m tests.chaos
+
+lint: $(VENV)/.installed-dev ## Style, types and import layers
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/.installed-dev
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@ $(VENV)/.installed

@@ -1,0 +1,22 @@
+"""Train PyTorch models from YAML, with runs that resume bit for bit."""
+
+from trainctl.core.lazy import exports
+
+__version__ = "0.1.0"
+
+__getattr__, __all__ = exports(
+    __name__,
+    {
+        "Algorithm": "core.hooks",
+        "Callback": "core.hooks",
+        "DataInfo": "core.info",
+        "DataModule": "core.data",
+        "Duration": "core.duration",
+        "InputError": "core.errors",
+        "Logger": "core.hooks",
+        "Loss": "core.task",
+        "Schedule": "core.hooks",
+        "State": "core.state",
+        "Task": "core.task",
+    },
+)

@@ -1,0 +1,1 @@
+"""Durations, the clock, errors, settings and the interfaces that every part implements."""

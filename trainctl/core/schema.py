@@ -1,0 +1,171 @@
+"""Checks config values against type annotations, for settings and for the arguments of a `_target_` alike."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import os
+import types
+from collections import abc
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from trainctl.core.duration import Duration
+from trainctl.core.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Range:
+    """Bounds for a number, as in `Annotated[float, Range(0, 1)]`."""
+
+    low: float = -math.inf
+    high: float = math.inf
+    above: bool = False  # `low` itself is not allowed
+
+    def __contains__(self, value: float) -> bool:
+        return (self.low < value if self.above else self.low <= value) and value <= self.high
+
+    def __str__(self) -> str:
+        low = f"{'above' if self.above else 'at least'} {self.low:.10g}"
+        return low if self.high == math.inf else f"{low} and at most {self.high:.10g}"
+
+
+Count = Annotated[int, Range(0)]
+PositiveInt = Annotated[int, Range(1)]
+Positive = Annotated[float, Range(0, above=True)]
+NonNegative = Annotated[float, Range(0)]
+Fraction = Annotated[float, Range(0, 1)]
+
+_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+_SEQUENCES = (list, tuple, set, abc.Sequence, abc.Iterable, abc.Collection)
+_MAPPINGS = (dict, abc.Mapping)
+
+
+class _Mismatch(InputError):
+    """The value is of another kind altogether, so another member of a union may fit it."""
+
+
+def load(cls: type[T], values: abc.Mapping[str, Any], key: str = "") -> T:
+    """The dataclass `cls` from plain values, each one checked."""
+    hints = get_type_hints(cls, include_extras=True)
+    prefix = f"{key}." if key else ""
+    for name in values:
+        if name not in hints:
+            raise InputError(f"Unknown key '{prefix}{name}'. {suggest(name, hints, prefix)}")
+    for spec in dataclasses.fields(cls):  # type: ignore[arg-type]
+        if spec.name not in values and spec.default is spec.default_factory is dataclasses.MISSING:  # type: ignore[comparison-overlap]
+            raise InputError(f"'{prefix}{spec.name}' is required.")
+    return cls(**{name: coerce(value, hints[name], prefix + name) for name, value in values.items()})
+
+
+def coerce(value: Any, hint: Any, key: str) -> Any:
+    """`value` as `hint` wants it: durations parsed, paths absolute. A hint beyond config passes anything."""
+    origin, args = get_origin(hint) or hint, get_args(hint)
+    if origin is Annotated:
+        value = coerce(value, args[0], key)
+        for bounds in args[1:]:
+            if isinstance(bounds, Range) and value not in bounds:
+                raise InputError(f"'{key}' must be {bounds}, not {value}.")
+        return value
+    if origin in (Union, types.UnionType):
+        return _coerce_union(value, hint, key)
+    if hint is Duration and isinstance(value, Duration | str | int | float):
+        try:
+            return Duration.parse(value)  # type: ignore[arg-type]
+        except InputError as error:
+            raise InputError(f"'{key}': {error}") from None
+    if origin in (Path, os.PathLike) and isinstance(value, str | os.PathLike) and str(value):
+        return absolute(value)
+    if origin is Literal and any(value == option and type(value) is type(option) for option in args):
+        return value
+    if origin in _SEQUENCES and isinstance(value, list | tuple):
+        return _coerce_items(value, origin, args, key)
+    if origin in _MAPPINGS and isinstance(value, abc.Mapping):
+        return {name: coerce(item, args[1] if args else Any, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and hint is not Duration:
+        if isinstance(value, abc.Mapping):
+            return load(hint, value, key)
+        if isinstance(value, hint):
+            return value
+    if hint is int and type(value) is float and value.is_integer():  # 1e3
+        return int(value)
+    if type(value) is hint or (hint is float and isinstance(value, int | float) and not isinstance(value, bool)):
+        return value
+    if _name(hint) is None:
+        return value
+    raise _mismatch(value, hint, key)
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  (links stay as the user named them)
+
+
+def _coerce_union(value: Any, hint: Any, key: str) -> Any:
+    members = get_args(hint)
+    if value is None and type(None) in members:
+        return None
+    # `Duration | str` and `Path | str` are how a signature says "this, or its spelling".
+    if Duration in members or any((get_origin(member) or member) in (Path, os.PathLike) for member in members):
+        if isinstance(value, str) and str in members and "://" in value:
+            return value
+        members = tuple(member for member in members if member is not str)
+    known = [member for member in members if _name(member)]
+    if type(value) is float:  # 1.0 stays a fraction where a count would do too
+        known.sort(key=lambda member: _name(member) != _NAMES[float])
+    for member in known:
+        with suppress(_Mismatch):
+            return coerce(value, member, key)
+    # A member that config cannot express, such as Tensor in `float | Tensor`, takes only what is not plain.
+    plain = isinstance(value, str | int | float | None)
+    if len(known) < len(members) and not (plain and set(known) - {type(None)}):
+        return value
+    raise _mismatch(value, hint, key)
+
+
+def _coerce_items(items: abc.Sequence[Any], origin: Any, args: tuple[Any, ...], key: str) -> Any:
+    if origin is tuple and args and args[-1] is not ...:
+        if len(items) != len(args):
+            raise InputError(f"'{key}' must have {len(args)} items, not {len(items)}.")
+    else:
+        args = (args[0] if args else Any,) * len(items)
+    checked = [
+        coerce(item, hint, f"{key}[{index}]") for index, (item, hint) in enumerate(zip(items, args, strict=True))
+    ]
+    return tuple(checked) if origin is tuple else checked
+
+
+def _mismatch(value: Any, hint: Any, key: str) -> _Mismatch:
+    words = _words(hint)
+    close = suggest(value, words) if isinstance(value, str) and words else ""
+    shown = "null" if value is None else repr(value)
+    return _Mismatch(f"'{key}' must be {_name(hint)}, not {shown}. {close if close.startswith('Did') else ''}".strip())
+
+
+def _words(hint: Any) -> list[Any]:
+    if get_origin(hint) is Literal:
+        return list(get_args(hint))
+    return ["true", "false"] if hint is bool else [word for member in get_args(hint) for word in _words(member)]
+
+
+def _name(hint: Any) -> str | None:
+    """What a message calls the type, or None for one that config cannot express."""
+    origin, args = get_origin(hint) or hint, get_args(hint)
+    if origin is Annotated:
+        return _name(args[0])
+    if origin in (Union, types.UnionType):
+        return " or ".join(dict.fromkeys(name for member in args if (name := _name(member)))) or None
+    if origin is Literal:
+        return " or ".join(str(option) for option in args)
+    if hint is Duration:
+        return "a duration such as 10ep"
+    if origin in (Path, os.PathLike):
+        return "a path"
+    if origin in _SEQUENCES:
+        return "a list"
+    if origin in _MAPPINGS or dataclasses.is_dataclass(hint):
+        return "a group of keys"
+    return _NAMES.get(hint) if isinstance(hint, type) else None

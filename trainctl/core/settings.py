@@ -1,0 +1,142 @@
+"""The config keys that the engine itself reads. `configs/trainctl.yaml` explains each one."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from trainctl.core.duration import Duration
+from trainctl.core.errors import InputError
+from trainctl.core.schema import Count, Positive, PositiveInt, Range, coerce
+
+Auto = Literal["auto"]
+Share = Annotated[float, Range(0, 1, above=True)]
+
+
+@dataclass(frozen=True)
+class Monitor:
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+
+
+@dataclass(frozen=True)
+class GradClip:
+    type: Literal["norm", "value", "adaptive"] = "norm"
+    threshold: Positive | None = None
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    interval: Duration | None = field(default=Duration.parse("5min"))
+    keep: PositiveInt | None = 2
+    top_k: PositiveInt = 1
+    dir: Path | str | None = None
+    weights_only: bool = False
+    retries: Count = 5
+
+
+@dataclass(frozen=True)
+class Loading:
+    num_workers: Count | Auto = "auto"
+    pin_memory: bool | Auto = "auto"
+    drop_last: bool | Auto = "auto"
+    shuffle: bool = True
+
+
+@dataclass(frozen=True)
+class Distributed:
+    sync_batchnorm: bool = False
+    find_unused_parameters: bool | Auto = "auto"
+    comm_hook: Any = None
+    wrap: list[str] | Auto = "auto"
+    activation_checkpointing: bool = False
+    timeout: Duration = field(default=Duration.parse("30min"))
+
+
+@dataclass(frozen=True)
+class Debug:
+    fast_dev_run: bool = False
+    limit_train_batches: int | Share | None = None
+    limit_val_batches: int | Share | None = None
+    limit_test_batches: int | Share | None = None
+    overfit_batches: PositiveInt | None = None
+    sanity_batches: Count = 0
+    detect_anomaly: bool = False
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str = "quickstart"
+    seed: Annotated[int, Range(0, 2**32 - 1)] = 0
+    output_dir: Path | None = None
+    project_dir: Path | None = None
+
+    max_duration: Duration = field(default=Duration.parse("10ep"))
+    min_duration: Duration | None = None
+    batch_size: PositiveInt = 64
+    batch_schedule: dict[str, PositiveInt] | None = None
+    microbatch_size: PositiveInt | Auto | None = None
+    eval_interval: Duration | None = field(default=Duration.parse("1ep"))
+    eval_batch_size: PositiveInt | None = None
+    log_interval: Duration = field(default=Duration.parse("20ba"))
+    monitor: Monitor = field(default_factory=Monitor)
+    on_nonfinite: Literal["stop", "skip"] = "stop"
+    display: Literal["auto", "plain", "none"] = "auto"
+
+    accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    devices: PositiveInt | list[Count] | Auto = 1
+    num_nodes: PositiveInt = 1
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    max_restarts: Count = 0
+    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    compile: bool | Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
+    deterministic: bool = False
+    channels_last: bool | Auto = "auto"
+    cudnn_benchmark: bool = True
+    tf32: bool = True
+
+    grad_clip: GradClip = field(default_factory=GradClip)
+    checkpoint: Checkpointing = field(default_factory=Checkpointing)
+    loader: Loading = field(default_factory=Loading)
+    distributed: Distributed = field(default_factory=Distributed)
+    debug: Debug = field(default_factory=Debug)
+
+    def __post_init__(self) -> None:
+        if self.debug.fast_dev_run:
+            one_each = replace(self.debug, limit_val_batches=1, limit_test_batches=1)
+            for key, value in {"max_duration": Duration.parse("1ba"), "min_duration": None, "debug": one_each}.items():
+                object.__setattr__(self, key, value)
+        if self.max_duration.unit == "dur":
+            raise InputError("'max_duration' cannot be in dur, which is a share of it. Use ep, ba, sp, tok or hr.")
+        for key, duration in self.durations().items():
+            if not duration.value and key != "min_duration":
+                raise InputError(f"'{key}' must be more than {duration}.")
+        least, most = self.min_duration, self.max_duration
+        if least and least.value > {"dur": 1, most.unit: most.value}.get(least.unit, least.value):
+            raise InputError(f"'min_duration' ({least}) is longer than 'max_duration' ({most}).")
+        for start, _ in self.batch_sizes():
+            if (most.unit if start.unit == "dur" else start.unit) in ("tok", "sec"):
+                raise InputError(f"'batch_schedule.{start}': batches are loaded ahead, so give it in ep, ba or sp.")
+        for split in ("train", "val", "test"):
+            limit, least_limit = getattr(self.debug, f"limit_{split}_batches"), int(split == "train")
+            if isinstance(limit, int) and limit < least_limit:
+                raise InputError(f"'debug.limit_{split}_batches' must be at least {least_limit}, not {limit}.")
+        if isinstance(self.devices, list) and (not self.devices or len(set(self.devices)) < len(self.devices)):
+            raise InputError(f"'devices' must list each device once, as in [0,1], not {self.devices}.")
+        if self.distributed.timeout.unit != "sec":
+            raise InputError("'distributed.timeout' must be a wall-clock time, such as 30min.")
+
+    def durations(self) -> dict[str, Duration]:
+        """Those that are set, by key."""
+        named = {
+            "max_duration": self.max_duration,
+            "min_duration": self.min_duration,
+            "eval_interval": self.eval_interval,
+            "log_interval": self.log_interval,
+            "checkpoint.interval": self.checkpoint.interval,
+        }
+        return {key: duration for key, duration in named.items() if duration}
+
+    def batch_sizes(self) -> list[tuple[Duration, int]]:
+        return [
+            (coerce(start, Duration, "batch_schedule"), size) for start, size in (self.batch_schedule or {}).items()
+        ]

@@ -1,0 +1,89 @@
+"""The interface between a model and the engine: what to compute from a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import torch
+from torch import nn
+
+from trainctl.core.averages import Averages, Number
+from trainctl.core.batch import Batch
+from trainctl.core.info import DataInfo
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
+
+
+class Loss(NamedTuple):
+    """A loss summed over `count` samples or tokens.
+
+    The engine divides once, by the count of the whole step, so every split into microbatches and ranks gives the
+    same update.
+    """
+
+    sum: torch.Tensor
+    count: Number  # type: ignore[assignment]
+
+
+class Stepper(Protocol):
+    def optimize(self, batch: Batch, loss: Callable[[Batch], Loss] | None = None, optimizer: str = "") -> None:
+        """One update, with microbatches, mixed precision and clipping. `loss` defaults to `forward`, then `loss`."""
+
+
+class Task(nn.Module):
+    """A model and how it is trained. A subclass needs `forward` and `loss`."""
+
+    monitor: tuple[str, str] = ("val/loss", "min")
+    """What "best" means unless the config says otherwise."""
+    train_metrics: bool = False
+    """Whether `measure` runs on training batches too."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.averages = Averages()
+
+    def setup(self, info: DataInfo, outputs: Any) -> None:
+        """Check and size things. `outputs` is the `forward` of two samples, or None when there is no data at hand."""
+
+    def forward(self, batch: Batch) -> Any:
+        raise NotImplementedError
+
+    def loss(self, outputs: Any, batch: Batch) -> Loss:
+        raise NotImplementedError
+
+    def metrics(self) -> Mapping[str, Metric]:
+        """New torchmetrics by name. Each split gets its own."""
+        return {}
+
+    def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Metric]) -> None:
+        """Update `metrics` and `log` what else is worth knowing."""
+
+    def predict(self, outputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
+        """One row per sample, with `prediction` and, where it has a meaning, `confidence`."""
+        return [{"prediction": row} for row in outputs.tolist()]
+
+    def count_tokens(self, batch: Batch) -> int:
+        """For durations in `tok`. It sees the batch as loaded, before it is on the device."""
+        return 0
+
+    def parameter_sets(self) -> dict[str, nn.Module]:
+        """The modules that get an optimizer each, by the name that `step.optimize` takes."""
+        return {"": self}
+
+    def train_step(self, step: Stepper, batch: Batch) -> None:
+        """Override to make several updates from one batch."""
+        step.optimize(batch)
+
+    def log(self, name: str, total: Number, count: Number = 1) -> None:
+        """Report `train/NAME` or `val/NAME`: the sum of the totals over the sum of the counts."""
+        self.averages.add(name, total, count)
+
+    def parameter_names(self) -> dict[nn.Parameter, str]:
+        """The model's own names; a parameter that the task itself holds is `task.NAME`."""
+        return {
+            parameter: name.removeprefix("model.") if name.startswith("model.") else f"task.{name}"
+            for name, parameter in self.named_parameters()
+        }
