@@ -1,0 +1,166 @@
+"""A data module's splits as the engine reads them."""
+
+import math
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from trainctl.core.batch import Batch
+from trainctl.core.clock import Clock
+from trainctl.core.data import DataModule
+from trainctl.core.draws import address, seed_cpu
+from trainctl.core.errors import InputError
+from trainctl.core.hooks import overriding
+from trainctl.core.settings import Settings
+from trainctl.loading.readers import MemoryReader, SampleReader, tensors_of
+from trainctl.loading.sampler import Share, evaluation_slots, training_slots
+from trainctl.loading.streams import Stream, is_stream, size_of
+from trainctl.runtime.device import cores
+from trainctl.runtime.parallel import Parallel
+
+Reader = MemoryReader | SampleReader | Stream
+
+
+class Feeds:
+    def __init__(self, data: DataModule, settings: Settings, parallel: Parallel) -> None:
+        self._data, self._settings, self._parallel = data, settings, parallel
+        self._readers: dict[str, Reader] = {}
+        self._overfit = settings.debug.overfit_batches
+
+    def splits(self, kind: str) -> list[str]:
+        """The names of the `val` or `test` splits that have something to score."""
+        if self._overfit:
+            return ["val"] if kind == "val" else []
+        return [name for name in self._data.datasets if name.startswith(kind) and self.samples(name) != 0]
+
+    def samples(self, split: str) -> int | None:
+        """How many of the split are used, after the limits under `debug`. None for a stream that cannot say."""
+        settings = self._settings
+        size = size_of(self._dataset(split))
+        if split == "train" and (own := self._own_order(0)) is not None:
+            size = len(own)
+        kind = "train" if split == "train" or self._overfit else "val" if split.startswith("val") else "test"
+        limit = self._overfit or getattr(settings.debug, f"limit_{kind}_batches")
+        batch = self._batch_size() if kind == "train" else settings.eval_batch_size or settings.batch_size
+        if isinstance(limit, float):
+            if size is None:
+                raise InputError(f"'debug.limit_{kind}_batches' must be a count, since the data has no length.")
+            limit = max(1, int(limit * math.ceil(size / batch)))
+        return size if limit is None else limit * batch if size is None else min(size, limit * batch)
+
+    def clock(self, has_batchnorm: bool) -> Clock:
+        settings, size, batch = self._settings, self.samples("train"), self._batch_size()
+        if size == 0:
+            raise InputError("The training split is empty.")
+        drop, sizes = settings.loader.drop_last, settings.batch_sizes()
+        largest = max([batch, *(size for _, size in sizes)])
+        if drop is True and size is not None and size < largest:
+            raise InputError(f"'loader.drop_last' leaves nothing: there are {size} training samples for {largest}.")
+        # BatchNorm cannot take statistics from one sample, and which one is left over differs by epoch.
+        lone = drop == "auto" and has_batchnorm and size != 1
+        return Clock(settings.max_duration, batch, size, largest if drop is True else min(batch, 1 + lone), sizes)
+
+    def training(self, clock: Clock) -> Generator[Share, None, None]:
+        """Endless. The caller advances `clock` after each share."""
+        reader, parallel = self._reader("train"), self._parallel
+        if isinstance(reader, Stream):
+            yield from reader.training(clock, self._data.refresh)
+        refreshes = bool(overriding([self._data], DataModule, "refresh"))
+        while True:
+            if refreshes:
+                self._refresh(clock.epoch)
+            slots = training_slots(clock, self._order, parallel.rank, parallel.size, one_epoch=refreshes)
+            yield from self._reader("train").read(slots)  # type: ignore[union-attr]
+
+    def evaluation(self, split: str, batches: int | None = None) -> Iterator[Share]:
+        settings, parallel, reader = self._settings, self._parallel, self._reader(split)
+        per_rank = settings.eval_batch_size or math.ceil(settings.batch_size / parallel.size)
+        samples = self.samples(split)
+        if batches is not None:
+            samples = min(samples or math.inf, batches * per_rank * parallel.size)  # type: ignore[assignment]
+        if isinstance(reader, Stream):
+            return reader.evaluation(per_rank, samples)
+        assert samples is not None
+        return reader.read(evaluation_slots(samples, per_rank, parallel.rank, parallel.size))
+
+    def example(self, split: str) -> Batch:
+        """The split's first two samples, the same on every rank."""
+        reader = self._open(split, workers=0, resident=False)
+        if isinstance(reader, Stream):
+            batch = reader.example(2)
+        else:
+            slots = evaluation_slots(min(2, len(self._dataset(split))), 2, 0, 1)
+            batch = next((share.batch for share in reader.read(slots)), None)
+        if batch is None:
+            raise InputError(f"The {split} split is empty.")
+        return batch
+
+    def workers(self) -> int:
+        asked = self._settings.loader.num_workers
+        if asked != "auto":
+            return asked
+        own = cores() // self._parallel.local_size
+        return min(8, own // 4 if self._parallel.device.type == "cpu" else max(0, own - 1))
+
+    def state_dict(self) -> dict[str, Any]:
+        reader = self._reader("train")
+        return reader.state_dict() if isinstance(reader, Stream) else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if isinstance(reader := self._reader("train"), Stream):
+            reader.load_state_dict(state)
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            if not isinstance(reader, Stream):
+                reader.close()
+
+    def _dataset(self, split: str) -> Any:
+        return self._data.datasets["train" if self._overfit else split]
+
+    def _batch_size(self) -> int:
+        train = self._data.datasets.get("train")
+        return (train.batch_size if isinstance(train, DataLoader) else None) or self._settings.batch_size
+
+    def _reader(self, split: str) -> Reader:
+        if split not in self._readers:
+            self._readers[split] = self._open(split, self.workers(), resident=True)
+        return self._readers[split]
+
+    def _open(self, split: str, workers: int, resident: bool) -> Reader:
+        dataset, parallel, collate = self._dataset(split), self._parallel, self._data.collate
+        place = (self._settings.seed, "sample", split)
+        if is_stream(dataset):
+            return Stream(dataset, collate, place, parallel.rank, parallel.size)
+        stacks = self._data.collate_only_stacks or not overriding([self._data], DataModule, "collate")
+        if stacks and (tensors := tensors_of(dataset)):
+            return MemoryReader(tensors, parallel.device if resident else None)
+        pin = self._settings.loader.pin_memory
+        return SampleReader(dataset, collate, place, workers, parallel.device.type == "cuda" and pin is not False)
+
+    def _refresh(self, epoch: int) -> None:
+        self._readers.pop("train").close()  # type: ignore[union-attr]
+        before = len(self._dataset("train"))
+        seed_cpu(address(self._settings.seed, "refresh", epoch))
+        self._data.refresh(epoch)
+        if (after := len(self._dataset("train"))) != before:
+            raise InputError(f"refresh({epoch}) changed the training set from {before} samples to {after}.")
+
+    def _own_order(self, epoch: int) -> np.ndarray | None:
+        order = self._data.order(epoch, self._rng(epoch))
+        return None if order is None else np.asarray(order, dtype=np.int64)
+
+    def _order(self, epoch: int) -> np.ndarray:
+        size = len(self._dataset("train"))
+        if self._overfit:
+            return np.arange(size)
+        if (own := self._own_order(epoch)) is None:
+            return self._rng(epoch).permutation(size) if self._settings.loader.shuffle else np.arange(size)
+        if len(own) < (wanted := self.samples("train") or 0):
+            raise InputError(f"order({epoch}) gave {len(own)} indices, but the first epoch had {wanted}.")
+        return own
+
+    def _rng(self, epoch: int) -> np.random.Generator:
+        return np.random.default_rng(address(self._settings.seed, "order", epoch))

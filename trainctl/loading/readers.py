@@ -1,0 +1,141 @@
+"""Turning slots into batches: from tensors in memory, in this process, or in workers."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+
+from trainctl.core.batch import Batch
+from trainctl.core.draws import address, seed_cpu
+from trainctl.core.errors import TrainctlError
+from trainctl.loading.sampler import Share, Slot
+from trainctl.runtime import signals
+from trainctl.runtime.device import fits_on
+from trainctl.runtime.processes import die_with
+
+
+def tensors_of(dataset: Any) -> tuple[torch.Tensor, ...] | None:
+    """The tensors of a `TensorDataset`, or of a subset of one, unless a subclass reads them its own way."""
+    if type(dataset) is Subset and (tensors := tensors_of(dataset.dataset)):
+        return tuple(tensor[torch.as_tensor(dataset.indices, dtype=torch.int64)] for tensor in tensors)
+    plain = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
+    return dataset.tensors if plain else None
+
+
+class MemoryReader:
+    """Takes a batch with one index operation per tensor."""
+
+    def __init__(self, tensors: tuple[torch.Tensor, ...], device: torch.device | None) -> None:
+        if device is not None and fits_on(device, sum(tensor.nbytes for tensor in tensors)):
+            tensors = tuple(tensor.to(device) for tensor in tensors)
+        self._tensors = tensors
+        self._pin = device is not None and device.type == "cuda" and tensors[0].is_cpu
+
+    def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
+        for slot in slots:
+            indices = torch.from_numpy(slot.indices).to(self._tensors[0].device, non_blocking=True)
+            batch = tuple(tensor.index_select(0, indices) for tensor in self._tensors)
+            yield _share(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
+
+    def close(self) -> None:
+        pass
+
+
+class SampleReader:
+    """Reads sample by sample, each with its own seed, so that the number of workers cannot matter."""
+
+    def __init__(
+        self, dataset: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...], workers: int, pin: bool
+    ) -> None:
+        self._samples = _Samples(dataset, collate, place)
+        self._workers, self._pin = workers, pin
+        self._slots = _Slots()
+        self._loader: DataLoader[Any] | None = None
+
+    def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
+        for share in self._in_workers(slots) if self._workers else map(self._here, slots):
+            if isinstance(share, TrainctlError):
+                raise share
+            yield share
+
+    def close(self) -> None:
+        """End the workers. The next `read` starts new ones, on the dataset as it is then."""
+        iterator = getattr(self._loader, "_iterator", None)
+        self._loader = None
+        if iterator is not None:
+            iterator._shutdown_workers()
+            for worker in iterator._workers:  # one that is stuck in a sample has ignored torch's SIGTERM
+                worker.kill()
+
+    def _here(self, slot: Slot) -> Share | TrainctlError:
+        with one_thread():
+            return self._samples[slot]
+
+    def _in_workers(self, slots: Iterable[Slot]) -> Iterator[Any]:
+        self._slots.slots = slots
+        if self._loader is None:
+            self._loader = DataLoader(
+                self._samples,
+                batch_size=None,
+                sampler=self._slots,
+                collate_fn=_unchanged,
+                num_workers=self._workers,
+                pin_memory=self._pin,
+                persistent_workers=True,
+                worker_init_fn=partial(_start_worker, os.getpid()),
+                generator=torch.Generator(),
+            )
+        with signals.blocked():
+            return iter(self._loader)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """As in a worker: a sum over several threads would round differently."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+class _Samples(Dataset[Any]):
+    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...]) -> None:
+        self._dataset, self._collate, self._place = dataset, collate, place
+
+    def __getitem__(self, slot: Slot) -> Share | TrainctlError:
+        samples = []
+        try:
+            for position, index in enumerate(slot.indices.tolist(), start=slot.offset + slot.start):
+                seed_cpu(address(*self._place, slot.epoch, position))
+                samples.append(self._dataset[index])
+            return _share(slot, self._collate(samples) if samples else None)
+        except TrainctlError as error:  # raised in a worker, its message would be buried in a traceback
+            return error
+
+
+class _Slots:
+    """Lets lasting workers be handed new slots."""
+
+    slots: Iterable[Slot] = ()
+
+    def __iter__(self) -> Iterator[Slot]:
+        return iter(self.slots)
+
+
+def _share(slot: Slot, batch: Batch) -> Share:
+    return Share(batch if len(slot.indices) else None, slot.start, slot.start + len(slot.indices), slot.total)
+
+
+def _unchanged(share: Any) -> Any:
+    return share
+
+
+def _start_worker(parent: int, worker: int) -> None:
+    signals.ignore()
+    die_with(parent)

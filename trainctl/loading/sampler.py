@@ -1,0 +1,67 @@
+"""Which samples a rank gets in each step. It all follows from the seed and the clock, so nothing is replayed."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from trainctl.core.batch import Batch
+from trainctl.core.clock import Clock
+
+
+class Slot(NamedTuple):
+    """A rank's part of a batch, before it is loaded."""
+
+    epoch: int
+    offset: int  # of the whole batch in the epoch's order
+    indices: np.ndarray
+    start: int  # of this part in the whole batch
+    total: int
+
+
+class Share(NamedTuple):
+    """Samples `start` to `stop` of a batch of `total`. `batch` is None when that leaves this rank none."""
+
+    batch: Batch
+    start: int
+    stop: int
+    total: int
+    ends_epoch: bool = False  # said only by a stream, whose end the clock cannot foresee
+
+
+def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
+    """Near-equal consecutive parts. Nothing is padded or repeated, and rank 0 is never empty."""
+    base, extra = divmod(total, ranks)
+    start = rank * base + min(rank, extra)
+    return start, start + base + (rank < extra)
+
+
+def training_slots(
+    clock: Clock, order: Callable[[int], np.ndarray], rank: int, ranks: int, one_epoch: bool = False
+) -> Iterator[Slot]:
+    """From where `clock` stands onward. It runs on a copy of the clock, since workers load ahead of training."""
+    clock = copy.copy(clock)
+
+    def slots() -> Iterator[Slot]:
+        while True:
+            epoch, indices = clock.epoch, order(clock.epoch)
+            while clock.epoch == epoch:
+                total = clock.next_batch()
+                start, stop = part_of(total, rank, ranks)
+                yield Slot(epoch, clock.offset, indices[clock.offset + start : clock.offset + stop], start, total)
+                clock.advance(total)
+            if one_epoch:
+                return
+
+    return slots()
+
+
+def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int) -> list[Slot]:
+    """Each sample once, in order. Every rank gets equally many slots."""
+    slots = []
+    for offset in range(0, samples, per_rank * ranks):
+        total = min(per_rank * ranks, samples - offset)
+        start, stop = part_of(total, rank, ranks)
+        slots.append(Slot(0, offset, np.arange(offset + start, offset + stop), start, total))
+    return slots

@@ -1,0 +1,55 @@
+"""Mixed precision: autocast, and loss scaling for fp16."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from trainctl.core.errors import InputError
+
+_DTYPES = {"fp32": None, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+
+
+class Precision:
+    def __init__(self, name: str, device: torch.device) -> None:
+        native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        if name == "auto":
+            name = "fp32" if device.type != "cuda" else "amp_bf16" if native_bf16 else "amp_fp16"
+        if name == "amp_bf16" and device.type == "cuda" and not native_bf16:
+            raise InputError("'precision' is amp_bf16, which this GPU does not support. Use amp_fp16 or auto.")
+        self.name, self.dtype, self._device = name, _DTYPES[name], device
+        self.scaler = torch.amp.GradScaler(device.type) if name == "amp_fp16" else None
+        self._one = torch.ones((), device=device)
+        self._overflows = torch.zeros((), dtype=torch.int64, device=device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, self.dtype) if self.dtype else nullcontext()
+
+    def backward(self, loss: torch.Tensor) -> None:
+        (self.scaler.scale(loss) if self.scaler else loss).backward()
+
+    def unscale(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.scaler:
+            self.scaler.unscale_(optimizer)
+
+    def step(self, optimizer: torch.optim.Optimizer) -> None:
+        """An overflow skips the update and halves the scale. With a fused optimizer neither waits for the device."""
+        if self.scaler is None:
+            optimizer.step()
+            return
+        before = self.scaler.scale(self._one)
+        self.scaler.step(optimizer)
+        self.scaler.update()
+        self._overflows += self.scaler.scale(self._one) < before
+
+    def overflows(self) -> int:
+        """Updates skipped so far. This waits for the device."""
+        return int(self._overflows) if self.scaler else 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scaler": self.scaler.state_dict(), "overflows": self.overflows()} if self.scaler else {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.scaler and state:
+            self.scaler.load_state_dict(state["scaler"])
+            self._overflows.fill_(state["overflows"])

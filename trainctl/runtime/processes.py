@@ -1,0 +1,75 @@
+"""Child processes that start quickly and never outlive their parent."""
+
+import multiprocessing
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from multiprocessing import reduction
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import psutil
+
+# Children are forked from a server that has imported these and run nothing, so they are both cheap and clean.
+_PRELOAD = ["torch", "torch._dynamo", "trainctl.runner.train"]
+
+
+def die_with(pid: int) -> None:
+    """End this process soon after process `pid` has ended, even by `kill -9`."""
+
+    def watch() -> None:
+        try:
+            parent = psutil.Process(pid)
+            while parent.is_running() and parent.status() != psutil.STATUS_ZOMBIE:
+                time.sleep(0.2)
+        except psutil.NoSuchProcess:
+            pass
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True, name="trainctl-orphan-watch").start()
+
+
+def start(function: Callable[..., int], *args: Any, env: Mapping[str, str] | None = None) -> BaseProcess:
+    """Run `function(*args)` in a new process, whose exit status is its result.
+
+    The child has our streams, folder and environment plus `env`, and its own process group, so that it hears a Ctrl-C
+    only when we pass it on.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOAD)
+    environment = {**os.environ, **(env or {})}
+    process = context.Process(target=_child, args=(os.getpid(), environment, [_Stream(1), _Stream(2)], function, args))
+    process.start()
+    return process
+
+
+class _Stream:
+    """A file descriptor that reaches the child as a duplicate."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _detach, (reduction.DupFd(self.descriptor),)
+
+
+def _detach(duplicate: Any) -> int:
+    return duplicate.detach()
+
+
+def _child(parent: int, env: dict[str, str], streams: list[int], function: Callable[..., int], args: Any) -> None:
+    os.setsid()
+    die_with(parent)
+    for number, descriptor in enumerate(streams, start=1):
+        os.dup2(descriptor, number)
+        os.close(descriptor)
+    os.environ.clear()
+    os.environ.update(env)
+    multiprocessing.set_start_method(None, force=True)  # loader workers start as they would in a process of its own
+    if threads := env.get("OMP_NUM_THREADS"):
+        import torch
+
+        torch.set_num_threads(int(threads.partition(",")[0]))
+    sys.exit(function(*args))

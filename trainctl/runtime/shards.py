@@ -1,0 +1,27 @@
+"""Tensors that FSDP has spread over the ranks, handled like plain ones."""
+
+import torch
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "full_tensor")  # by name, since importing DTensor takes a second
+
+
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """For a sharded tensor, every rank must ask."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's shard, sharing its memory."""
+    return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """A copy of `values` with the device, memory layout and sharding of `template`."""
+    if is_sharded(template) and not is_sharded(values):
+        from torch.distributed.tensor import distribute_tensor
+
+        mesh, placements = template.device_mesh, template.placements  # type: ignore[attr-defined]
+        return distribute_tensor(values.to(template.device, copy=True), mesh, placements, src_data_rank=None)
+    return torch.empty_like(template, dtype=values.dtype).copy_(values)

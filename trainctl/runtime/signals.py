@@ -1,0 +1,130 @@
+"""SIGINT, SIGTERM and SIGUSR1 ask a run to save and stop. A second Ctrl-C ends the process at once."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from trainctl.core.errors import Stopped
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# Wrappers such as `timeout` pass on the Ctrl-C that the whole process group has already had.
+_ECHO_SECONDS = 0.05
+
+
+class _Watch:
+    def __init__(self) -> None:
+        self.received = 0
+        self.deferred = False
+        self.active = False
+        self.quiet = False
+
+
+_watch = _Watch()
+
+
+def received() -> int:
+    """The first stop signal's number, or 0."""
+    return _watch.received
+
+
+@contextmanager
+def watching(quiet: bool = False) -> Iterator[None]:
+    """Within this, a stop signal raises `Stopped`, or inside `deferred` is only noted. It can be nested."""
+    if _watch.active or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    # Python runs a handler only between bytecodes, which a long kernel delays. A thread hears the signal at once.
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    listener = threading.Thread(target=_listen, args=(reader,), daemon=True, name="trainctl-signals")
+    listener.start()
+    _watch.received, _watch.active, _watch.quiet = 0, True, quiet
+    wakeup = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    handlers = {signum: signal.signal(signum, _handle) for signum in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for signum, handler in handlers.items():
+            signal.signal(signum, handler)
+        signal.set_wakeup_fd(wakeup)
+        os.write(writer, b"\0")
+        listener.join()
+        os.close(writer)
+        os.close(reader)
+        _watch.received, _watch.active = 0, False
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """For work that must not be cut short. The caller asks `received` when it can stop."""
+    before, _watch.deferred = _watch.deferred, True
+    try:
+        yield
+    finally:
+        _watch.deferred = before
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """Processes started within this hold stop signals back until they call `ignore` or `unblock`."""
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def unblock() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def ignore() -> None:
+    """For a loader's worker, which must outlive a signal to the process group so that the step can finish."""
+    for signum in STOP_SIGNALS:
+        signal.signal(signum, signal.SIG_IGN)
+    unblock()
+
+
+def _handle(signum: int, frame: FrameType | None) -> None:
+    if _watch.received:
+        return
+    _watch.received = signum
+    if not _watch.deferred:
+        raise Stopped(signum)
+
+
+def _listen(reader: int) -> None:
+    first = None
+    while signum := os.read(reader, 1)[0]:
+        if signum not in STOP_SIGNALS:
+            continue
+        if first is None:
+            first = time.monotonic()
+            if _watch.deferred:
+                _say(f"\n{signal.Signals(signum).name}: finishing the step and saving. Ctrl-C again quits at once.\n")
+        elif signum == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+            show_cursor = "\x1b[?25h" if os.isatty(2) else ""
+            _say(f"{show_cursor}\nQuit without saving. The last checkpoint is whole.\n")
+            os._exit(128 + signum)
+
+
+def _say(text: str) -> None:
+    if not _watch.quiet:
+        with suppress(OSError):
+            os.write(2, text.encode())
+
+
+def _forget() -> None:
+    """A forked child has no listener, and must not report its own signals to its parent's."""
+    if _watch.active:
+        _watch.__init__()  # type: ignore[misc]
+        signal.set_wakeup_fd(-1)
+        for signum in STOP_SIGNALS:
+            signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_forget)

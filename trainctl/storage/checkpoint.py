@@ -1,0 +1,140 @@
+"""One checkpoint: a folder of files, and a manifest that vouches for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainctl.core.errors import InputError
+from trainctl.core.info import DataInfo
+from trainctl.storage.files import FORMAT, cause, sync, to_json
+
+MANIFEST = "manifest.json"
+_REQUIRED = ("config.yaml", "data.json", "progress.json")
+
+
+class Damaged(InputError):
+    """A checkpoint that is incomplete or fails its checksums."""
+
+
+@dataclass
+class Checkpoint:
+    """A verified checkpoint in a local folder. `open` makes one."""
+
+    path: Path
+    location: str  # where it is kept: `path`, or the URL that it was fetched from
+    files: list[str]
+    run_id: str
+    keep_alive: object = None  # the temporary folder of a fetched one
+
+    @classmethod
+    def open(cls, path: Path, location: str | None = None) -> Checkpoint:
+        location = location or str(path)
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+            refuse_newer(manifest["format"], location)
+            files, run_id = dict(manifest["files"]), str(manifest["run_id"])
+            if not set(_REQUIRED) <= set(files) or any("/" in name for name in files):
+                raise ValueError
+            for name, expected in files.items():
+                if not (path / name).is_file():
+                    raise Damaged(f"{location} is damaged: {name} is missing.")
+                if (size := (path / name).stat().st_size) != expected["bytes"]:
+                    raise Damaged(f"{location} is damaged: {name} has {size:,} bytes, not {expected['bytes']:,}.")
+                if _digest(path / name) != expected["sha256"]:
+                    raise Damaged(f"{location} is damaged: {name} fails its checksum.")
+        except FileNotFoundError:
+            raise Damaged(f"{location} is incomplete: it has no {MANIFEST}.") from None
+        except (ValueError, KeyError, TypeError):
+            raise Damaged(f"{location} is damaged: its {MANIFEST} cannot be read.") from None
+        except OSError as error:
+            raise InputError(f"Cannot read {location}: {cause(error)}.") from None
+        return cls(path, location, list(files), run_id)
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return yaml.safe_load((self.path / "config.yaml").read_bytes())
+
+    @cached_property
+    def progress(self) -> dict[str, Any]:
+        """The clock, the latest metrics, the ranking, and whether the step was `scored` and the run `done`."""
+        return json.loads((self.path / "progress.json").read_bytes())
+
+    @cached_property
+    def info(self) -> DataInfo:
+        return DataInfo(**json.loads((self.path / "data.json").read_bytes()))
+
+    @property
+    def step(self) -> int:
+        return self.progress["clock"]["step"]
+
+    @property
+    def full(self) -> bool:
+        """Whether training can go on from it, as it cannot from a weights-only save."""
+        return "state.json" in self.files
+
+    def weights(self) -> dict[str, Any]:
+        """The model's state dict to evaluate and predict with: the averaged weights, where there are any."""
+        from trainctl.storage import tensors
+
+        weights: dict[str, Any] = tensors.read(self._tensor_files("model"))
+        if "extra.json" in self.files:
+            weights |= tensors.read_tree(self.path / "extra.json", self._tensors("extra"))["model"]
+        return weights
+
+    def task_state(self) -> dict[str, Any]:
+        """The entries of the task's state dict that are not the model's."""
+        from trainctl.storage import tensors
+
+        if "extra.json" not in self.files:
+            return {}
+        return tensors.read_tree(self.path / "extra.json", self._tensors("extra"))["task"]
+
+    def state(self) -> dict[str, Any]:
+        """Everything else that training needs, by the name of the part."""
+        from trainctl.storage import tensors
+
+        return tensors.read_tree(self.path / "state.json", self._tensors("state"))
+
+    def _tensors(self, stem: str) -> dict[str, Any]:
+        from trainctl.storage import tensors
+
+        return tensors.read(self._tensor_files(stem))
+
+    def _tensor_files(self, stem: str) -> list[Path]:
+        return [self.path / name for name in self.files if name.startswith(stem) and name.endswith(".safetensors")]
+
+
+def seal(folder: Path, run_id: str) -> None:
+    """Sync the files in `folder` and write the manifest, without which they count for nothing."""
+    files = {}
+    for path in sorted(folder.iterdir()):
+        if path.name != MANIFEST:
+            sync(path)
+            files[path.name] = {"bytes": path.stat().st_size, "sha256": _digest(path)}
+    (folder / MANIFEST).write_text(to_json({"format": FORMAT, "run_id": run_id, "files": files}), encoding="utf-8")
+    sync(folder / MANIFEST)
+    sync(folder)
+
+
+def describe_data(info: DataInfo) -> str:
+    return json.dumps(dataclasses.asdict(info), indent=2) + "\n"
+
+
+def refuse_newer(found: int, location: object) -> None:
+    if found > FORMAT:
+        raise InputError(
+            f"{location} has format {found}, and this trainctl reads up to format {FORMAT}. Upgrade trainctl."
+        )
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,80 @@
+"""Nested state as JSON plus safetensors, so that opening a checkpoint never unpickles anything."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+from trainctl.core.errors import InputError
+
+Tensors = dict[str, torch.Tensor]
+
+
+def split(tree: Any, path: str, tensors: Tensors) -> Any:
+    """`tree` as JSON values, with its tensors moved into `tensors`. What JSON lacks becomes `{"$kind": ...}`."""
+    if isinstance(tree, np.generic):
+        tree = tree.item()
+    if tree is None or isinstance(tree, bool | int | float | str):
+        return tree
+    if isinstance(tree, torch.Tensor):
+        while path in tensors:
+            path += "'"
+        tensors[path] = tree
+        return {"$tensor": path}
+    if isinstance(tree, np.ndarray) and tree.dtype.kind in "biuf":
+        return {"$array": split(torch.from_numpy(tree.copy()), path, tensors)}
+    if isinstance(tree, bytes):
+        return {"$bytes": tree.hex()}
+    if isinstance(tree, Mapping):
+        if all(isinstance(key, str) and not key.startswith("$") for key in tree):
+            return {key: split(item, f"{path}/{key}", tensors) for key, item in tree.items()}
+        return {"$dict": split([list(pair) for pair in tree.items()], path, tensors)}
+    if isinstance(tree, list | tuple | set):
+        items = [split(item, f"{path}/{index}", tensors) for index, item in enumerate(tree)]
+        return items if isinstance(tree, list) else {"$tuple" if isinstance(tree, tuple) else "$set": items}
+    raise InputError(
+        f"Cannot save '{path}', a {type(tree).__name__}. A state_dict may hold tensors, arrays, numbers, text and "
+        "bytes, in dicts, lists, tuples and sets."
+    )
+
+
+def join(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
+    """Undoes `split`."""
+    if isinstance(tree, list):
+        return [join(item, tensors) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    kinds: dict[str, Callable[[Any], Any]] = {
+        "$tensor": tensors.__getitem__,
+        "$array": torch.Tensor.numpy,
+        "$bytes": bytes.fromhex,
+        "$dict": dict,
+        "$tuple": tuple,
+        "$set": set,
+    }
+    joined = {key: join(item, tensors) for key, item in tree.items()}
+    kind = next(iter(joined), None)
+    return kinds[kind](joined[kind]) if kind in kinds else joined
+
+
+def snapshot(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy in main memory that training cannot change."""
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+
+
+def write(tensors: Tensors, path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # the library makes its files private, whatever the umask
+
+
+def read(paths: Iterable[Path]) -> Tensors:
+    """Mapped into memory, so only what is used is read."""
+    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
+
+
+def read_tree(path: Path, tensors: Mapping[str, torch.Tensor]) -> Any:
+    return join(json.loads(path.read_text(encoding="utf-8")), tensors)
