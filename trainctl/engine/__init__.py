@@ -1,0 +1,1 @@
+"""Fitting and evaluating a `Job`. The loop is in `fit`, one update in `step`."""

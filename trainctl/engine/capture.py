@@ -1,0 +1,178 @@
+"""From a run in progress to the files of a checkpoint, and back."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainctl.core.errors import RunError
+from trainctl.core.messages import log
+from trainctl.engine.optimizer_state import OptimizerState
+from trainctl.engine.rig import Rig
+from trainctl.engine.step import Step
+from trainctl.engine.weights import eval_weights, load_trained
+from trainctl.runtime.shards import is_sharded, local, whole
+from trainctl.storage import tensors
+from trainctl.storage.checkpoint import Checkpoint, describe_data
+from trainctl.storage.files import to_yaml
+
+
+@dataclass
+class Files:
+    """A copy of what this rank has to write, which training can no longer change."""
+
+    texts: dict[str, str] = field(default_factory=dict)
+    arrays: dict[str, tensors.Tensors] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        for name, text in self.texts.items():
+            (folder / name).write_text(text, encoding="utf-8", errors="backslashreplace")
+        for name, contents in self.arrays.items():
+            tensors.write(contents, folder / name)
+
+
+class Capture:
+    def __init__(self, rig: Rig, step: Step) -> None:
+        self._rig, self._state = rig, rig.state
+        job, state, names = rig.job, rig.state, rig.state.task.parameter_names()
+        parts: dict[str, Any] = {
+            "step": step,
+            "precision": rig.precision,
+            "averages": state.task.averages,
+            "data": job.data,
+        }
+        parts |= {
+            f"optimizer.{name}".rstrip("."): OptimizerState(each, names) for name, each in state.optimizers.items()
+        }
+        parts |= {f"scheduler.{group['name']}": group["schedule"] for group in step.groups}
+        for kind, named in (("algorithm", job.algorithms), ("callback", job.callbacks), ("logger", job.loggers)):
+            parts |= {f"{kind}.{name}": part for name, part in named.items()}
+        self._parts = {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+        self._parts["loader"] = rig.feeds
+        self._own = {"metrics": step.metrics} if step.metrics else {}  # these differ from rank to rank
+        self._carries = type(state.task).get_extra_state is not torch.nn.Module.get_extra_state
+
+    def rehearse(self) -> None:
+        """State that cannot be saved should fail now, not at the first checkpoint."""
+        for name, part in self._parts.items():
+            tensors.split(part.state_dict(), name, {})
+
+    def files(self, full: bool, scored: bool = True, done: bool = False) -> Files:
+        """Every rank calls this. Unless the model is sharded, only rank 0 gets anything."""
+        state, parallel, files = self._state, self._rig.parallel, Files()
+        self._refuse_nonfinite()
+        own = parallel.gather(self._own_state()) if full else []
+        if parallel.rank and not parallel.sharded:
+            return files
+
+        trained, averaged = state.model.state_dict(), eval_weights(self._rig.job.algorithms.values())
+        weights = {name: value for name, value in (trained | averaged).items() if isinstance(value, torch.Tensor)}
+        self._add_tensors(files, "model", weights)
+        extra = {
+            "model": {name: value for name, value in trained.items() if name not in weights},
+            "task": {name: value for name, value in state.task.state_dict().items() if not name.startswith("model.")},
+        }
+        if any(extra.values()):
+            self._add_tree(files, "extra", extra)
+        if full:
+            parts = {name: part.state_dict() for name, part in self._parts.items()}
+            self._add_tree(
+                files, "state", parts | {"trained_weights": {name: trained[name] for name in averaged}, "ranks": own}
+            )
+
+        progress = {
+            "clock": state.clock.state_dict(),
+            "scored": scored,
+            "done": done,
+            "stop_reason": state.stop_reason,
+            "metrics": state.metrics,
+            "ranking": state.ranking.state_dict(),
+            "layout": self._layout(),
+        }
+        files.texts["progress.json"] = json.dumps(progress, indent=2, default=float) + "\n"
+        files.texts["config.yaml"] = to_yaml(self._rig.job.config)
+        files.texts["data.json"] = describe_data(state.info)
+        return Files({}, files.arrays) if parallel.rank else files
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state, parallel, progress = self._state, self._rig.parallel, checkpoint.progress
+        saved = checkpoint.state() if checkpoint.full else {"trained_weights": {}, "ranks": []}
+        load_trained(state.task, checkpoint, checkpoint.weights() | saved["trained_weights"])
+        state.clock.load_state_dict(progress["clock"])
+        state.ranking.load_state_dict(progress["ranking"])
+        state.metrics.update(progress["metrics"])
+        for name, part in self._parts.items():
+            if name in saved:
+                part.load_state_dict(saved[name])
+        if len(saved["ranks"]) == parallel.size:
+            own = saved["ranks"][parallel.rank]
+            for name in own.keys() & self._own.keys():
+                self._own[name].load_state_dict(own[name])
+            if self._carries:
+                state.task.set_extra_state(own["task"])
+        if progress["layout"] != (layout := self._layout()):
+            before = ", ".join(
+                f"{key} {value}" for key, value in progress["layout"].items() if layout.get(key) != value
+            )
+            log.info(f"The checkpoint was made with {before}, so from here the numbers may round differently.")
+
+    def _layout(self) -> dict[str, Any]:
+        device, parallel = self._state.device.type, self._rig.parallel
+        threads = {"threads": torch.get_num_threads()} if device == "cpu" else {}
+        return {
+            "device": device,
+            "ranks": parallel.size,
+            "strategy": parallel.name,
+            "torch": str(torch.__version__),
+        } | threads
+
+    def _own_state(self) -> dict[str, Any]:
+        own = {name: part.state_dict() for name, part in self._own.items()}
+        if self._carries:
+            own["task"] = self._state.task.get_extra_state()
+        found: tensors.Tensors = {}
+        plain = tensors.split(own, "task", found)
+        return tensors.join(plain, {name: tensors.snapshot(tensor) for name, tensor in found.items()})
+
+    def _add_tree(self, files: Files, stem: str, tree: dict[str, Any]) -> None:
+        found: tensors.Tensors = {}
+        plain = {name: tensors.split(part, name, found) for name, part in tree.items()}
+        files.texts[f"{stem}.json"] = json.dumps(plain) + "\n"
+        self._add_tensors(files, stem, found)
+
+    def _add_tensors(self, files: Files, stem: str, found: tensors.Tensors) -> None:
+        """A sharded run deals whole tensors out to its ranks, so the files open on any layout."""
+        parallel = self._rig.parallel
+        if not parallel.sharded:
+            files.arrays[f"{stem}.safetensors"] = {name: tensors.snapshot(tensor) for name, tensor in found.items()}
+            return
+        names = [f"{stem}-{rank + 1:05}-of-{parallel.size:05}.safetensors" for rank in range(parallel.size)]
+        loads, index, mine = [0] * parallel.size, {}, files.arrays.setdefault(names[parallel.rank], {})
+        for name, tensor in found.items():
+            # What is not sharded may exist on rank 0 alone, such as a logger's state.
+            owner = loads.index(min(loads)) if is_sharded(tensor) else 0
+            loads[owner] += tensor.numel() * tensor.element_size() if is_sharded(tensor) else 0
+            index[name], gathered = names[owner], whole(tensor)
+            if owner == parallel.rank:
+                mine[name] = tensors.snapshot(gathered)
+        if stem == "model":
+            size = sum(tensor.numel() * tensor.element_size() for tensor in found.values())
+            listing = {"metadata": {"total_size": size}, "weight_map": index}
+            files.texts["model.safetensors.index.json"] = json.dumps(listing, indent=2) + "\n"
+
+    @torch.no_grad()
+    def _refuse_nonfinite(self) -> None:
+        """The last step's loss was finite, but its gradient may not have been."""
+        task = self._state.task
+        checks = {name: local(value).sum(dtype=torch.float32).isfinite() for name, value in task.named_parameters()}
+        # A buffer may be a mask, and hold infinity on purpose.
+        checks |= {name: ~value.isnan().any() for name, value in task.named_buffers() if value.is_floating_point()}
+        flags = torch.stack(list(checks.values())).tolist() if checks else []
+        own = [name for name, finite in zip(checks, flags, strict=True) if not finite]
+        if bad := [name for rank in self._rig.parallel.gather(own) for name in rank]:
+            raise RunError(
+                f"{bad[0].removeprefix('model.')} is not finite after step {self._state.clock.step}, so that "
+                "step is not saved. Lower the learning rate, or set grad_clip.threshold."
+            )

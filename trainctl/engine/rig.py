@@ -1,0 +1,108 @@
+"""A job on its device, tried once on two samples and ready to train or score."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainctl.core.batch import Batch, to_device
+from trainctl.core.clock import Clock
+from trainctl.core.draws import address, seed_cpu
+from trainctl.core.errors import InputError
+from trainctl.core.messages import log
+from trainctl.core.ranking import Ranking
+from trainctl.core.state import State
+from trainctl.engine.job import Job
+from trainctl.engine.microbatch import batchnorms
+from trainctl.engine.weights import operate
+from trainctl.loading.feeds import Feeds
+from trainctl.runtime.device import seed_device, tuned
+from trainctl.runtime.layout import set_layout
+from trainctl.runtime.parallel import Parallel
+from trainctl.runtime.precision import Precision
+
+
+@dataclass
+class Rig:
+    job: Job
+    state: State
+    feeds: Feeds
+    parallel: Parallel
+    precision: Precision
+    filler: Batch
+    """Samples as loaded, for a rank that has to make a pass and has none of its own."""
+
+    def reseed(self, *place: object) -> None:
+        """Dropout and the like follow from the place and the rank, so no generator has state to save."""
+        seed = address(self.state.settings.seed, *place, self.parallel.rank)
+        seed_cpu(seed)
+        seed_device(self.state.device, seed)
+
+
+@contextmanager
+def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = True) -> Iterator[Rig]:
+    """Model surgery, starting weights if `fresh`, device, sharding, and a trial pass on samples of `split`."""
+    settings, task, device = job.settings, job.task, parallel.device
+    with tuned(settings, device), closing(Feeds(job.data, settings, parallel)) as feeds:
+        precision = Precision(settings.precision, device)
+        operate(task.model, job.algorithms, settings.seed)
+        if fresh and job.initialise:
+            job.initialise(task.model)
+        _refuse_unshardable(job, parallel)
+        parallel.place(task, precision.dtype)
+
+        trains = split == "train"
+        clock = feeds.clock(bool(batchnorms(task))) if trains else Clock(settings.max_duration, settings.batch_size)
+        filler = feeds.example(split)
+        example = job.data.transform(to_device(filler, device), None)
+        ranking = Ranking(None)
+        state = State(
+            settings, task, job.data.info, clock, parallel, device, precision.name, precision.autocast, example, ranking
+        )
+        if isinstance(settings.microbatch_size, int):
+            state.microbatch_size = settings.microbatch_size
+        rig = Rig(job, state, feeds, parallel, precision, filler)
+
+        outputs = _trial_pass(rig)
+        parallel.inspect(outputs, any(algorithm.partial_gradients for algorithm in job.algorithms.values()))
+        task.setup(state.info, outputs)
+        del outputs
+        if settings.compile:
+            task.model.compile(mode=None if settings.compile is True else settings.compile)
+        yield rig
+
+
+def _trial_pass(rig: Rig) -> Any:
+    """It gives lazy layers their shapes, and shows whether the model can take the channels-last layout."""
+    state, wanted = rig.state, rig.state.settings.channels_last
+
+    def forward() -> Any:
+        seed_cpu(address(state.settings.seed, "trial"))
+        state.task.eval()
+        with state.autocast():
+            outputs = rig.parallel.forward(lambda: state.task(state.example))
+        state.task.averages.pending.clear()
+        return outputs
+
+    # fp32 convolutions on MPS gain nothing from it, and FSDP cannot shard it.
+    use = wanted is True or (wanted == "auto" and state.device.type != "mps" and not rig.parallel.sharded)
+    if not (use and set_layout(state.model, torch.channels_last)):
+        return forward()
+    try:
+        return forward()
+    except RuntimeError as error:
+        if "view size is not compatible" not in str(error) and "contiguous" not in str(error):
+            raise
+        if wanted is True:
+            raise InputError(f"'channels_last' is true, but the model cannot take that layout: {error}") from None
+    log.info("The model calls .view() on a feature map, so it runs without the faster channels-last layout.")
+    set_layout(state.model, torch.contiguous_format)
+    return forward()
+
+
+def _refuse_unshardable(job: Job, parallel: Parallel) -> None:
+    for name, algorithm in job.algorithms.items():
+        if parallel.sharded and not algorithm.shardable:
+            raise InputError(f"'{name}' does not work with strategy=fsdp. Use strategy=ddp, or leave it out.")

@@ -1,0 +1,99 @@
+"""Writing checkpoints in the background, and removing those that are no longer needed."""
+
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainctl.core.errors import RunError
+from trainctl.core.messages import FILE_ONLY, log
+from trainctl.core.settings import Checkpointing
+from trainctl.engine.capture import Files
+from trainctl.engine.session import Session
+from trainctl.runtime.parallel import Parallel
+from trainctl.storage.checkpoint import seal
+from trainctl.storage.files import cause, retrying
+from trainctl.storage.store import checkpoint_name, step_of
+
+
+class Saver:
+    """One save is in flight at a time, so memory holds at most one copy of the state."""
+
+    def __init__(self, session: Session, settings: Checkpointing, parallel: Parallel) -> None:
+        self._session, self._store, self._settings, self._parallel = session, session.store, settings, parallel
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainctl-checkpoint")
+        self._saving: Future[None] | None = None
+
+    def submit(self, files: Files, name: str, ranked: list[int], summary: dict[str, Any]) -> None:
+        """`ranked` are the steps to keep for their score, best first. `summary` is recorded once the save is safe."""
+        staged = self._write_shards(files, name) if self._parallel.sharded else None
+        if self._parallel.rank == 0:
+            self._saving = self._thread.submit(self._save, files, staged, name, ranked, summary)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            saving.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _write_shards(self, files: Files, name: str) -> Path:
+        parallel, where = self._parallel, self._store.where(name)
+        staging = partial(self._store.staging, name, self._session.folder)
+        staged = parallel.from_first(lambda: retrying(staging, where, self._settings.retries))
+        try:
+            retrying(partial(files.write, staged), where, self._settings.retries)
+            failure = None
+        except RunError as error:
+            failure = str(error)
+        if failures := [text for text in parallel.gather(failure) if text]:
+            shutil.rmtree(staged, ignore_errors=True)
+            raise RunError(failures[0])
+        return staged
+
+    def _save(self, files: Files, staged: Path | None, name: str, ranked: list[int], summary: dict[str, Any]) -> None:
+        store, session = self._store, self._session
+
+        def attempt() -> None:
+            folder = staged or store.staging(name)
+            try:
+                if staged is None:
+                    files.write(folder)
+                seal(folder, session.run_id)
+                store.publish(folder, name)
+            finally:
+                if staged is None:
+                    shutil.rmtree(folder, ignore_errors=True)
+
+        try:
+            retrying(attempt, store.where(name), self._settings.retries)
+        finally:
+            if staged:
+                shutil.rmtree(staged, ignore_errors=True)
+        store.damaged.discard(name)
+        log.info(f"Saved {store.where(name)}", extra=FILE_ONLY)
+        session.update(**summary, **session.checkpoints(name, ranked))
+        self.tidy(name, ranked)
+
+    def tidy(self, last: str, ranked: list[int]) -> None:
+        """Keep the last few, the best, and the newest that can be resumed. Other runs' checkpoints are left alone."""
+        store, run_id = self._store, self._session.run_id
+        try:
+            # Later steps than `last` are from before a resume that could not use them.
+            found = {name: store.survey(name) for name in store.names() if step_of(name) <= step_of(last)}
+            damaged = {name for name in store.damaged & found.keys() if found[name][0] in (None, run_id)}
+            own = [name for name, (writer, _) in found.items() if writer == run_id and name not in damaged]
+            current = [name for name in own if name == last or not name.endswith("-unscored")]
+            keep = {last, *current[-(self._settings.keep or len(current)) :], *map(checkpoint_name, ranked)}
+            keep.update([name for name in own if found[name][1]][-1:])
+            for name in sorted(damaged | set(own) - keep):
+                store.remove(name)
+        except Exception as error:  # the new checkpoint is safe, and the next save tries again
+            log.warning(f"Could not clear old checkpoints from {store.location}: {cause(error)}.")

@@ -1,0 +1,194 @@
+"""What the loop calls on between steps: evaluating, saving, agreeing to stop, and the start and end of a run."""
+
+import math
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from trainctl.core.errors import InputError, RunError, Stopped
+from trainctl.core.hooks import Algorithm, Callback, Logger, overriding
+from trainctl.core.messages import log
+from trainctl.engine.capture import Capture
+from trainctl.engine.evaluate import Evaluator
+from trainctl.engine.journal import Journal
+from trainctl.engine.monitor import ranking_for
+from trainctl.engine.rig import Rig
+from trainctl.engine.saver import Saver
+from trainctl.engine.session import Session
+from trainctl.engine.step import Step
+from trainctl.engine.weights import eval_weights
+from trainctl.runtime import signals
+from trainctl.storage.checkpoint import Checkpoint, Damaged
+from trainctl.storage.store import checkpoint_name
+
+
+class Training:
+    def __init__(self, rig: Rig, session: Session) -> None:
+        self.rig, self.state, self.session = rig, rig.state, session
+        job, state = rig.job, rig.state
+        algorithms = list(job.algorithms.values())
+        state.folder, state.optimizers = session.folder, job.optimizers(state.task)
+        state.cost = lambda progress: math.prod(algorithm.cost(progress) for algorithm in algorithms)
+        self.evaluator = Evaluator(rig)
+        state.ranking = ranking_for(rig, self.evaluator)
+        groups = [group for optimizer in state.optimizers.values() for group in optimizer.param_groups]
+        self.schedules = list({id(group["schedule"]): group["schedule"] for group in groups}.values())
+        for part in (*algorithms, *self.schedules):
+            part.start(state)
+        for key, duration in state.settings.durations().items():
+            # A stream's epochs show as they end, which will do for an interval.
+            if (why := state.cannot_count(duration)) and (duration.unit != "ep" or key.endswith("duration")):
+                raise InputError(f"'{key}' is {duration}, but {why}.")
+
+        self.step = Step(rig)
+        self.journal = Journal(rig, self.step)
+        self.capture = Capture(rig, self.step)
+        self.capture.rehearse()
+        self.saver = Saver(session, state.settings.checkpoint, rig.parallel)
+        self.after_step = overriding(algorithms, Algorithm, "after_step")
+        self.hooks = {
+            name: overriding(job.callbacks.values(), Callback, name)
+            for name in vars(Callback)
+            if name.startswith("on_")
+        }
+        self.open_loggers: list[Logger] = []
+        self.signal = 0
+        self.scored = True  # whether the step that the run stands at has had the evaluation due to it
+        self.logged_step = 0
+        self.saved: str | None = None  # the newest checkpoint
+        self.safe_step = 0  # the newest step that a resume would not repeat
+
+    @property
+    def done(self) -> bool:
+        return self.state.stop_reason is not None or self.state.clock.finished
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        state, progress = self.state, checkpoint.progress
+        self.capture.restore(checkpoint)
+        branch = checkpoint.run_id != self.session.run_id  # a new run, which has none of the earlier checkpoints
+        if branch:
+            state.ranking.scores = []
+        else:
+            self.saved, self.safe_step = checkpoint.location.rpartition("/")[2], checkpoint.step
+            if checkpoint.config.get("max_duration") == self.rig.job.config.get("max_duration"):
+                state.stop_reason = progress["stop_reason"]
+        if not checkpoint.full and not self.done:
+            raise InputError(f"{checkpoint.location} holds weights only. To train on from them, use load_weights.")
+        self.logged_step = checkpoint.step - (not progress["scored"])
+        # A shorter max_duration can make the last step of one that was not.
+        self.scored = progress["scored"] and (not self.done or (progress["done"] and not branch))
+
+    def begin(self) -> None:
+        state, session = self.state, self.session
+        state.task.train()
+        self.emit("on_fit_start")
+        if batches := state.settings.debug.sanity_batches:
+            self.evaluator(self.rig.feeds.splits("val"), batches=batches)
+        pointers = session.checkpoints(self.saved, self.ranked())
+        session.begin(self.rig.job.config, classes=state.info.classes, **self.summary(), **pointers)
+        for logger in self.journal.loggers:
+            logger.start(session.folder, self.rig.job.config, self.logged_step)
+            self.open_loggers.append(logger)
+        if self.saved and session.run:
+            self.saver.tidy(self.saved, self.ranked())
+
+    def evaluate(self) -> bool:
+        """Score the step and log it. Returns whether it is among the best."""
+        state, splits = self.state, self.rig.feeds.splits("val")
+        self.journal.settle()
+        try:
+            if splits:
+                self.emit("on_eval_start")
+            scores = self.evaluator(splits, eval_weights(self.rig.job.algorithms.values()))
+        except Stopped:
+            self.save(scored=False, full=True)
+            raise
+        row, metric = self.journal.training_row() | scores, state.ranking.metric
+        ranked = metric is not None and state.ranking.add(state.metric(row, metric, "monitor.metric"), state.clock.step)
+        for schedule in self.schedules:
+            schedule.on_eval_end(state, row)
+        self.emit("on_eval_end", row)
+        self.journal.write(row)
+        return ranked
+
+    def save(self, scored: bool = True, full: bool = False) -> None:
+        state = self.state
+        full = full or not state.settings.checkpoint.weights_only
+        state.save_requested = False
+        self.journal.settle()
+        self.emit("on_save")
+        self.saver.wait()
+        files = self.capture.files(full, scored, done=scored and self.done)
+        self.journal.flush()
+        self.saved = checkpoint_name(state.clock.step, scored)
+        self.safe_step = state.clock.step if full else self.safe_step
+        self.saver.submit(files, self.saved, self.ranked(), self.summary())
+
+    def agree(self) -> None:
+        """What any rank has been asked to do, all do."""
+        state, parallel = self.state, self.rig.parallel
+        asked = parallel.exchange(signals.received(), state.stop_reason is not None, state.save_requested)
+        signum, stop, save = map(max, zip(*asked, strict=True))
+        self.signal, state.save_requested = int(signum), bool(save)
+        if stop:
+            state.stop_reason = next(reason for reason in parallel.gather(state.stop_reason) if reason is not None)
+
+    def stop_if_signalled(self) -> None:
+        if self.signal:
+            if self.safe_step != self.state.clock.step:
+                self.save(full=True)
+            raise Stopped(self.signal)
+
+    def finish(self) -> None:
+        """Score the test split with the best weights."""
+        self.saver.wait()
+        if splits := self.rig.feeds.splits("test"):
+            self.rig.parallel.exchange()  # rank 0 has published the last checkpoint
+            self.journal.write(self.evaluator(splits, self.best_weights()))
+
+    def best_weights(self) -> dict[str, Any]:
+        for step in [*self.ranked(), self.state.clock.step]:
+            try:
+                return self.session.store.open(checkpoint_name(step)).weights()
+            except Damaged as damage:
+                log.warning(f"{damage} The test split is scored with the next best weights.")
+        return eval_weights(self.rig.job.algorithms.values())
+
+    def end(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """However the run ends, let the save in flight land and tell everyone."""
+        state = self.state
+        stopped = isinstance(error, Stopped | KeyboardInterrupt)
+        state.status = "finished" if error is None else "stopped" if stopped else "failed"
+        try:
+            with suppress(RunError) if state.status == "failed" else ExitStack():
+                self.saver.wait()
+        except RunError:
+            state.status = "failed"
+            raise
+        finally:
+            self.emit("on_fit_end")
+            for logger in self.open_loggers:
+                logger.close(state.status)
+        if self.session.begun:
+            with suppress(RunError) if error else ExitStack():
+                self.session.update(
+                    retries=0 if error else 5, **self.summary(), **({} if error else {"status": "finished"})
+                )
+
+    def emit(self, hook: str, *arguments: Any) -> None:
+        for method in self.hooks[hook]:
+            method(self.state, *arguments)
+
+    def ranked(self) -> list[int]:
+        return [score.step for score in self.state.ranking.scores]
+
+    def summary(self) -> dict[str, Any]:
+        state, best = self.state, self.state.best
+        return {
+            "step": state.clock.step,
+            "epoch": state.clock.epoch,
+            "seconds": round(state.clock.seconds, 3),
+            "skipped_steps": state.skipped_steps,
+            "stop_reason": state.stop_reason,
+            "metrics": {name: value for name, value in state.metrics.items() if name != "epoch"},
+            "best": best and {"metric": state.ranking.metric, "mode": state.ranking.mode, **best._asdict()},
+        }

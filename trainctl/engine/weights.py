@@ -1,0 +1,58 @@
+"""Putting weights into a model, for good or for a while."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainctl.core.draws import address, seed_cpu
+from trainctl.core.errors import InputError, abridge
+from trainctl.core.hooks import Algorithm
+from trainctl.core.task import Task
+from trainctl.runtime.shards import is_sharded, like
+from trainctl.storage.checkpoint import Checkpoint
+
+
+def operate(model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int) -> None:
+    """Model surgery, in the order given."""
+    for name, algorithm in algorithms.items():
+        seed_cpu(address(seed, "surgery", name))
+        algorithm.modify_model(model)
+
+
+def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] | None = None) -> None:
+    """Give the task a checkpoint's weights: those for evaluation, unless `weights` says otherwise."""
+    entries = {f"model.{name}": value for name, value in (weights or checkpoint.weights()).items()}
+    entries |= checkpoint.task_state()
+    own = task.state_dict()
+    faults = [f"{name} is not in the checkpoint" for name in own if name not in entries]
+    faults += [f"{name} is not in the model" for name in entries if name not in own]
+    faults += [
+        f"{name} has shape {list(entries[name].shape)} in the checkpoint and {list(value.shape)} in the model"
+        for name, value in own.items()
+        if name in entries and isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value)
+        if entries[name].shape != value.shape
+    ]
+    if faults:
+        raise InputError(f"{checkpoint.location} does not fit the model. Has its code changed? {abridge(faults, 3)}.")
+    task.load_state_dict({name: like(own[name], v) if is_sharded(own[name]) else v for name, v in entries.items()})
+
+
+def eval_weights(algorithms: Iterable[Algorithm]) -> dict[str, torch.Tensor]:
+    return {name: value for algorithm in algorithms for name, value in (algorithm.eval_weights() or {}).items()}
+
+
+@contextmanager
+def swapped(model: nn.Module, weights: Mapping[str, Any]) -> Iterator[None]:
+    """The model holds `weights` for a while, then exactly what it had."""
+    own = model.state_dict() if weights else {}
+    kept = {name: own[name].clone() for name, value in weights.items() if isinstance(value, torch.Tensor)}
+    try:
+        for name in kept:
+            own[name].copy_(like(own[name], weights[name]) if is_sharded(own[name]) else weights[name])
+        yield
+    finally:
+        for name, value in kept.items():
+            own[name].copy_(value)
