@@ -1,0 +1,36 @@
+"""Ending a run that has stopped improving."""
+
+from typing import Any
+
+from trainctl.core.errors import InputError
+from trainctl.core.hooks import Callback
+from trainctl.core.schema import NonNegative, PositiveInt
+from trainctl.core.state import State
+
+
+class EarlyStopping(Callback):
+    """Stops after `patience` evaluations in a row that do not beat `monitor`'s best by more than `min_delta`."""
+
+    def __init__(self, patience: PositiveInt = 3, min_delta: NonNegative = 0.0) -> None:
+        self.patience, self.min_delta = patience, min_delta
+        self._best: float | None = None
+        self._waited = 0
+
+    def on_fit_start(self, state: State) -> None:
+        if state.ranking.metric is None:
+            raise InputError("Early stopping needs validation data, or monitor.metric=train/loss.")
+
+    def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
+        metric = str(state.ranking.metric)
+        if state.ranking.improves(metrics[metric], self._best, self.min_delta):
+            self._best, self._waited = metrics[metric], 0
+            return
+        self._waited += 1
+        if self._waited >= self.patience and not state.clock.finished:
+            state.request_stop(f"{metric} did not improve in {self._waited} evaluations")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._best, self._waited = saved["best"], saved["waited"]

@@ -1,0 +1,107 @@
+"""Image sets small enough to live in memory as one uint8 tensor."""
+
+import hashlib
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset, TensorDataset
+
+from trainctl.core.batch import Batch
+from trainctl.core.data import DataModule
+from trainctl.core.draws import Draws
+from trainctl.core.errors import InputError
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.core.schema import PositiveInt, Range
+from trainctl.data.augment import Augment, Normalise, crop_and_flip
+from trainctl.data.splits import class_counts, hold_out
+
+Labelled = tuple[np.ndarray, np.ndarray]  # images (count, height, width, channels) and their class indices
+ValFraction = Annotated[float, Range(0, 0.9, above=True)]
+AugmentOption = Augment | bool | Callable[[torch.Tensor], torch.Tensor] | None
+
+
+class SmallImages(DataModule):
+    """Validates on the official test split, as is the custom, unless `val_fraction` holds out training images."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def __init__(
+        self,
+        image_size: PositiveInt | None = None,
+        augment: AugmentOption = None,
+        val_fraction: ValFraction | None = None,
+    ) -> None:
+        self.image_size, self.val_fraction = image_size, val_fraction
+        self.augment = augment if isinstance(augment, Augment) else Augment(crop=augment is True, flip=augment is True)
+        self.own_transform = augment if callable(augment) else None
+
+    def read(self) -> tuple[Labelled, Labelled, list[str]]:
+        """The training split, the test split and the class names."""
+        raise NotImplementedError
+
+    def setup(self, seed: int, trained: DataInfo | None = None) -> None:
+        train, test, classes = self.read()
+        splits = {"train": train, "val": test}
+        if self.val_fraction:
+            kept, held = hold_out(train[1], self.val_fraction, seed)
+            log.info(f"Holding out {len(held):,} of the {len(train[1]):,} training images for validation.")
+            splits = {"train": (train[0][kept], train[1][kept]), "val": (train[0][held], train[1][held]), "test": test}
+        self._labels = {name: labels for name, (_, labels) in splits.items()}
+        self.datasets = {name: self._dataset(name, *split) for name, split in splits.items()}
+
+        _, height, width, channels = train[0].shape
+        size = [self.image_size] * 2 if self.image_size else [height, width]
+        preprocessing = {"type": "image", "channels": channels, "size": size, "mean": [*self.mean], "std": [*self.std]}
+        if trained and trained.classes != classes:
+            raise InputError(f"The model was trained on other classes than {type(self).__name__} has.")
+        digest = hashlib.sha256(train[1].tobytes())
+        digest.update(train[0][:: max(1, len(train[0]) // 256)].tobytes())
+        self.info = DataInfo(
+            classes=classes,
+            num_classes=len(classes),
+            in_channels=channels,
+            preprocessing=trained.preprocessing if trained else preprocessing,
+            sizes={name: len(labels) for name, labels in self._labels.items()},
+            fingerprint=digest.hexdigest()[:16],
+        )
+        self._use(self.info.preprocessing)
+
+    def transform(self, batch: Batch, draws: Draws | None) -> Batch:
+        images, labels = batch
+        if draws is not None:
+            images = crop_and_flip(images, self.augment, draws)
+        images, size = self._normalise(images), self.info.preprocessing["size"]
+        if list(images.shape[2:]) != size:
+            images = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=size[0] < images.shape[2])
+        return images, labels
+
+    def report(self) -> list[str]:
+        return class_counts(self.info.classes or [], self._labels)
+
+    def _use(self, preprocessing: dict[str, Any]) -> None:
+        self.info.preprocessing = preprocessing
+        self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
+        self._normalise = Normalise(preprocessing["mean"], preprocessing["std"])
+
+    def _dataset(self, name: str, images: np.ndarray, labels: np.ndarray) -> Dataset[Any]:
+        pixels = torch.from_numpy(np.require(images.transpose(0, 3, 1, 2), requirements=["C", "W"]))
+        dataset = TensorDataset(pixels, torch.tensor(labels, dtype=torch.int64))
+        return _Transformed(dataset, self.own_transform) if name == "train" and self.own_transform else dataset
+
+
+class _Transformed(Dataset[Any]):
+    """A user's transform sees one uint8 image at a time, so that each gets its own random draw."""
+
+    def __init__(self, dataset: TensorDataset, transform: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        self._dataset, self._transform = dataset, transform
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        image, label = self._dataset[index]
+        return self._transform(image.clone()), label

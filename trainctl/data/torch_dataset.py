@@ -1,0 +1,167 @@
+"""Any torch `Dataset` of `(input, label)`."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, Subset
+
+from trainctl.core.calling import Deferred
+from trainctl.core.data import DataModule
+from trainctl.core.draws import address
+from trainctl.core.errors import InputError, suggest
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.data.small_images import ValFraction
+from trainctl.data.splits import class_counts
+from trainctl.loading.readers import tensors_of
+from trainctl.loading.streams import Stream, is_stream, size_of
+
+_IGNORED = -100
+
+
+class TorchDataset(DataModule):
+    """Classes come from `classes`, the dataset's `.classes`, or the width of the model's logits.
+
+    `val` and `test` are each a dataset, or several by name.
+    """
+
+    collate_only_stacks = True
+
+    def __init__(
+        self,
+        train: Deferred,
+        val: Deferred = None,
+        test: Deferred = None,
+        classes: list[str | int] | None = None,
+        val_fraction: ValFraction | None = None,
+    ) -> None:
+        self._given = {"train": train}
+        for kind, given in (("val", val), ("test", test)):
+            named = (
+                {f"{kind}_{name}": each for name, each in given.items()} if isinstance(given, dict) else {kind: given}
+            )
+            self._given |= named
+        if val is not None and val_fraction:
+            raise InputError("'data.val_fraction' holds out a validation set, but 'data.val' names one. Drop either.")
+        self._classes, self._val_fraction = classes, val_fraction
+
+    def setup(self, seed: int, trained: DataInfo | None = None) -> None:
+        self.datasets = {name: _built(name, given) for name, given in self._given.items() if given is not None}
+        if not self.datasets:
+            raise InputError("'data.train' needs the _target_ of a torch Dataset.")
+        split, first = next(iter(self.datasets.items()))
+        names = self._classes or (trained and trained.classes) or _attribute(first, "classes")
+        classes = None if names is None else [str(name) for name in names]
+        for name, dataset in self.datasets.items():
+            own = _attribute(dataset, "classes")
+            if own is not None and not self._classes and [str(each) for each in own] != classes:
+                raise InputError(
+                    f"The {name} dataset's .classes differ from the model's, so its labels would be shifted."
+                )
+        if self._val_fraction:
+            order = np.random.default_rng(address(seed, "hold out")).permutation(len(first))
+            held = max(1, round(self._val_fraction * len(order)))
+            self.datasets |= {
+                "train": Subset(first, sorted(order[held:].tolist())),
+                "val": Subset(first, sorted(order[:held].tolist())),
+            }
+            log.info(f"Holding out {held:,} of the {len(order):,} training samples for validation.")
+
+        sizes = {name: size_of(dataset) for name, dataset in self.datasets.items()}
+        if sizes[split] == 0:
+            raise InputError(f"The {split} dataset is empty.")
+        self.info = DataInfo(classes, len(classes) if classes else None, sizes=sizes, fingerprint=str(sizes[split]))
+        self._index = {name: index for index, name in enumerate(classes or ())}
+        batch = Stream(first, self.collate, (seed,), 0, 1).example(1) if is_stream(first) else self.collate([first[0]])
+        if isinstance(batch, list | tuple) and isinstance(inputs := batch[0], torch.Tensor):
+            self.info.input_shape = list(inputs.shape[1:])
+            self.info.in_channels = inputs.shape[1] if inputs.ndim > 2 else None
+        self.info.preprocessing = {"type": "tensor"}
+        if classes:
+            for name, dataset in self.datasets.items():
+                _check_labels(name, _known_labels(dataset), len(classes))
+
+    def count_classes(self) -> int | None:
+        found = [labels for labels in self._labels().values() if len(labels)]
+        return max(2, *(int(labels.max()) + 1 for labels in found)) if found else None
+
+    def report(self) -> list[str]:
+        labels, classes = self._labels(), self.info.classes
+        if not labels:
+            return [f"{name}: {'?' if size is None else f'{size:,}'} samples" for name, size in self.info.sizes.items()]
+        classes = classes or [str(index) for index in range(self.count_classes() or 0)]
+        for name, values in labels.items():
+            _check_labels(name, values, len(classes))
+        return class_counts(classes, labels)
+
+    def collate(self, samples: list[Any]) -> Any:
+        if isinstance(samples[0], tuple | list) and len(samples[0]) == 2:
+            samples = [(_as_input(inputs), self._as_label(label)) for inputs, label in samples]
+        return super().collate(samples)
+
+    def _as_label(self, label: Any) -> Any:
+        if not isinstance(label, str) or not self._index:
+            return label
+        if label not in self._index:
+            raise InputError(f"A sample has the label '{label}', which is not a class. {suggest(label, self._index)}")
+        return self._index[label]
+
+    def _labels(self) -> dict[str, np.ndarray]:
+        """Class indices by split. A dataset that does not list them is read through."""
+        found = {}
+        for name, dataset in self.datasets.items():
+            labels = _known_labels(dataset)
+            if labels is None and not is_stream(dataset) and isinstance(dataset[0], tuple | list):
+                labels = _as_indices([self._as_label(dataset[index][-1]) for index in range(len(dataset))])
+            if labels is not None:
+                found[name] = labels
+        return found
+
+
+def _built(name: str, given: Any) -> Any:
+    dataset = given() if isinstance(given, partial) else given
+    readable = (
+        isinstance(dataset, Dataset | DataLoader) or hasattr(dataset, "__getitem__") or hasattr(dataset, "__iter__")
+    )
+    if not readable or isinstance(dataset, str | dict):
+        raise InputError(f"'data.{name}' needs the _target_ of a torch Dataset, but gave a {type(dataset).__name__}.")
+    return dataset
+
+
+def _attribute(dataset: Any, name: str) -> Any:
+    return (
+        _attribute(dataset.dataset, name) if isinstance(dataset, Subset | DataLoader) else getattr(dataset, name, None)
+    )
+
+
+def _as_input(inputs: Any) -> Any:
+    """What torchvision's datasets and NumPy give, as float32 tensors."""
+    if isinstance(inputs, Image.Image):
+        return torch.from_numpy(np.atleast_3d(np.array(inputs))).permute(2, 0, 1) / 255
+    return inputs.astype(np.float32) if isinstance(inputs, np.ndarray) and inputs.dtype == np.float64 else inputs
+
+
+def _known_labels(dataset: Any) -> np.ndarray | None:
+    if tensors := tensors_of(dataset):
+        return _as_indices(tensors[-1]) if len(tensors) > 1 else None
+    if hasattr(dataset, "targets") and hasattr(dataset, "target_transform") and dataset.target_transform is None:
+        return _as_indices(dataset.targets)  # torchvision's convention
+    return None
+
+
+def _as_indices(labels: Any) -> np.ndarray | None:
+    try:
+        values = np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
+    except ValueError:
+        return None
+    return values.reshape(-1).astype(np.int64) if values.dtype.kind in "iu" else None
+
+
+def _check_labels(split: str, labels: np.ndarray | None, classes: int) -> None:
+    if labels is not None and len(strays := labels[(labels >= classes) | ((labels < 0) & (labels != _IGNORED))]):
+        raise InputError(
+            f"The {split} dataset has the label {strays[0]}, but the {classes} classes are numbered from 0."
+        )

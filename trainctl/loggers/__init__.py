@@ -1,0 +1,11 @@
+"""Where metrics are recorded."""
+
+from trainctl.core.lazy import exports
+
+__getattr__, __all__ = exports(
+    __name__,
+    {
+        "CSVLogger": "csv_file",
+        "TensorBoardLogger": "tensorboard_events",
+    },
+)

@@ -1,0 +1,12 @@
+"""Functions and classes that make an `nn.Module`."""
+
+from trainctl.core.lazy import exports
+
+__getattr__, __all__ = exports(
+    __name__,
+    {
+        "CifarResNet": "cifar_resnet",
+        "SmallCNN": "small_cnn",
+        "torchvision_model": "torchvision_models",
+    },
+)

@@ -1,0 +1,10 @@
+"""What to compute from a batch: the loss, the metrics and the prediction."""
+
+from trainctl.core.lazy import exports
+
+__getattr__, __all__ = exports(
+    __name__,
+    {
+        "Classification": "classification",
+    },
+)

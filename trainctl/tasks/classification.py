@@ -1,0 +1,125 @@
+"""One class per sample."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trainctl.core.batch import Batch
+from trainctl.core.calling import Deferred
+from trainctl.core.errors import InputError
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.core.task import Loss
+from trainctl.tasks.supervised import Supervised
+
+IGNORED = -100
+
+
+class Classification(Supervised):
+    """Cross-entropy and accuracy. Targets are class indices, or probabilities once an algorithm has mixed them.
+
+    Logits of shape (batch, classes, ...) are scored position by position, and a target of -100 is left out.
+    """
+
+    monitor = ("val/accuracy", "max")
+    named_metrics: ClassVar = {
+        "accuracy": ("Accuracy", {}),
+        "top5": ("Accuracy", {"top_k": 5}),
+        "balanced_accuracy": ("Accuracy", {"average": "macro"}),
+        "f1": ("F1Score", {"average": "macro"}),
+        "precision": ("Precision", {"average": "macro"}),
+        "recall": ("Recall", {"average": "macro"}),
+        "auroc": ("AUROC", {}),
+    }
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., torch.Tensor] | None = None,
+        metrics: Deferred = None,
+        train_metrics: bool = False,
+    ) -> None:
+        super().__init__(model, loss, metrics, train_metrics)
+        self.num_classes = 0  # the width of the logits
+        self.classes: list[str] = []
+
+    def setup(self, info: DataInfo, outputs: Any) -> None:
+        if outputs is not None:
+            if not isinstance(outputs, torch.Tensor) or outputs.ndim < 2:
+                got = (
+                    f"shape {list(outputs.shape)}"
+                    if isinstance(outputs, torch.Tensor)
+                    else f"a {type(outputs).__name__}"
+                )
+                raise InputError(f"The model must return logits of shape (batch, classes), but returned {got}.")
+            width, wanted = outputs.shape[1], len(info.classes or ()) or info.num_classes or 0
+            if width < max(wanted, 2):
+                raise InputError(f"The model has {width} outputs, but the data has {max(wanted, 2)} classes.")
+            if width > wanted > 0 and info.num_classes != width:
+                log.warning(f"The model has {width} outputs, but the data has only {wanted} classes.")
+            info.num_classes, info.classes = width, info.classes or [str(index) for index in range(width)]
+        self.num_classes, names = info.num_classes or 0, info.classes or []
+        self.classes = [*names, *(f"unused_{index}" for index in range(len(names), self.num_classes))]
+
+    def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
+        targets = _targets(outputs, batch[1])
+        hard = not targets.is_floating_point()
+        try:
+            if self.criterion is not None:
+                return self.custom_loss(outputs, targets, self._mean_count(targets) if hard else None)
+            total = F.cross_entropy(outputs, targets, reduction="sum")
+        except IndexError:
+            if not hard or not len(
+                strays := targets[(targets >= self.num_classes) | ((targets < 0) & (targets != IGNORED))]
+            ):
+                raise
+            raise InputError(
+                f"A sample has the label {int(strays[0])}, but the {self.num_classes} classes are numbered from 0."
+            ) from None
+        return Loss(total, (targets != IGNORED).sum() if hard else targets.sum().round())
+
+    def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
+        targets = _targets(outputs, batch[1])
+        if targets.is_floating_point():
+            targets = targets.argmax(1)
+        if "accuracy" not in metrics:
+            self.log("accuracy", (outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum())
+        # torchmetrics guesses batch by batch whether it got logits, so it is given probabilities.
+        probabilities = outputs.float().softmax(1) if metrics else outputs
+        for metric in metrics.values():
+            metric.update(probabilities[:, 1] if type(metric).__name__.startswith("Binary") else probabilities, targets)
+
+    def metric_offers(self) -> dict[str, Any]:
+        return {"task": "multiclass", "num_classes": self.num_classes, "ignore_index": IGNORED, "validate_args": False}
+
+    def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
+        top = outputs.float().softmax(1).topk(min(top_k, outputs.shape[1]), dim=1)
+        rows = []
+        for confidences, indices in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+            row: dict[str, Any] = {}
+            for place, (confidence, index) in enumerate(zip(confidences, indices, strict=True), start=1):
+                suffix = "" if place == 1 else f"_{place}"
+                row |= {f"prediction{suffix}": self.classes[index], f"confidence{suffix}": confidence}
+            rows.append(row)
+        return rows
+
+    def _mean_count(self, targets: torch.Tensor) -> torch.Tensor | None:
+        """What torch's own losses divide by: the weights of the targets that are not ignored."""
+        if not isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            return None
+        kept, weight = targets != self.criterion.ignore_index, self.criterion.weight
+        return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
+
+
+def _targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:
+    """Probabilities as they are; indices as int64, whatever type the dataset gave them."""
+    if not isinstance(targets, torch.Tensor):
+        raise InputError(f"Labels must be class numbers, not {targets[0]!r}. Name the classes in 'data.classes'.")
+    if targets.shape == outputs.shape:
+        return targets if targets.is_floating_point() else targets.float()
+    if targets.ndim == outputs.ndim and targets.shape[1] == 1:
+        targets = targets.squeeze(1)
+    return targets if targets.dtype is torch.int64 else targets.long()

@@ -1,0 +1,73 @@
+"""What the tasks with one input and one target share."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+
+from trainctl.core.batch import Batch
+from trainctl.core.calling import call_with_offers
+from trainctl.core.errors import InputError, suggest
+from trainctl.core.task import Loss, Task
+
+
+class Supervised(Task):
+    """A batch is `(inputs, targets)`. Inputs in a dict reach the model as keyword arguments."""
+
+    named_metrics: ClassVar[dict[str, tuple[str, dict[str, Any]]]] = {}
+    """Short names for `task.metrics`: the torchmetrics class and its arguments."""
+
+    def __init__(
+        self, model: nn.Module, loss: Callable[..., torch.Tensor] | None, metrics: Any, train_metrics: bool
+    ) -> None:
+        super().__init__(model)
+        if loss is not None and not callable(loss):
+            raise InputError("'task.loss' needs a _target_, such as torch.nn.CrossEntropyLoss.")
+        self.criterion, self.train_metrics = loss, train_metrics
+        metrics = [metrics] if isinstance(metrics, str) else metrics or {}
+        self._metrics: dict[str, Any] = (
+            dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}
+        )
+        for spec in self._metrics.values():
+            if isinstance(spec, str) and spec not in self.named_metrics:
+                raise InputError(f"'task.metrics' has no short name '{spec}'. {suggest(spec, self.named_metrics)}")
+
+    def forward(self, batch: Batch) -> Any:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError(f"{type(self).__name__} needs each sample to be a pair (input, label).")
+        inputs = batch[0]
+        outputs = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+        return getattr(outputs, "logits", outputs)  # as Hugging Face models and torchvision's Inception return them
+
+    def custom_loss(self, outputs: torch.Tensor, targets: torch.Tensor, count: Any = None) -> Loss:
+        """`task.loss` as a sum, whichever reduction it has. `count` is what its mean divides by, if not the samples."""
+        assert self.criterion is not None
+        value, count = self.criterion(outputs, targets), len(outputs) if count is None else count
+        if value.ndim:
+            return Loss(value.sum() / (value.numel() / max(1, len(outputs)) or 1), len(outputs))
+        if getattr(self.criterion, "reduction", "mean") == "sum":
+            return Loss(value, len(outputs))
+        if isinstance(count, torch.Tensor):  # the mean over nothing is NaN
+            return Loss(torch.where(count > 0, value, 0) * count, count)
+        return Loss(value * count if count else outputs.sum(), count)
+
+    def metric_offers(self) -> dict[str, Any]:
+        """Arguments for the torchmetrics that take them, such as `task` and `num_classes`."""
+        return {}
+
+    def metrics(self) -> dict[str, Any]:
+        return {name: self._metric(spec) for name, spec in self._metrics.items() if spec is not None}
+
+    def _metric(self, spec: Any) -> Any:
+        import torchmetrics  # two seconds, so only when a job names a metric
+
+        if isinstance(spec, str):
+            name, arguments = self.named_metrics[spec]
+            spec = partial(getattr(torchmetrics, name), **arguments)
+        if isinstance(spec, torchmetrics.Metric):
+            return spec
+        if not callable(spec):
+            raise InputError("Each of 'task.metrics' needs a _target_, such as torchmetrics.F1Score, or a short name.")
+        return call_with_offers(spec, **self.metric_offers())
