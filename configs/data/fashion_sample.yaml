@@ -1,0 +1,8 @@
+# 4,000 + 1,000 images of Fashion-MNIST that ship with trainctl.
+_target_: trainctl.data.FashionSample
+image_size: null # resize to this side; null keeps 28 pixels
+val_fraction: null # hold out this share of the training set; null validates on the test split
+augment: # of training images; or any transform of a uint8 image, by _target_
+  crop: false # shift by up to padding pixels
+  flip: false # mirror half of them
+  padding: 2 # pixels

@@ -1,0 +1,7 @@
+# Any torch Dataset of (input, label), by _target_.
+_target_: trainctl.data.TorchDataset
+train: ??? # data.train._target_=my_module.MyDataset, with its arguments beside it
+val: null # likewise, or several by name
+test: null # likewise; scored at the end with the best weights
+classes: null # names by index; null takes the dataset's .classes, or numbers the model's outputs
+val_fraction: null # hold out this share of train, if there is no val

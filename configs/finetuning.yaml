@@ -1,0 +1,1 @@
+# Starting from trained weights, and training parts of a model differently.

@@ -1,0 +1,2 @@
+# metrics.csv in the run's folder.
+_target_: trainctl.loggers.CSVLogger

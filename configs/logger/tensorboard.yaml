@@ -1,0 +1,2 @@
+# Event files in the run's tensorboard/ folder.
+_target_: trainctl.loggers.TensorBoardLogger

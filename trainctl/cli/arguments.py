@@ -1,0 +1,43 @@
+"""Argument parsing that all commands share."""
+
+import argparse
+from typing import NoReturn
+
+from trainctl.core.errors import InputError, suggest
+
+
+class Parser(argparse.ArgumentParser):
+    """Flags may stand anywhere among the other arguments, and a mistake is a short `InputError`."""
+
+    def __init__(self, command: str, description: str, examples: str = "") -> None:
+        epilog = f"examples:\n{examples}" if examples else None
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            f"trainctl {command}", None, description, epilog, formatter_class=formatter, allow_abbrev=False
+        )
+
+    def add_overrides(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides, in Hydra's syntax")
+
+    def add_run(self) -> None:
+        """RUN, and the flag that lets its config build anything."""
+        self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+        self.add_argument("--trust", action="store_true", help="let the run's config name any code")
+
+    def parse(self, arguments: list[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_intermixed_args(arguments)
+        if unknown and unknown[0].startswith("-"):
+            flag = unknown[0].partition("=")[0]
+            close = suggest(flag, [name for name in self._option_string_actions if name.startswith("--")])
+            bare = (
+                f" Config keys take no dashes: {flag.lstrip('-').replace('-', '_')}=VALUE."
+                if "overrides" in parsed
+                else ""
+            )
+            raise InputError(f"Unknown option '{flag}'. {close}{'' if close.startswith('Did') else bare}")
+        if unknown:
+            self.error(f"unexpected argument '{unknown[0]}'")
+        return parsed
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")

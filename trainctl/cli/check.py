@@ -1,0 +1,19 @@
+"""`trainctl check`."""
+
+from trainctl.cli.arguments import Parser
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("check", "Validate a job's config and scan its data. It trains nothing and downloads no model.")
+    parser.add_overrides()
+    options = parser.parse(arguments)
+
+    from trainctl.cli.jobs import checked_config
+
+    config = checked_config(options.overrides)
+
+    from trainctl.runner.check import check
+
+    for line in check(config):
+        print(line)
+    return 0

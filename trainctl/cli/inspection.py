@@ -1,0 +1,55 @@
+"""Hydra's flags that show something and train nothing: `--cfg`, `--info` and completion."""
+
+import argparse
+import os
+import re
+import sys
+
+from hydra.errors import HydraException
+
+from trainctl.config import overrides
+from trainctl.config.compose import compose, hydra_choices
+from trainctl.config.interpolation import resolve
+from trainctl.config.layers import Library
+from trainctl.config.search import PRIMARY
+from trainctl.config.validate import check_settings
+from trainctl.core.errors import InputError, suggest
+from trainctl.storage.files import to_yaml
+
+
+def show(options: argparse.Namespace) -> int:
+    library = Library()
+    try:
+        if options.shell_completion:
+            _complete(library, options.overrides)
+            return 0
+        composed = compose(options.overrides, library, resolve=options.resolve)
+        check_settings(resolve(composed.config) if not options.resolve else dict(composed.config))
+        for note in composed.notes:
+            print(note, file=sys.stderr)
+        choices = hydra_choices(library, [overrides.parse(text) for text in options.overrides])
+        if options.info:
+            library.hydra.show_info(options.info, PRIMARY, choices)
+            return 0
+        if options.cfg != "job":
+            own = [text for text in options.overrides if text.lstrip("+").startswith("hydra.")]
+            library.hydra.show_cfg(PRIMARY, choices + own, "hydra", options.package if options.cfg == "hydra" else None)
+    except HydraException as error:
+        raise InputError(str(error)) from None
+    if options.cfg != "hydra":
+        part = composed.config
+        for name in options.package.split(".") if options.package else ():
+            if not isinstance(part, dict) or name not in part:
+                raise InputError(
+                    f"Unknown key '{options.package}'. {suggest(name, part if isinstance(part, dict) else ())}"
+                )
+            part = part[name]
+        print(to_yaml(part).removesuffix("...\n"), end="")
+    return 0
+
+
+def _complete(library: Library, arguments: list[str]) -> None:
+    """Hydra completes `PROGRAM overrides...`, so the command has to come off the line."""
+    if "COMP_LINE" in os.environ:
+        os.environ["COMP_LINE"] = re.sub(r"^(\s*\S+)\s+(fit|check|tune|find-lr)\b", r"\1", os.environ["COMP_LINE"])
+    library.hydra.shell_completion(PRIMARY, arguments)

@@ -1,0 +1,48 @@
+"""The steps that the training commands share."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trainctl.cli.closing import print_closing
+from trainctl.config.compose import compose
+from trainctl.config.groups import Config
+from trainctl.config.imports import use_project
+from trainctl.config.validate import validate
+from trainctl.core.errors import InputError
+from trainctl.core.messages import log
+from trainctl.runtime.signals import STOP_SIGNALS
+
+
+def checked_config(overrides: list[str]) -> Config:
+    composed = compose(overrides)
+    if "dir" in composed.hydra.get("run", {}):
+        raise InputError("Unknown key 'hydra.run.dir'. Did you mean 'output_dir'?")
+    if composed.hydra or any(override.lstrip("+").startswith("hydra/") for override in overrides):
+        raise InputError("Keys under 'hydra' choose and tune a sweep's launcher, so they need -m.")
+    use_project(Path.cwd())
+    validate(composed.config, composed.invented)
+    for note in composed.notes:
+        log.info(note)
+    return composed.config
+
+
+def train_and_report(config: Config, branch_from: str | None = None) -> int:
+    from trainctl.runner.launch import train
+
+    if summary := train(config, branch_from):
+        print_closing(Path(config["output_dir"]), summary)
+    return 0
+
+
+@contextmanager
+def exit_on_signals() -> Iterator[None]:
+    """Until a run has its folder there is nothing to save, and an exception would only tangle an import."""
+    handlers = {signum: signal.signal(signum, lambda signum, _: os._exit(128 + signum)) for signum in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for signum, handler in handlers.items():
+            signal.signal(signum, handler)

@@ -1,0 +1,74 @@
+"""From argv to a command, and from its errors to an exit status."""
+
+import os
+import sys
+
+from trainctl import __version__
+
+# Each module has `run(arguments: list[str]) -> int`.
+COMMANDS = {
+    "fit": ("fit", "Train a job, or with -m a sweep"),
+    "resume": ("resume", "Continue a run or a sweep from its folder"),
+    "check": ("check", "Validate a job's config and scan its data"),
+    "list": ("listing", "Show the recipes and the options of each group"),
+}
+
+_USAGE = """usage: trainctl COMMAND [arguments]
+
+Train PyTorch models from YAML, with runs that resume bit for bit.
+
+commands:
+{commands}
+
+examples:
+  trainctl fit
+  trainctl fit +recipe=cifar10_resnet50 max_duration=90ep
+  trainctl fit -m optimizer.lr=0.001,0.01 seed=0,1
+
+`trainctl COMMAND --help` says more, and `trainctl --version` gives the version."""
+
+
+def main(argv: list[str] | None = None) -> int:
+    """The exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + N stopped by signal N."""
+    arguments = sys.argv[1:] if argv is None else argv
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(_USAGE.format(commands="\n".join(f"  {name:<10}{text}" for name, (_, text) in COMMANDS.items())))
+        return 0
+    if arguments[0] in ("-V", "--version"):
+        print(f"trainctl {__version__}")
+        return 0
+    if arguments[0] in ("-sc", "--shell-completion"):  # as Hydra's completion script calls it
+        return _run("fit", arguments)
+    return _run(arguments[0], arguments[1:])
+
+
+def _run(command: str, arguments: list[str]) -> int:
+    from importlib import import_module
+
+    from trainctl.core.errors import InputError, Stopped, TrainctlError, suggest
+
+    try:
+        if command not in COMMANDS:
+            hint = (
+                "Did you mean `trainctl fit ...`?"
+                if "=" in command or command == "train"
+                else suggest(command, COMMANDS)
+            )
+            raise InputError(f"Unknown command '{command}'. {hint}")
+        status = import_module(f"trainctl.cli.{COMMANDS[command][0]}").run(arguments)
+        sys.stdout.flush()
+        return status
+    except TrainctlError as error:
+        print(f"Error: {str(error).strip()}", file=sys.stderr)
+        return error.status
+    except Stopped as stop:
+        return stop.status
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as exit:
+        if not isinstance(exit.code, int):
+            raise
+        return exit.code
+    except BrokenPipeError:  # as in `trainctl list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -1,0 +1,74 @@
+"""From a validated config to a `Job`. The order is seed, data, model, task, and then the rest."""
+
+from typing import Any
+
+from torch import nn
+
+from trainctl.config import targets
+from trainctl.config.groups import Config
+from trainctl.config.optimization import optimization
+from trainctl.core.data import DataModule
+from trainctl.core.draws import seed_cpu
+from trainctl.core.errors import InputError
+from trainctl.core.hooks import Algorithm, Callback, Logger
+from trainctl.core.info import DataInfo
+from trainctl.core.settings import Settings
+from trainctl.core.task import Task
+from trainctl.engine.job import Job
+from trainctl.runtime.parallel import Parallel
+
+
+def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: DataInfo | None = None) -> Job:
+    """For training. `resumed` is the data's description in the checkpoint that will supply the weights."""
+    algorithms = build_entries(config, "algorithm", Algorithm)
+    callbacks, loggers = build_entries(config, "callback", Callback), build_entries(config, "logger", Logger)
+    optimizers, extra_algorithms, initialise = optimization(config)
+    if settings.distributed.comm_hook:
+        parallel.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
+
+    data = build_data(config, settings.seed, parallel)
+    if data.info.num_classes is None and targets.needs(config["model"], "model", "num_classes"):
+        data.info.num_classes = data.count_classes()
+    model = build_model(config, settings.seed, data.info, restored=resumed is not None)
+    data.adapt(model)
+    task = build_task(config, model, data.info)
+    return Job(settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, initialise, config)
+
+
+def build_data(config: Config, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> DataModule:
+    seed_cpu(seed)
+    data = targets.build(config["data"], "data")
+    _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
+    parallel.once_per_node(data.prepare)
+    seed_cpu(seed)
+    data.setup(seed, trained)
+    if strays := [name for name in data.datasets if name != "train" and not name.startswith(("val", "test"))]:
+        raise InputError(f"The data has a split '{strays[0]}'. A split is 'train', or starts with 'val' or 'test'.")
+    return data
+
+
+def build_model(config: Config, seed: int, info: DataInfo, restored: bool = False) -> nn.Module:
+    """A model that a checkpoint will fill is `restored`, and has no need to download weights."""
+    node = config["model"]
+    if restored and node.get("pretrained") and node["_target_"].startswith(("trainctl.", "timm.")):
+        node = {**node, "pretrained": False}
+    seed_cpu(seed)
+    return _expect(targets.build(node, "model", **info.offers()), nn.Module, "model")
+
+
+def build_task(config: Config, model: nn.Module, info: DataInfo) -> Task:
+    return _expect(targets.build(config["task"], "task", model=model, **info.offers()), Task, "task")
+
+
+def build_entries(config: Config, group: str, kind: type) -> dict[str, Any]:
+    return {
+        name: _expect(targets.build(node, f"{group}.{name}"), kind, f"{group}.{name}")
+        for name, node in config[group].items()
+    }
+
+
+def _expect(built: Any, kind: type, key: str, hint: str = "") -> Any:
+    if not isinstance(built, kind):
+        wanted = "torch.nn.Module" if kind is nn.Module else f"trainctl.{kind.__name__}"
+        raise InputError(f"'{key}._target_' must make a {wanted}, but made a {type(built).__name__}.{hint}")
+    return built

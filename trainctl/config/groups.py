@@ -1,0 +1,22 @@
+"""The config groups."""
+
+from typing import Any
+
+Config = dict[str, Any]
+
+SINGLE_GROUPS = ("task", "model", "data", "optimizer", "scheduler")
+LIST_GROUPS = ("algorithm", "callback", "logger")
+"""Any number of named entries."""
+
+TARGET = "_target_"
+
+
+def flatten(node: Any, prefix: str = "") -> dict[str, Any]:
+    """Values by dotted key. A list is one value."""
+    if not isinstance(node, dict) or not node:
+        return {prefix: node}
+    return {
+        key: value
+        for name, child in node.items()
+        for key, value in flatten(child, f"{prefix}.{name}".lstrip(".")).items()
+    }

@@ -1,0 +1,78 @@
+"""The `key=value` arguments of a command, in Hydra's syntax but forgiving about paths."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+
+from trainctl.core.errors import InputError
+
+_FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
+_TEXT_KEYS = ("name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
+
+
+@dataclass(frozen=True)
+class Override:
+    prefix: str  # "", "+", "++" or "~"
+    key: str
+    value: Any
+    text: str  # as typed
+
+
+def parse(text: str) -> Override:
+    """One value for one key. A sweep has to be expanded first."""
+    prefix, key, raw = split(text)
+    if raw is None:
+        return Override(prefix, key, None, text)
+    parsed = parse_value(raw)
+    if parsed is not None and parsed.is_sweep_override():
+        raise InputError(
+            f"'{text}' gives several values. Add -m to sweep over them, or quote one value: \"{key}='{raw}'\"."
+        )
+    value = raw if parsed is None else parsed.value()
+    if key.rpartition(".")[2] in _TEXT_KEYS and isinstance(value, int | float):
+        value = raw
+    return Override(prefix, key, value, text)
+
+
+def split(text: str) -> tuple[str, str, str | None]:
+    """The prefix, the key, and the value as typed."""
+    form = _FORM.fullmatch(text)
+    if form is None or (form[3] is None and form[1] != "~"):
+        raise InputError(f"'{text}' is not of the form key=value. A value with spaces needs quotes.")
+    return form[1] or "", form[2], form[3]
+
+
+def parse_value(raw: str) -> Any:
+    """Hydra's reading of a value, or None for one that can only be text, such as a path with `=`, `~` or Chinese."""
+    if ("," in raw or "\\" in raw) and "/" in raw and _names_a_path(raw):
+        return None
+    try:
+        return OverridesParser.create().parse_overrides([f"key={raw}"])[0]
+    except HydraException:
+        if raw.startswith(("[", "{")) and raw.endswith(("]", "}")):
+            return _parse_with_quoted_items(raw)
+        if raw.startswith(("[", "{")) and "/" not in raw:
+            raise InputError(f"'{raw}' has no closing bracket. Quote the whole argument, as in 'key=[a,b]'.") from None
+        return None
+
+
+def _parse_with_quoted_items(raw: str) -> Any:
+    def quote(item: re.Match[str]) -> str:
+        text = item[0].strip()
+        return f"'{text}'" if re.search(r"[^\x00-\x7f]|[~=#()]", text) and not re.search("['\"]", text) else item[0]
+
+    try:
+        return OverridesParser.create().parse_overrides(["key=" + re.sub(r"[^\[\]{},:]+", quote, raw)])[0]
+    except HydraException:
+        raise InputError(f"Cannot read '{raw}'. A list is written [a,b], and a mapping {{a:1,b:2}}.") from None
+
+
+def _names_a_path(raw: str) -> bool:
+    try:
+        return Path(raw).expanduser().exists()
+    except (OSError, RuntimeError):
+        return False

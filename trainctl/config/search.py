@@ -1,0 +1,151 @@
+"""Where Hydra looks for configs: the working directory's `configs/` and `recipes/`, then the bundled ones."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
+from hydra._internal.hydra import Hydra
+from hydra.core.object_type import ObjectType
+from hydra.core.plugins import Plugins
+from hydra.plugins.config_source import ConfigResult, ConfigSource
+from hydra.version import setbase
+from omegaconf import OmegaConf
+
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET
+from trainctl.config.yaml_file import read_yaml
+from trainctl.core.errors import InputError
+
+PRIMARY = "trainctl"
+LISTS = "_lists_"
+"""Where a config's choices in the list groups are moved to, as Hydra cannot add to a list twice."""
+
+_SUFFIXES = (".yaml", ".yml")
+
+
+def bundled() -> Path:
+    """The folder with `configs/` and `recipes/`. An editable install also has a frozen copy, so the checkout wins."""
+    package = Path(__file__).parents[1]
+    return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
+
+
+def make_hydra() -> Hydra:
+    setbase("1.3")
+    Plugins.instance().register(ProjectSource)
+    Plugins.instance().register(TorchvisionSource)
+    path = ConfigSearchPathImpl()
+    for provider, root in (("project", Path.cwd()), ("trainctl", bundled())):
+        path.append(provider, f"trainctl://{root}")
+    path.append("hydra", "pkg://hydra.conf")
+    path.append("torchvision", "torchvision://")
+    path.append("schema", "structured://")
+    return Hydra("trainctl", ConfigLoaderImpl(path))
+
+
+class ProjectSource(ConfigSource):
+    """`configs/` as Hydra's groups, and `recipes/` as the group `recipe`, merged at the root."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "trainctl"
+
+    def available(self) -> bool:
+        return True
+
+    def file(self, config_path: str) -> Path | None:
+        stem = self._place(config_path.removesuffix(".yaml").removesuffix(".yml"))
+        return next((path for suffix in _SUFFIXES if (path := Path(f"{stem}{suffix}")).is_file()), None)
+
+    def is_config(self, config_path: str) -> bool:
+        return self.file(config_path) is not None
+
+    def is_group(self, config_path: str) -> bool:
+        return self._place(config_path).is_dir()
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        path = self.file(config_path)
+        assert path is not None
+        loaded, text = read_yaml(path)
+        config: Any = OmegaConf.to_container(loaded)
+        header, group = self._get_header_dict(text), config_path.partition("/")[0]
+        if group == "recipe":
+            header["package"] = "_global_"
+            _groups_as_defaults(config)
+        if group in LIST_GROUPS and TARGET in config and header["package"] is None:
+            header["package"] = f"{group}.{path.stem}"
+        if "defaults" in config and (header["package"] == "_global_" or config_path.startswith(PRIMARY)):
+            _rewrite_defaults(config, path, primary=config_path.startswith(PRIMARY))
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(config), header)
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        found = [path for path in self._place(config_path).iterdir() if not path.name.startswith((".", "_"))]
+        groups = [path.name for path in found if path.is_dir()] + ["recipe"] * (not config_path)
+        configs = [path.stem for path in found if path.suffix in _SUFFIXES]
+        return sorted(
+            {*groups * (results_filter != ObjectType.CONFIG), *configs * (results_filter != ObjectType.GROUP)}
+        )
+
+    def _place(self, config_path: str) -> Path:
+        group, _, rest = config_path.partition("/")
+        return Path(self.path, "recipes", rest) if group == "recipe" else Path(self.path, "configs", config_path)
+
+
+class TorchvisionSource(ConfigSource):
+    """Makes each of torchvision's classifiers an option of `model`. Only a name that no file has gets this far."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "torchvision"
+
+    @staticmethod
+    def names() -> list[str]:
+        import torchvision
+
+        return torchvision.models.list_models(torchvision.models)
+
+    def available(self) -> bool:
+        return True
+
+    def is_config(self, config_path: str) -> bool:
+        return config_path.startswith("model/") and config_path.removeprefix("model/") in self.names()
+
+    def is_group(self, config_path: str) -> bool:
+        return False
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        config, name = read_yaml(bundled() / "configs/model/torchvision.yaml")[0], config_path.removeprefix("model/")
+        config.name = name
+        if "resne" not in name:
+            del config["stem"]
+        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        return []
+
+
+def _groups_as_defaults(config: dict[str, Any]) -> None:
+    """`model: resnet20` and `algorithm: [mixup]` in a recipe mean what they mean in the shell."""
+    for group in (*SINGLE_GROUPS, *LIST_GROUPS):
+        if isinstance(config.get(group), str) or (group in LIST_GROUPS and isinstance(config.get(group), list)):
+            config["defaults"] = [*config.get("defaults", []), {f"override /{group}": config.pop(group)}]
+
+
+def _rewrite_defaults(config: dict[str, Any], path: Path, primary: bool) -> None:
+    if not isinstance(config["defaults"], list):
+        raise InputError(f"{path}: 'defaults' must be a list, with a '-' before each item.")
+    plain, overrides = [], []
+    for item in config["defaults"]:
+        key, choice = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else ("", None)
+        group = key.removeprefix("override ").strip().lstrip("/")
+        if group in LIST_GROUPS:
+            names = [choice] if isinstance(choice, str) else choice or []
+            config.setdefault(LISTS, []).append(
+                {"group": group, "names": names, "replace": key.startswith("override ")}
+            )
+        elif group in SINGLE_GROUPS and not primary:
+            overrides.append({f"override /{group}": choice})
+        elif group == "recipe":
+            plain.append(f"/recipe/{choice}")
+        else:
+            (overrides if key.startswith("override ") else plain).append(item)
+    config["defaults"] = plain + overrides

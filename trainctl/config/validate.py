@@ -1,0 +1,77 @@
+"""Checking a whole config before any data is read."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from trainctl.config import targets
+from trainctl.config.finetuning import Finetuning, check_finetuning
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, flatten
+from trainctl.config.sweep import Sweeping
+from trainctl.core import schema
+from trainctl.core.errors import InputError, suggest
+from trainctl.core.settings import Settings
+
+SECTIONS: tuple[type, ...] = (Settings, Finetuning, Sweeping)
+"""Dataclasses whose fields are the top-level keys outside the groups."""
+
+_SUPPLIED: dict[str, Collection[str] | None] = {"task": None, "model": None, "optimizer": ("params",)}
+
+
+def validate(config: Config, invented: Collection[str] = ()) -> Settings:
+    """Also makes its paths absolute, in place. What needs no torch comes first, so most mistakes show at once."""
+    settings = check_settings(config)
+    for group in LIST_GROUPS:
+        if not isinstance(config.setdefault(group, {}), dict):
+            raise InputError(f"'{group}' must hold named entries. Choose them with '+{group}=[a,b]'.")
+    parts = {group: config.get(group) for group in SINGLE_GROUPS}
+    parts |= {f"{group}.{name}": entry for group in LIST_GROUPS for name, entry in config[group].items()}
+    for key, node in parts.items():
+        if not isinstance(node, dict) or TARGET not in node:
+            raise _no_target(config, key)
+    for key, node in parts.items():
+        targets.check(node, key, _SUPPLIED.get(key, ()), invented)  # type: ignore[arg-type]
+    check_finetuning(config, invented)
+    return settings
+
+
+def check_settings(config: Config) -> Settings:
+    known = [*SINGLE_GROUPS, *LIST_GROUPS, *(key for section in SECTIONS for key in get_type_hints(section))]
+    for key in config:
+        if key not in known:
+            raise InputError(f"Unknown key '{key}'. {_suggest_key(str(key), known, config)}")
+    for cls in SECTIONS[1:]:
+        section(cls, config)
+    settings = section(Settings, config)
+    for key in ("output_dir", "project_dir"):
+        config[key] = getattr(settings, key) and str(getattr(settings, key))
+    if isinstance(settings.checkpoint.dir, Path):
+        config["checkpoint"]["dir"] = str(settings.checkpoint.dir)
+    return settings
+
+
+def section(cls: Any, config: Config) -> Any:
+    """One of `SECTIONS`, from the top-level keys that are its fields."""
+    return schema.load(cls, {key: config[key] for key in get_type_hints(cls) if key in config})
+
+
+def _suggest_key(key: str, known: list[str], config: Config) -> str:
+    """`lr` is most likely `optimizer.lr`."""
+    nested = [path for path in flatten(config) if path.endswith(f".{key}") and path.partition(".")[0] in known]
+    if nested:
+        return "Did you mean " + " or ".join(f"'{path}'" for path in nested[:3]) + "?"
+    close = suggest(key, [*known, "recipe"])
+    return close if close.startswith("Did") else "`trainctl fit --cfg job` shows every key."
+
+
+def _no_target(config: Config, key: str) -> InputError:
+    group, _, name = key.partition(".")
+    if not name:
+        return InputError(f"'{key}' has no {TARGET}. Choose one with {key}=NAME; see `trainctl list {key}`.")
+    close = suggest(
+        name,
+        [other for other, entry in config[group].items() if isinstance(entry, dict) and TARGET in entry],
+        f"{group}.",
+    )
+    hint = close if close.startswith("Did") else f"Add it with '+{group}=[{name}]'; see `trainctl list {group}`."
+    return InputError(f"Unknown key '{key}': the job has no such {group}. {hint}")
