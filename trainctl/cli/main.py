@@ -9,8 +9,15 @@ from trainctl import __version__
 COMMANDS = {
     "fit": ("fit", "Train a job, or with -m a sweep"),
     "resume": ("resume", "Continue a run or a sweep from its folder"),
+    "eval": ("evaluate", "Score a run on its own or other data"),
+    "predict": ("predict", "Label files, folders, tables or text"),
+    "export": ("export", "Write a model that runs without trainctl"),
     "check": ("check", "Validate a job's config and scan its data"),
     "list": ("listing", "Show the recipes and the options of each group"),
+    "init": ("init", "Write a starter project"),
+    "tune": ("tune", "Search for hyper-parameters with Optuna"),
+    "find-lr": ("find_lr", "Suggest a learning rate by a range test"),
+    "compare": ("compare", "Set runs side by side"),
 }
 
 _USAGE = """usage: trainctl COMMAND [arguments]

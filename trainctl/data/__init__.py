@@ -9,6 +9,7 @@ __getattr__, __all__ = exports(
         "CIFAR100": "cifar",
         "FashionMNIST": "fashion",
         "FashionSample": "fashion",
+        "TextCorpus": "text_corpus",
         "TorchDataset": "torch_dataset",
     },
 )

@@ -6,6 +6,9 @@ __getattr__, __all__ = exports(
     __name__,
     {
         "CifarResNet": "cifar_resnet",
+        "CharLSTM": "char_lstm",
+        "DCGAN": "dcgan",
+        "SmallText": "small_text",
         "SmallCNN": "small_cnn",
         "torchvision_model": "torchvision_models",
     },

@@ -6,5 +6,7 @@ __getattr__, __all__ = exports(
     __name__,
     {
         "Classification": "classification",
+        "GAN": "gan",
+        "RecurrentLanguageModeling": "recurrent",
     },
 )

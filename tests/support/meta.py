@@ -1,0 +1,34 @@
+"""A training step on the `meta` device, which fails on a stray CPU tensor and on any read from the device."""
+
+from pathlib import Path
+
+import torch
+
+from trainctl.config.build import build_job
+from trainctl.config.compose import compose
+from trainctl.config.imports import use_project
+from trainctl.config.validate import validate
+from trainctl.core.hooks import Algorithm, overriding
+from trainctl.engine.rig import rigged
+from trainctl.engine.step import Step
+from trainctl.runtime.parallel import Parallel
+
+
+def meta_steps(overrides, steps=2):
+    """Returns the state, whose logged values are all still unread."""
+    use_project(Path.cwd())
+    config, parallel = compose(overrides).config, Parallel(torch.device("meta"))
+    job = build_job(config, validate(config), parallel)
+    with rigged(job, parallel) as rig:
+        state = rig.state
+        state.optimizers = job.optimizers(state.task)
+        for algorithm in job.algorithms.values():
+            algorithm.start(state)
+        step, shares = Step(rig), rig.feeds.training(state.clock)
+        state.task.train()
+        for _ in range(steps):
+            share = next(shares)
+            state.clock.advance(share.total, step(share))
+            for hook in overriding(job.algorithms.values(), Algorithm, "after_step"):
+                hook(state)
+    return state
