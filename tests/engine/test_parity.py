@@ -123,7 +123,7 @@ def test_fp16_overflows_are_skipped_and_counted_as_by_torchs_scaler(project, opt
     from trainctl.optim import DecoupledSGDW
 
     (project / "losses.py").write_text(
-        "import torch.nn.functional as F\ndef steep(outputs, labels):\n    return 100 * F.cross_entropy(outputs, labels)\n"
+        "import torch.nn.functional as F\ndef steep(outputs, y):\n    return 100 * F.cross_entropy(outputs, y)\n"
     )
     steep = ["task.loss._target_=losses.steep", "+task.loss._partial_=true", "precision=amp_fp16", "max_duration=4ep"]
     rates = [f"optimizer={optimizer}", "optimizer.lr=0.001", "optimizer.weight_decay=0.01", "scheduler=constant"]
