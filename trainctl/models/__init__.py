@@ -10,6 +10,7 @@ __getattr__, __all__ = exports(
         "DCGAN": "dcgan",
         "SmallText": "small_text",
         "SmallCNN": "small_cnn",
+        "timm_model": "timm_models",
         "torchvision_model": "torchvision_models",
     },
 )

@@ -1,12 +1,17 @@
 """torchvision's classification models, by name."""
 
+import sys
+from contextlib import redirect_stdout
 from typing import Any, Literal
 
+import torch
 import torchvision
 from torch import nn
 
-from trainctl.core.errors import InputError, suggest
+from trainctl.core.errors import InputError, abridge, suggest
+from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
+from trainctl.models.pretrained import fetching, preprocessing
 
 
 def torchvision_model(
@@ -14,30 +19,83 @@ def torchvision_model(
     num_classes: PositiveInt,
     in_channels: PositiveInt = 3,
     stem: Literal["imagenet", "cifar"] = "imagenet",
+    pretrained: bool | str = False,
     options: dict[str, Any] | None = None,
+    restored: bool = False,
 ) -> nn.Module:
-    """`options` go to torchvision's builder. A ResNet's `cifar` stem keeps a 32-pixel image at its full size."""
-    _check(name, stem)
-    defaults = {"aux_logits": False, "init_weights": True} if name in ("googlenet", "inception_v3") else {}
+    """`options` go to torchvision's builder. A ResNet's `cifar` stem keeps a 32-pixel image at its full size.
+
+    `pretrained` may name the weights. A `restored` model is about to be given weights, so it downloads none.
+    """
+    _check(name, stem, pretrained, options)
+    weights = _weights(name, pretrained)
+    arguments = {**_defaults(name, weights), **(options or {})}
     try:
-        model = torchvision.models.get_model(name, num_classes=num_classes, **{**defaults, **(options or {})})
+        model = torchvision.models.get_model(name, num_classes=num_classes, **arguments)
     except TypeError as error:
         raise InputError(f"'model.options' do not fit {name}: {error}") from None
+    if weights and not restored:
+        _load(model, name, weights)
+    if weights:
+        known = weights.transforms()
+        side, ratio = known.crop_size[0], known.crop_size[0] / known.resize_size[0]
+        model.preprocessing = preprocessing(
+            [side, side], ratio, known.interpolation.value, known.mean, known.std, in_channels
+        )
     if stem == "cifar":
         model.conv1 = nn.Conv2d(in_channels, model.conv1.out_channels, 3, padding=1, bias=False)
         nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
         model.maxpool = nn.Identity()
     elif in_channels != 3:
+        if arguments.get("transform_input"):
+            raise InputError(f"Pretrained {name} takes RGB images, but the data has {in_channels} channels.")
         _set_channels(next(module for module in model.modules() if isinstance(module, nn.Conv2d)), in_channels)
     return model
 
 
-def _check(name: str, stem: str = "imagenet", **_: Any) -> None:
+def _defaults(name: str, weights: Any) -> dict[str, Any]:
+    """With weights, torchvision's builders change these arguments by themselves."""
+    if name in ("googlenet", "inception_v3"):
+        return {"aux_logits": False, "init_weights": True, "transform_input": weights is not None}
+    return {"image_size": weights.meta["min_size"][0]} if weights and name.startswith("vit_") else {}
+
+
+def _weights(name: str, pretrained: bool | str) -> Any:
+    if pretrained is False:
+        return None
+    published = torchvision.models.get_model_weights(name).__members__
+    wanted = "DEFAULT" if pretrained is True else pretrained.upper()
+    if wanted not in published:
+        raise InputError(f"'model.pretrained': {name} has no weights '{pretrained}'. {suggest(wanted, published)}")
+    return published[wanted]
+
+
+def _load(model: nn.Module, name: str, weights: Any) -> None:
+    """Only the builder knows how to read its own older files, and it insists on ImageNet's classes."""
+    advice = f"Check the network, or put {weights.url} in {torch.hub.get_dir()}/checkpoints."
+    with fetching(name, advice), redirect_stdout(sys.stderr):  # torch.hub prints, and stdout is for results
+        source = torchvision.models.get_model(name, weights=weights).state_dict()
+    own = model.state_dict()
+    fitting = {key: value for key, value in source.items() if key in own and value.shape == own[key].shape}
+    new = sorted({key.rpartition(".")[0] or key for key in own if key not in fitting})
+    if len(new) > 1:
+        log.warning(f"With 'model.options', {abridge(new, 4)} do not fit the pretrained weights and start at random.")
+    own.update(fitting)  # in place, since MNASNet reads its version from the dict's metadata
+    model.load_state_dict(own)
+
+
+def _check(
+    name: str, stem: str = "imagenet", pretrained: bool | str = False, options: dict[str, Any] | None = None, **_: Any
+) -> None:
     names = torchvision.models.list_models(torchvision.models)
     if name not in names:
         raise InputError(f"'model.name': torchvision has no classifier '{name}'. {suggest(name, names)}")
     if stem == "cifar" and not name.startswith(("resnet", "resnext", "wide_resnet")):
         raise InputError(f"'model.stem' can be cifar only for a ResNet, not for {name}.")
+    if {"weights", "pretrained"} & set(options or {}):
+        raise InputError("'model.options' cannot choose weights. Set model.pretrained to true, or to their name.")
+    if _weights(name, pretrained) and stem == "cifar":
+        raise InputError("'model.pretrained' weights are for the imagenet stem. Set model.stem=imagenet.")
 
 
 torchvision_model.check_config = _check  # type: ignore[attr-defined]
