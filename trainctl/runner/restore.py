@@ -1,0 +1,124 @@
+"""From RUN to its trained model. Only the checkpoint is read: no training data, starting weights or hub."""
+
+import random
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from trainctl.config import targets
+from trainctl.config.build import build_entries, build_model, build_task
+from trainctl.config.groups import TARGET, Config
+from trainctl.config.trust import admit
+from trainctl.core.errors import InputError
+from trainctl.core.hooks import Algorithm
+from trainctl.core.info import DataInfo
+from trainctl.core.settings import Settings
+from trainctl.core.task import Task
+from trainctl.engine.job import in_rank_order
+from trainctl.engine.weights import load_trained, operate
+from trainctl.inference.trained import TrainedModel
+from trainctl.runtime.device import accelerator
+from trainctl.storage.checkpoint import Checkpoint
+from trainctl.storage.locate import best_checkpoint, origin_of
+
+
+def load(
+    run: str | Path,
+    *,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    model: nn.Module | None = None,
+) -> TrainedModel:
+    """The model of a run's best checkpoint, or of the checkpoint that `run` is, in evaluation mode.
+
+    `device` is the CPU unless named; "auto" takes the fastest. `trust` lets the run's config name any code.
+    `model` is a newly built module, or a whole `Task`, to fill in place of the one that the config names.
+    """
+    return restore(best_checkpoint(run), origin_of(run), device=device, trust=trust, model=model)
+
+
+def restore(
+    checkpoint: Checkpoint,
+    origin: Path | None,
+    *,
+    device: str | torch.device | None = None,
+    trust: bool = False,
+    model: nn.Module | None = None,
+) -> TrainedModel:
+    chosen, info = find_device(device), checkpoint.info
+    supplied = ("model", "task") if isinstance(model, Task) else ("model",) if model is not None else ()
+    groups = [group for group in ("model", "task", "algorithm") if group not in supplied]
+    config = admitted(checkpoint, groups, origin, trust)
+    seed = checkpoint.config.get("seed", 0)
+    with _callers_draws_kept():
+        task = rebuild_task(config, seed, info, model)
+        operate(task.model, in_rank_order(build_entries(config, "algorithm", Algorithm)), seed)
+        task.setup(info, None)
+    load_trained(task, checkpoint)
+    return TrainedModel(task, info, chosen)
+
+
+def admitted(checkpoint: Checkpoint, groups: Collection[str], origin: Path | None, trust: bool) -> Config:
+    """The stored `groups`, safe to build. What a command does not build needs neither trust nor its code."""
+    stored = checkpoint.config
+    config: Config = {group: stored.get(group) for group in groups}
+    for group in ("model", "task", "data"):
+        if group in config and not _is_named(config[group]):
+            raise _unnamed(group)
+    if "algorithm" in config:
+        config["algorithm"] = {name: node for name, node in (config["algorithm"] or {}).items() if _is_named(node)}
+    admit(config | {"project_dir": stored.get("project_dir")}, origin, trust)
+    return config
+
+
+def rebuild_task(config: Config, seed: int, info: DataInfo, model: nn.Module | None = None) -> Task:
+    """Before surgery, and without the trained weights."""
+    if isinstance(model, Task):
+        return model
+    if model is None:
+        targets.check(config["model"], "model", None)
+        model = build_model(config, seed, info, restored=True)
+    targets.check(config["task"], "task", None)
+    return build_task(config, model, info)
+
+
+def find_device(name: str | torch.device | None) -> torch.device:
+    if name == "auto":
+        return torch.device(accelerator(Settings()))
+    try:
+        device = torch.device(name or "cpu")
+    except RuntimeError:
+        raise InputError(f"'{name}' is not a device. Use auto, cpu, cuda, cuda:1 or mps.") from None
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if device.type != "cpu" and (device.index or 0) >= present.get(device.type, 0):
+        raise InputError(f"torch finds no device '{name}'. Use auto or cpu.")
+    return device
+
+
+def _is_named(node: object) -> bool:
+    return isinstance(node, dict) and TARGET in node
+
+
+def _unnamed(group: str) -> InputError:
+    advice = {
+        "model": "Open it in Python: trainctl.load(RUN, model=YourModel()).",
+        "task": "Open it in Python: trainctl.load(RUN, model=YourTask(YourModel())).",
+        "data": "Name data to score, as in data=image_folder data.root=DIR, or use Trainer.evaluate.",
+    }
+    return InputError(f"This run was made in Python, so its config cannot rebuild its {group}. {advice[group]}")
+
+
+@contextmanager
+def _callers_draws_kept() -> Iterator[None]:
+    """Building seeds the global generators, which a program that only opens a model must not notice."""
+    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        np.random.set_state(numpy)
+        torch.set_rng_state(cpu)
