@@ -1,42 +1,110 @@
-"""Finding images in class folders."""
+"""Finding images in folders."""
 
 import os
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+    *(".ppm", ".pgm", ".pbm"),
+)
+_SYSTEM = {
+    *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found"),
+    *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
+}
+_SPLIT = re.compile(r"(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?", re.IGNORECASE)
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "@eaDir", "$RECYCLE"))
+    return name.startswith(".") or name.lower() in _SYSTEM
+
+
+def split_name(name: str) -> str | None:
+    """`train`, `val` or `test`, for any usual spelling of them."""
+    match = _SPLIT.fullmatch(name)
+    return match and next(group for group in match.groups() if group).lower()
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """`train`, `val` and `test`, as far as `root` has them, in any letter case."""
-    return {
-        _SPLITS[path.name.lower()]: path
-        for path in sorted(root.iterdir())
-        if path.name.lower() in _SPLITS and path.is_dir()
-    }
+    """`train`, `val` and `test`, as far as `root` has them."""
+    found: dict[str, Path] = {}
+    for entry in _entries(str(root)):
+        if (split := split_name(entry.name)) and entry.is_dir():
+            if split in found:
+                raise InputError(f"{root} has both {found[split].name}/ and {entry.name}/. Rename or remove one.")
+            found[split] = root / entry.name
+    return {split: found[split] for split in ("train", "val", "test") if split in found}
+
+
+def find_images(folder: str | os.PathLike[str]) -> tuple[list[str], int]:
+    """The images at any depth, in order, and the number of other files. Hidden and system files are neither."""
+    others: Counter[str] = Counter()
+    images = list(_walk(os.fspath(folder), others))
+    return images, others.total()
+
+
+def class_images(folder: Path) -> Iterator[tuple[str, str]]:
+    """The class and the path of each image in `folder`'s class folders, in order. It reports what it leaves out."""
+    others: Counter[str] = Counter()
+    empty, loose, found = [], [], False
+    for entry in _entries(str(folder)):
+        if entry.is_dir():
+            name, path = entry.name.encode(errors="replace").decode(), None
+            name = unicodedata.normalize("NFC", name)  # macOS stores an accent as a character of its own
+            for path in _walk(entry.path, others, (str(folder.resolve()),)):
+                yield name, path
+            found |= path is not None
+            empty += [name] * (path is None)
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            loose.append(entry.name)
+    kinds = abridge(f"{count:,} {suffix or 'without an extension'}" for suffix, count in others.most_common())
+    if not found:
+        hint = " Its images must be in one folder per class; for labels in a table, use data=image_table."
+        rest = hint if loose else f" Its files are: {kinds}." if others else ""
+        raise NoClassFolders(f"{folder} has no class folders with images in them.{rest}")
+    if empty:
+        log.warning(f"These class folders of {folder} hold no images, and are left out: {abridge(empty)}.")
+    if loose:
+        log.warning(f"These images in {folder} are in no class folder, and are left out: {abridge(loose, 3)}.")
+    if others:
+        log.warning(f"Files in {folder} that are not of an image type that can be read are left out: {kinds}.")
+
+
+class NoClassFolders(InputError):
+    """The folder may hold images, but none that has a class."""
 
 
 def scan_classes(folder: Path) -> dict[str, list[str]]:
-    """Image paths by class name, both sorted."""
-    names = sorted(entry.name for entry in os.scandir(folder) if entry.is_dir() and not is_hidden(entry.name))
-    found = {name: _images(folder / name) for name in names}
-    if not any(found.values()):
-        raise InputError(f"{folder} has no class folders with images in them.")
-    if empty := [name for name, paths in found.items() if not paths]:
-        log.warning(f"These class folders of {folder} hold no images, and are left out: {abridge(empty)}.")
-    return {name: paths for name, paths in found.items() if paths}
+    """Image paths by class name."""
+    found: dict[str, list[str]] = {}
+    for name, path in class_images(folder):
+        found.setdefault(name, []).append(path)
+    return found
 
 
-def _images(folder: Path) -> list[str]:
-    paths = []
-    for parent, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not is_hidden(name)]
-        paths += [f"{parent}/{name}" for name in files if name.lower().endswith(IMAGE_SUFFIXES) and not is_hidden(name)]
-    return sorted(paths)
+def _walk(folder: str, others: Counter[str], above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Links are followed, except back to a folder that is being read."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from _walk(entry.path, others, (*above, real))
+        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield entry.path
+        else:
+            others[Path(entry.name).suffix.lower()] += 1
+
+
+def _entries(folder: str) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            visible = [entry for entry in entries if not is_hidden(entry.name)]
+    except OSError as error:
+        raise InputError(f"Cannot read the folder {folder}: {error.strerror}.") from None
+    return sorted(visible, key=lambda entry: unicodedata.normalize("NFC", entry.name))

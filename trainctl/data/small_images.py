@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import numpy as np
 import torch
+from torch import nn
 from torch.utils.data import Dataset, TensorDataset
 
 from trainctl.core.batch import Batch
@@ -15,7 +16,8 @@ from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt, Range
-from trainctl.data.augment import Augment, Normalise, crop_and_flip
+from trainctl.data.augment import Augment, crop_and_flip
+from trainctl.data.preprocess import Preprocessor, wanted_by
 from trainctl.data.splits import class_counts, hold_out
 
 Labelled = tuple[np.ndarray, np.ndarray]  # images (count, height, width, channels) and their class indices
@@ -56,6 +58,7 @@ class SmallImages(DataModule):
         _, height, width, channels = train[0].shape
         size = [self.image_size] * 2 if self.image_size else [height, width]
         preprocessing = {"type": "image", "channels": channels, "size": size, "mean": [*self.mean], "std": [*self.std]}
+        preprocessing["stored_size"], self._trained = [height, width], trained is not None
         if trained and trained.classes != classes:
             raise InputError(f"The model was trained on other classes than {type(self).__name__} has.")
         digest = hashlib.sha256(train[1].tobytes())
@@ -70,14 +73,16 @@ class SmallImages(DataModule):
         )
         self._use(self.info.preprocessing)
 
+    def adapt(self, model: nn.Module) -> None:
+        if not self._trained:
+            wanted = wanted_by(model, self.info.preprocessing["channels"], keep_size=bool(self.image_size))
+            self._use(self.info.preprocessing | {key: wanted[key] for key in ("size", "mean", "std") if key in wanted})
+
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:
         images, labels = batch
         if draws is not None:
             images = crop_and_flip(images, self.augment, draws)
-        images, size = self._normalise(images), self.info.preprocessing["size"]
-        if list(images.shape[2:]) != size:
-            images = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=size[0] < images.shape[2])
-        return images, labels
+        return self._preprocessor.finish(images), labels
 
     def report(self) -> list[str]:
         return class_counts(self.info.classes or [], self._labels)
@@ -85,7 +90,7 @@ class SmallImages(DataModule):
     def _use(self, preprocessing: dict[str, Any]) -> None:
         self.info.preprocessing = preprocessing
         self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
-        self._normalise = Normalise(preprocessing["mean"], preprocessing["std"])
+        self._preprocessor = Preprocessor(preprocessing)
 
     def _dataset(self, name: str, images: np.ndarray, labels: np.ndarray) -> Dataset[Any]:
         pixels = torch.from_numpy(np.require(images.transpose(0, 3, 1, 2), requirements=["C", "W"]))
