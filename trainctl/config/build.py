@@ -48,12 +48,12 @@ def build_data(config: Config, seed: int, parallel: Parallel, trained: DataInfo 
 
 
 def build_model(config: Config, seed: int, info: DataInfo, restored: bool = False) -> nn.Module:
-    """A model that a checkpoint will fill is `restored`, and has no need to download weights."""
+    """A model that a checkpoint will fill is told that it is `restored`, so that it downloads no weights."""
     node = config["model"]
-    if restored and node.get("pretrained") and node["_target_"].startswith(("trainctl.", "timm.")):
+    if restored and node.get("pretrained") and node["_target_"].startswith("timm."):
         node = {**node, "pretrained": False}
     seed_cpu(seed)
-    return _expect(targets.build(node, "model", **info.offers()), nn.Module, "model")
+    return _expect(targets.build(node, "model", **info.offers(), restored=restored), nn.Module, "model")
 
 
 def build_task(config: Config, model: nn.Module, info: DataInfo) -> Task:

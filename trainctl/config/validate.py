@@ -31,6 +31,10 @@ def validate(config: Config, invented: Collection[str] = ()) -> Settings:
             raise _no_target(config, key)
     for key, node in parts.items():
         targets.check(node, key, _SUPPLIED.get(key, ()), invented)  # type: ignore[arg-type]
+    if (hook := settings.distributed.comm_hook) is not None:
+        if not isinstance(hook, dict) or TARGET not in hook:
+            raise InputError("'distributed.comm_hook' needs a _target_: a function of (state, bucket).")
+        targets.check(config["distributed"]["comm_hook"], "distributed.comm_hook", None, invented)
     check_finetuning(config, invented)
     return settings
 

@@ -39,6 +39,7 @@ class Gradients:
         `restart` is called before each attempt, of which running out of memory can make several.
         """
         state, parallel = self._rig.state, self._rig.parallel
+        parallel.prepare(optimizer)
         if self._auto:
             self._undo.mark()
         while True:
@@ -64,7 +65,7 @@ class Gradients:
             self._undo.revert()
             release_memory(state.device)
         if self._auto or not (real or parallel.lockstep):
-            parallel.exchange_gradients(optimizer)
+            parallel.exchange_gradients()
         if count is not None:
             self._rescale(total, count)
 
@@ -82,7 +83,7 @@ class Gradients:
             part = rows(batch, 0, 0 if parallel.shares_batchnorm else 1) if padding else parts[index]
             lone = lone_sample(self._batchnorms) if self._batchnorms and length(part) == 1 else nullcontext()
             # A rank that may yet run out of memory must not begin an exchange that the others would wait in.
-            with lone, parallel.training_pass(optimizer, exchange=index == passes - 1 and not self._auto) as run:
+            with lone, parallel.training_pass(exchange=index == passes - 1 and not self._auto) as run:
                 with rig.precision.autocast():
                     result = _checked(run(partial(loss, part)))
                 # The step's count is not known yet, so the number of samples stands in for it and keeps fp16 in range.

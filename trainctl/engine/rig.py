@@ -18,6 +18,7 @@ from trainctl.engine.job import Job
 from trainctl.engine.microbatch import batchnorms
 from trainctl.engine.weights import operate
 from trainctl.loading.feeds import Feeds
+from trainctl.runtime.blocks import checkpoint_activations
 from trainctl.runtime.device import seed_device, tuned
 from trainctl.runtime.layout import set_layout
 from trainctl.runtime.parallel import Parallel
@@ -51,6 +52,8 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
         if fresh and job.initialise:
             job.initialise(task.model)
         _refuse_unshardable(job, parallel)
+        if settings.distributed.activation_checkpointing and split == "train":
+            checkpoint_activations(task.model, settings.distributed.wrap)
         parallel.place(task, precision.dtype)
 
         trains = split == "train"

@@ -1,4 +1,4 @@
-"""How a step is spread over processes. This class is the case of one; `strategies` has DDP and FSDP."""
+"""How a step is spread over processes. This class is the case of one; `ddp` and `fsdp` have the others."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -51,15 +51,18 @@ class Parallel:
         """A pass without gradients."""
         return compute()
 
+    def prepare(self, optimizer: str) -> None:
+        """Every rank calls this before the passes for one of the task's optimizers. It may leave gradients behind."""
+
     @contextmanager
-    def training_pass(self, optimizer: str, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
+    def training_pass(self, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
         """Holds a forward pass, made through the yielded function, and its backward pass.
 
         With `exchange` the gradients so far are then averaged over the ranks.
         """
         yield self.forward
 
-    def exchange_gradients(self, optimizer: str) -> None:
+    def exchange_gradients(self) -> None:
         """Join the exchange without a pass of one's own."""
 
     def share_buffers(self) -> None:

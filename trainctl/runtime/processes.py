@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
@@ -13,7 +14,7 @@ from typing import Any
 import psutil
 
 # Children are forked from a server that has imported these and run nothing, so they are both cheap and clean.
-_PRELOAD = ["torch", "torch._dynamo", "trainctl.runner.train"]
+_PRELOAD = ["torch", "torch._dynamo", "trainctl.runner.launch"]
 
 
 def die_with(pid: int) -> None:
@@ -43,6 +44,14 @@ def start(function: Callable[..., int], *args: Any, env: Mapping[str, str] | Non
     process = context.Process(target=_child, args=(os.getpid(), environment, [_Stream(1), _Stream(2)], function, args))
     process.start()
     return process
+
+
+def fate(status: int) -> str:
+    """How a child ended, from its exit code."""
+    if status >= 0:
+        return f"exited with status {status}"
+    guess = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-status).name}{guess}"
 
 
 class _Stream:

@@ -1,0 +1,150 @@
+"""Starting this node's ranks, ending them all when one fails, and starting them again."""
+
+import dataclasses
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainctl.config.groups import Config
+from trainctl.core.errors import InputError, RunError, Stopped, TrainctlError, describe
+from trainctl.core.messages import log
+from trainctl.core.settings import Settings
+from trainctl.runner.train import train_rank
+from trainctl.runtime import processes
+from trainctl.runtime.device import cores
+from trainctl.runtime.signals import STOP_SIGNALS
+from trainctl.runtime.strategy import joined
+from trainctl.runtime.topology import Place
+from trainctl.storage.run import RunFolder, default_parent, new_folder, read_summary
+
+GRACE_SECONDS = 15
+"""After a rank has failed, how long the others get to finish a save and leave by themselves."""
+
+
+class Failure(NamedTuple):
+    when: float
+    error: TrainctlError | Stopped
+    crash: bool = False  # nothing that we diagnosed, so another attempt may go better
+    trace: str = ""
+
+
+def supervise(config: Config, settings: Settings, places: list[Place], branch_from: str | None) -> dict[str, Any]:
+    """The job has been composed once, here. The ranks get the result."""
+    leads = places[0].rank == 0
+    made = new_folder(default_parent(settings.name)) if leads and not config["output_dir"] else None
+    config["output_dir"] = str(made) if made else config["output_dir"]
+    for restarts_left in range(settings.max_restarts, -1, -1):
+        failure = _attempt(config, settings, places, branch_from)
+        if failure is None:
+            return (read_summary(Path(config["output_dir"])) or {}) if leads else {}
+        print(failure.trace, end="", file=sys.stderr)
+        if not (failure.crash and restarts_left):
+            break
+        log.warning(f"{failure.error} Restarting from the last checkpoint; {restarts_left - 1} restarts are left.")
+    assert failure is not None
+    if leads:
+        _record(Path(config["output_dir"]), failure.error)
+    if made:
+        with suppress(OSError):
+            made.rmdir()  # it is empty if the run never started
+    raise failure.error
+
+
+def _attempt(config: Config, settings: Settings, places: list[Place], branch_from: str | None) -> Failure | None:
+    env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // len(places)))}
+    ranks: dict[int, BaseProcess] = {}
+    with tempfile.TemporaryDirectory(prefix="trainctl-ranks-") as scratch, _passing_signals(ranks) as received:
+        try:
+            for place in places:
+                place = dataclasses.replace(place, rendezvous=place.rendezvous or f"file://{scratch}/rendezvous")
+                ranks[place.rank] = processes.start(_rank, config, settings, place, branch_from, Path(scratch), env=env)
+                if received:  # no rank can have begun, as they all wait for the last
+                    return Failure(0, Stopped(received[0]))
+            failures = _watch(ranks, Path(scratch), received)
+        finally:
+            for process in ranks.values():
+                process.kill()
+                process.join()
+    return min(failures, key=lambda failure: failure.when, default=None)
+
+
+def _watch(ranks: dict[int, BaseProcess], scratch: Path, received: list[int]) -> list[Failure]:
+    running, failures, deadline = dict(ranks), [], None
+    while running and (deadline is None or time.monotonic() < deadline):
+        wait([process.sentinel for process in running.values()], timeout=0.5)
+        for rank in [rank for rank, process in running.items() if not process.is_alive()]:
+            if not (status := running.pop(rank).exitcode):
+                continue
+            if (report := scratch / f"failure-{rank}").exists():
+                failure = pickle.loads(report.read_bytes())
+            elif received:  # it had not yet joined, or a second Ctrl-C ended it
+                return [Failure(0, Stopped(received[0]))]
+            else:  # what the others then report is only that it is gone, so this counts as the first
+                failure = Failure(0, RunError(f"Rank {rank} {processes.fate(status)}."), crash=True)
+            failures.append(failure)
+            if isinstance(failure.error, Stopped):  # rank 0 may need long for its save
+                _send(running, failure.error.signum if failure.error.signum != signal.SIGINT else signal.SIGTERM)
+            elif deadline is None:
+                deadline = time.monotonic() + GRACE_SECONDS
+    return failures
+
+
+@contextmanager
+def _passing_signals(ranks: dict[int, BaseProcess]) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def pass_on(signum: int, frame: object) -> None:
+        received.append(signum)
+        _send(ranks, signum)
+
+    handlers = {signum: signal.signal(signum, pass_on) for signum in STOP_SIGNALS}
+    try:
+        yield received
+    finally:
+        for signum, handler in handlers.items():
+            signal.signal(signum, handler)
+
+
+def _send(ranks: dict[int, BaseProcess], signum: int) -> None:
+    for process in ranks.values():
+        if process.pid and process.exitcode is None:
+            with suppress(ProcessLookupError):
+                os.kill(process.pid, signum)
+
+
+def _record(folder: Path, error: BaseException) -> None:
+    """Rank 0 may have died, or have recorded only that it lost another rank."""
+    if not isinstance(error, InputError | Stopped) and (read_summary(folder) or {}).get("status") in (
+        "running",
+        "failed",
+    ):
+        with suppress(TrainctlError), closing(RunFolder(folder)) as run:
+            run.update(retries=0, status="failed", error=str(error))
+
+
+def _rank(config: Config, settings: Settings, place: Place, branch_from: str | None, scratch: Path) -> int:
+    """A rank's process. Only the parent shows an error, and only the first."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        with joined(settings, place) as parallel:
+            train_rank(config, parallel, branch_from)
+        return 0
+    except (TrainctlError, Stopped) as error:
+        failure = Failure(time.time(), error)
+    except BaseException as error:
+        summary = RunError(f"Rank {place.rank} failed with {describe(error).splitlines()[0]}")
+        failure = Failure(time.time(), summary, crash=True, trace=traceback.format_exc())
+    (scratch / f"writing-{place.rank}").write_bytes(pickle.dumps(failure))
+    (scratch / f"writing-{place.rank}").rename(scratch / f"failure-{place.rank}")
+    sys.stdout.flush()
+    os._exit(failure.error.status)  # the group's destructors would wait for the other ranks

@@ -1,0 +1,94 @@
+"""DistributedDataParallel: every rank holds the whole model, and gradients are averaged once per step."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainctl.core.batch import columns
+from trainctl.core.calling import parameters
+from trainctl.core.errors import RunError
+from trainctl.core.task import Loss, Task
+from trainctl.runtime.group import Group
+
+
+class DDP(Group):
+    name = "ddp"
+    _hook: Callable[..., Any] | None = None
+
+    def use_comm_hook(self, hook: Callable[..., Any]) -> None:
+        self._hook = hook
+
+    def place(self, task: Task, dtype: torch.dtype | None) -> None:
+        super().place(task, dtype)
+        task.to(self.device)
+        self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
+
+    def inspect(self, outputs: Any, partial_gradients: bool) -> None:
+        task, asked = self._call.task, self._options.find_unused_parameters
+        self._parameters, reached = list(task.parameters()), _leaves(outputs)
+        idle = any(parameter.requires_grad and parameter not in reached for parameter in self._parameters)
+        self._find_unused = partial_gradients or (idle or len(task.parameter_sets()) > 1 if asked == "auto" else asked)
+
+    def prepare(self, optimizer: str) -> None:
+        """DDP serves the parameters that were trainable when it was made, so freezing some makes a new one."""
+        trainable = [parameter.requires_grad for parameter in self._parameters]
+        if self._wrappers.get(optimizer, (None,))[0] == trainable:
+            self._wrapper = self._wrappers[optimizer][1]
+            return
+        # `share_buffers` does this once a step; in a forward pass it would wait for ranks that have no samples.
+        sync = next(
+            key for key in ("forward_sync_buffers", "broadcast_buffers") if key in parameters(DistributedDataParallel)
+        )
+        options: dict[str, Any] = {sync: False, "find_unused_parameters": self._find_unused}
+        self._wrapper = DistributedDataParallel(self._call, **options)
+        self._wrappers[optimizer] = trainable, self._wrapper
+        # DDP regroups its buckets after its first pass, which changes the rounding. A resume must not repeat that.
+        for _ in range(0 if self._find_unused else 2):
+            self.exchange_gradients()
+        if self._hook:
+            self._register(self._hook)
+
+    @contextmanager
+    def training_pass(self, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
+        with nullcontext() if exchange else self._wrapper.no_sync():
+            yield self._wrapper
+        if exchange and not self._find_unused and (idle := [p for p in self._trainable() if p.grad is None]):
+            raise RunError(
+                f"{self._call.task.parameter_names()[idle[0]]} got no gradient in a step. For a model that leaves "
+                "parameters out, set distributed.find_unused_parameters=true."
+            )
+
+    def exchange_gradients(self) -> None:
+        """A pass that adds zero to the gradients, and so sets off their exchange."""
+        touched = self._trainable()
+        if self._find_unused:  # those that no rank has used must stay without a gradient
+            touched = [parameter for parameter in touched if parameter.grad is not None][:1] or touched[-1:]
+        self._wrapper(lambda: torch.stack([parameter.sum().float() for parameter in touched]).sum() * 0).backward()
+
+    def _trainable(self) -> list[nn.Parameter]:
+        return [parameter for parameter in self._parameters if parameter.requires_grad]
+
+    def _register(self, hook: Callable[..., Any]) -> None:
+        keywords = dict(getattr(hook, "keywords", {}))
+        function, state = getattr(hook, "func", hook), keywords.pop("state", None)
+
+        def comm_hook(state: Any, bucket: torch.distributed.GradBucket) -> torch.futures.Future[torch.Tensor]:
+            return function(state, bucket, **keywords)
+
+        self._wrapper.register_comm_hook(state, comm_hook)
+
+
+def _leaves(outputs: Any) -> set[torch.Tensor]:
+    """The parameters that `outputs` depend on."""
+    waiting, seen, leaves = [getattr(column, "grad_fn", None) for column in columns(outputs)], set(), set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable"):
+                leaves.add(node.variable)
+    return leaves

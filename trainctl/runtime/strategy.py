@@ -1,0 +1,83 @@
+"""Joining the other ranks, with the strategy that the job asks for."""
+
+import atexit
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from trainctl.core.errors import InputError
+from trainctl.core.messages import log
+from trainctl.core.settings import Settings
+from trainctl.runtime.parallel import Parallel
+from trainctl.runtime.topology import Place, outside_place, own_places
+
+
+def refuse_impossible(settings: Settings, place: Place) -> None:
+    options, fsdp = settings.distributed, settings.strategy == "fsdp"
+    if settings.microbatch_size == "auto" and (fsdp or (options.sync_batchnorm and place.size > 1)):
+        raise InputError(
+            f"microbatch_size=auto cannot work with {'strategy=fsdp' if fsdp else 'distributed.sync_batchnorm'}: a "
+            "rank that ran out of memory would leave the others waiting inside a pass. Give a number, or null."
+        )
+    if fsdp and place.device.type == "mps":
+        raise InputError("strategy=fsdp needs CUDA or the CPU, not MPS.")
+    if fsdp and settings.channels_last is True:
+        raise InputError("strategy=fsdp cannot shard channels-last weights. Set channels_last=auto.")
+    if fsdp and options.comm_hook:
+        raise InputError("'distributed.comm_hook' is for strategy=ddp, not fsdp.")
+
+
+@contextmanager
+def joined(settings: Settings, place: Place) -> Iterator[Parallel]:
+    """After an exception the group is left open: closing it could hang, and would fail the others too early."""
+    refuse_impossible(settings, place)
+    if place.size == 1 and settings.strategy != "fsdp":
+        yield Parallel(place.device)
+        return
+    if place.size == place.local_size and "GLOO_SOCKET_IFNAME" not in os.environ:  # one node needs no open port
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    if place.device.type == "cuda":
+        torch.cuda.set_device(place.device)
+    if ours := not dist.is_initialized():
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if place.device.type == "cuda" else "gloo",
+            init_method=place.rendezvous if place.size > 1 else None,
+            store=dist.HashStore() if place.size == 1 else None,
+            rank=place.rank,
+            world_size=place.size,
+            timeout=timedelta(seconds=settings.distributed.timeout.value),
+        )
+    level = log.level
+    log.setLevel(logging.CRITICAL if place.rank else level)
+    try:
+        if settings.strategy == "fsdp":
+            from trainctl.runtime.fsdp import FSDP as Strategy
+        else:
+            from trainctl.runtime.ddp import DDP as Strategy  # type: ignore[assignment]
+        yield (parallel := Strategy(place, settings))
+    finally:
+        log.setLevel(level)
+    parallel.exchange()
+    # A group that a launcher's process may need again, for another fit from Python, stays open too.
+    if ours and place.size == 1:
+        dist.destroy_process_group()
+    elif ours:
+        atexit.register(dist.destroy_process_group)
+
+
+@contextmanager
+def join_ranks(settings: Settings) -> Iterator[Parallel]:
+    """For a job that is already built, and cannot be sent to new processes: one device, or a launcher's rank."""
+    place = outside_place(settings) or own_places(settings)[0]
+    if (place.size > 1 and outside_place(settings) is None) or settings.max_restarts:
+        raise InputError(
+            "From Python, several devices and restarts need a launcher: torchrun --nproc-per-node=N SCRIPT"
+        )
+    with joined(settings, place) as parallel:
+        yield parallel
