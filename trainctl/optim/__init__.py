@@ -7,7 +7,17 @@ __getattr__, __all__ = exports(
     {
         "ConstantSchedule": "schedules",
         "CosineSchedule": "schedules",
+        "DecoupledAdamW": "decoupled",
         "DecoupledSGDW": "decoupled",
+        "ExponentialSchedule": "schedules",
         "LinearSchedule": "schedules",
+        "MultiStepSchedule": "schedules",
+        "Muon": "muon",
+        "OneCycleSchedule": "schedules",
+        "ParamGroup": "param_group",
+        "PlateauSchedule": "plateau",
+        "PolynomialSchedule": "schedules",
+        "StepSchedule": "schedules",
+        "WarmRestartsSchedule": "schedules",
     },
 )

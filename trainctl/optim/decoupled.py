@@ -18,7 +18,7 @@ class DecoupledSGDW(torch.optim.SGD):
         lr: Positive,
         momentum: Fraction = 0.0,
         dampening: Fraction = 0.0,
-        weight_decay: NonNegative = 0.0,
+        weight_decay: Fraction = 0.0,
         nesterov: bool = False,
         fused: bool | None = None,
     ) -> None:
@@ -48,3 +48,32 @@ class DecoupledSGDW(torch.optim.SGD):
             if (overflowed := getattr(self, "found_inf", None)) is not None:
                 shrink = shrink * (overflowed.reshape(()) == 0)
             torch._foreach_mul_(weights, 1 - shrink)
+
+
+class DecoupledAdamW(torch.optim.AdamW):
+    """Adam that first shrinks each weight by `weight_decay * lr / initial_lr`."""
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Positive = 1e-3,
+        betas: tuple[Fraction, Fraction] = (0.9, 0.95),
+        eps: NonNegative = 1e-8,
+        weight_decay: Fraction = 1e-5,
+        amsgrad: bool = False,
+        fused: bool | None = None,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, fused=fused)
+        for group in self.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+
+    def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
+        # AdamW multiplies its decay by the rate, so dividing by the initial one leaves the schedule's shape.
+        decays = [group["weight_decay"] for group in self.param_groups]
+        try:
+            for group in self.param_groups:
+                group["weight_decay"] = group["weight_decay"] / group["initial_lr"] if group["initial_lr"] else 0.0
+            return super().step(closure)
+        finally:
+            for group, decay in zip(self.param_groups, decays, strict=True):
+                group["weight_decay"] = decay

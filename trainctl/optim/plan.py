@@ -1,7 +1,7 @@
 """Making a task's optimizers, once its parameters are on the device."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,8 +11,16 @@ from torch.optim import Optimizer
 from trainctl.core.calling import parameters
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Schedule
+from trainctl.core.messages import log
 from trainctl.core.task import Task
+from trainctl.models import parts
+from trainctl.optim import suitability
+from trainctl.optim.grouping import REST, Grouping
+from trainctl.optim.muon import Muon
+from trainctl.optim.param_group import ParamGroup
 from trainctl.runtime.shards import is_sharded
+
+Group = dict[str, Any]
 
 
 @dataclass
@@ -20,42 +28,98 @@ class OptimizerPlan:
     optimizer: Callable[..., Optimizer]
     """An optimizer class with its arguments bound, all but the parameters."""
     schedule: Schedule
+    param_groups: Mapping[str, ParamGroup] = field(default_factory=dict)
+    layer_decay: float | None = None
+    """Each layer's rate is this share of the rate of the layer above it."""
+    decay_norm_and_bias: bool = True
+
+    def __post_init__(self) -> None:
+        suitability.check_optimizer(self.optimizer)
+        for name, group in self.param_groups.items():
+            suitability.check_group(self.optimizer, name, group)
 
     def __call__(self, task: Task) -> dict[str, Optimizer]:
-        return {name: self._build(name, module) for name, module in task.parameter_sets().items()}
+        grouping, sets = Grouping(self.param_groups, task), task.parameter_sets()
+        trained = {
+            parameter for module in sets.values() for parameter in module.parameters() if parameter.requires_grad
+        }
+        for name in grouping.unused(trained):
+            log.warning(f"'param_groups.{name}' has no effect, since its parameters are frozen.")
+        optimizers = {}
+        for name, module in sets.items():
+            groups = self._groups(name, module, task.model if module is task else module, grouping)
+            if not groups:
+                raise InputError(f"The {name or 'model'} has no trainable parameters. Is all of it under 'freeze'?")
+            optimizers[name] = self._build(groups, module)
+        return optimizers
 
-    def _build(self, name: str, module: nn.Module) -> Optimizer:
-        trainable = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        if not trainable:
-            raise InputError("The model has no trainable parameters.")
-        groups = [{"params": trainable, "name": name or "all"}]
-        try:
-            optimizer = self.optimizer(groups, **({"fused": True} if self._can_fuse(module) else {}))
-        except ValueError as error:
-            raise InputError(f"'optimizer': {error}") from None
+    def _groups(self, owner: str, module: nn.Module, network: nn.Module, grouping: Grouping) -> list[Group]:
+        """One for each combination of settings. `network` is `module` without the task around it."""
+        exempt = set() if self.decay_norm_and_bias else parts.norms_and_biases(module)
+        heights = parts.heights(network) if self.layer_decay not in (None, 1) else {}
+        top = max(heights.values(), default=0)
+        matrices = parts.hidden_matrices(network) if suitability.is_a(self.optimizer, Muon) else None
+        groups: dict[str, Group] = {}
+        for parameter in module.parameters():
+            if not parameter.requires_grad:
+                continue
+            name, chosen = grouping(parameter)
+            words, group = [name] * bool(self.param_groups), {"schedule": self.schedule, "lr_scale": 1.0, **chosen}
+            if self.layer_decay and heights:
+                height = heights.get(parameter, 0)
+                words.append(f"depth{top - height}")
+                group["lr_scale"] *= self.layer_decay**height
+            if matrices is not None:
+                group["orthogonalize"] = parameter in matrices
+                words.append("muon" if parameter in matrices else "adamw")
+            if parameter in exempt and self._decays(group):
+                words.append("no_decay")
+                group["weight_decay"] = 0.0
+            name = ".".join(words if words[:1] == [owner] or not owner else [owner, *words]) or "all"
+            groups.setdefault(name, {**group, "name": name, "params": []})["params"].append(parameter)
+        if "all" in groups and len(groups) > 1 and not self.param_groups:
+            groups["all"]["name"] = REST
+        return list(groups.values())
+
+    def _decays(self, group: Group) -> bool:
+        argument = parameters(self.optimizer).get("weight_decay")
+        bound = getattr(self.optimizer, "keywords", {}).get("weight_decay", argument and argument.default)
+        return bool(group.get("weight_decay", bound))
+
+    def _build(self, groups: list[Group], module: nn.Module) -> Optimizer:
+        scales = {group["name"]: group.pop("lr_scale") for group in groups}
+        schedules = {group["name"]: group.pop("schedule") for group in groups}
+        fused = {"fused": True} if self._can_fuse(groups, module) else {}
+        optimizer = suitability.construct(self.optimizer, groups, "optimizer", **fused)
         for group in optimizer.param_groups:
-            group["initial_lr"] = group["lr"]
-            group.setdefault("schedule", self.schedule)
+            group["lr"] = group["initial_lr"] = group["lr"] * scales[group["name"]]
+            group["schedule"] = schedules[group["name"]]
             _start_momentum(optimizer, group)
+        optimizer.param_groups.sort(key=lambda group: -group["lr"])  # the first one's is logged as `lr`
+        suitability.check_fit(optimizer, module)
         return optimizer
 
-    def _can_fuse(self, module: nn.Module) -> bool:
-        given: dict[str, Any] = getattr(self.optimizer, "keywords", {})
-        if "fused" not in parameters(self.optimizer) or any(given.get(key) is not None for key in ("fused", "foreach")):
+    def _can_fuse(self, groups: list[Group], module: nn.Module) -> bool:
+        given: list[Group] = [getattr(self.optimizer, "keywords", {}), *groups]
+        if "fused" not in parameters(self.optimizer) or suitability.sparse_parameters(module):
             return False
-        if given.get("dampening") or any(getattr(layer, "sparse", False) is True for layer in module.modules()):
-            return False
-        kind = getattr(self.optimizer, "func", self.optimizer)
-        devices = ("cpu",) if kind is torch.optim.Adagrad else ("cpu", "cuda", "mps")
-        shardable = kind in (torch.optim.Adam, torch.optim.AdamW)
+        for settings in given:
+            if settings.get("dampening") or any(settings.get(key) is not None for key in ("fused", "foreach")):
+                return False
+        devices = ("cpu",) if suitability.is_a(self.optimizer, torch.optim.Adagrad) else ("cpu", "cuda", "mps")
+        shardable = suitability.is_a(self.optimizer, torch.optim.Adam | torch.optim.AdamW)
         return all(
             weight.device.type in devices and weight.is_floating_point() and (shardable or not is_sharded(weight))
-            for weight in module.parameters()
+            for group in groups
+            for weight in group["params"]
         )
 
 
-def _start_momentum(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    """Fused SGD leaves its momentum uninitialised if fp16 skips the first step. From zeros, the update is the same."""
+def _start_momentum(optimizer: Optimizer, group: Group) -> None:
+    """Fused SGD cannot start some momenta later than others, as after a thaw or a step that fp16 skipped.
+
+    From zeros, the update is the same.
+    """
     if isinstance(optimizer, torch.optim.SGD) and group["fused"] and group["momentum"] and not group["dampening"]:
         for weight in group["params"]:
             optimizer.state[weight]["momentum_buffer"] = torch.zeros_like(weight)

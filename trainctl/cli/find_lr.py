@@ -1,0 +1,96 @@
+"""`trainctl find-lr`."""
+
+import json
+import math
+from argparse import Namespace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainctl.cli.arguments import Parser
+from trainctl.core.errors import InputError, RunError
+from trainctl.core.messages import log
+
+if TYPE_CHECKING:
+    from trainctl.optim.range_test import RangeTest
+
+_LEAST_STEPS, _MOST_STEPS = 20, 10_000
+_PICTURES = (".png", ".svg", ".pdf")
+_EXAMPLES = """  trainctl find-lr +recipe=cifar10_resnet50
+  trainctl fit optimizer=sgd $(trainctl find-lr optimizer=sgd)"""
+
+
+def run(arguments: list[str]) -> int:
+    options = _parse(arguments)
+
+    from trainctl.cli.jobs import checked_config
+
+    config = checked_config(options.overrides)
+    if not isinstance(rate := config["optimizer"].get("lr"), int | float) or rate <= 0:
+        raise InputError("find-lr varies 'optimizer.lr', so set that to any rate above 0.")
+
+    from trainctl.runner.find_lr import find_lr
+
+    test = find_lr(config, options.start, options.end, options.steps)
+    suggestion = test.suggestion()
+    if test.losses:
+        _plot(test, suggestion, options.plot)
+    if suggestion is None:
+        raise RunError(_why_not(test))
+    log.info(f"The loss fell fastest near {suggestion:g}, and was lowest near {test.rates[test.lowest()]:.2g}.")
+    if test.lowest() == options.steps - 1:
+        log.warning("The loss was still falling at the end, so a higher rate may be better. Raise --end.")
+    chosen = _overrides(config, suggestion)
+    if options.json:
+        print(json.dumps({"suggestion": chosen, "rates": test.rates, "losses": test.losses}))
+    else:
+        print("\n".join(f"{key}={value:g}" for key, value in chosen.items()))
+    return 0
+
+
+def _parse(arguments: list[str]) -> Namespace:
+    parser = Parser("find-lr", "Train a job briefly at a rising rate, and suggest one. It saves no run.", _EXAMPLES)
+    parser.add_overrides()
+    parser.add_argument("--start", type=float, default=1e-6, metavar="LR", help="the first rate (default: 1e-6)")
+    parser.add_argument("--end", type=float, default=10.0, metavar="LR", help="the last rate (default: 10)")
+    parser.add_argument("--steps", type=int, default=100, metavar="N", help="how many rates to try (default: 100)")
+    parser.add_argument("--plot", type=Path, default="find-lr.png", metavar="FILE", help="default: find-lr.png")
+    parser.add_argument("--json", action="store_true", help="print the suggestion and the curve as JSON")
+    options = parser.parse(arguments)
+    if not 0 < options.start < options.end < math.inf:
+        parser.error(f"--start ({options.start:g}) must be above 0 and below --end ({options.end:g})")
+    if not _LEAST_STEPS <= options.steps <= _MOST_STEPS:
+        parser.error(f"--steps must be from {_LEAST_STEPS} to {_MOST_STEPS:,}")
+    options.plot = options.plot.expanduser()
+    if options.plot.suffix.lower() not in _PICTURES or options.plot.is_dir() or not options.plot.parent.is_dir():
+        parser.error(f"--plot must be a file ending in {', '.join(_PICTURES)}, in a folder that exists")
+    return options
+
+
+def _plot(test: "RangeTest", suggestion: float | None, path: Path) -> None:
+    """The suggestion is worth having without the picture."""
+    from trainctl.runner.find_lr import plot
+
+    try:
+        plot(test, suggestion, path)
+        log.info(f"Wrote {path}")
+    except InputError as missing:
+        log.info(f"No plot was written. {missing}")
+    except OSError as error:
+        log.warning(f"Cannot write {path}: {error.strerror}.")
+
+
+def _why_not(test: "RangeTest") -> str:
+    if not test.losses:
+        return "The loss is not finite at the first step, before any update. Look at the data with `trainctl check`."
+    if test.diverged and test.rates[-1] < 100 * test.rates[0]:
+        return f"The loss diverged by {test.rates[-1]:.2g} without having fallen. Lower --start."
+    return "The loss did not fall by more than its noise at any rate. Try more --steps, or a larger batch_size."
+
+
+def _overrides(config: dict[str, Any], suggestion: float) -> dict[str, float]:
+    """Groups with a rate of their own were tested at their ratio to the optimizer's."""
+    factor, groups = suggestion / config["optimizer"]["lr"], config.get("param_groups") or {}
+    own = {name: group["lr"] for name, group in groups.items() if group and group.get("lr")}
+    return {"optimizer.lr": suggestion} | {
+        f"param_groups.{name}.lr": float(f"{own[name] * factor:.2g}") for name in own
+    }

@@ -1,0 +1,112 @@
+"""Reading a state dict from whatever holds one. Nothing is ever unpickled but tensors and plain values."""
+
+import json
+import warnings
+import zipfile
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+
+from trainctl.core.errors import InputError, abridge, suggest
+from trainctl.core.schema import absolute
+from trainctl.storage.checkpoint import MANIFEST
+from trainctl.storage.locate import best_checkpoint
+from trainctl.storage.run import is_run
+
+_HUB_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+# Lightning's, Composer's, and those of most hand-written loops.
+_HOLDERS = ("state_dict", "state", "model", "model_state_dict", "model_state", "module", "net")
+
+
+def read_weights(source: Path | str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The state dict, and the config of the run that made it, if one did."""
+    if str(source).startswith(("http://", "https://")):
+        raise InputError(f"{source} is a web address. Download the file, and give its path.")
+    if "://" not in str(source):
+        path = absolute(source)
+        if not path.exists():
+            close = suggest(path.name, (each.name for each in path.parent.glob("*")), f"{path.parent}/")
+            raise InputError(f"{path} does not exist. {close if close.startswith('Did') else ''}")
+        if not path.is_dir():
+            return _read_file(path), {}
+        if not is_run(path) and not (path / MANIFEST).exists() and not path.name.startswith("step-"):
+            if known := [name for name in _HUB_FILES if (path / name).is_file()]:
+                return _read_file(path / known[0]), {}
+            if files := sorted(each.name for each in path.glob("*") if each.suffix in _SUFFIXES):
+                raise InputError(f"{path} is not a run. Name one of its files: {abridge(files)}.")
+    checkpoint = best_checkpoint(source)
+    return checkpoint.weights(), checkpoint.config
+
+
+def _read_file(path: Path, index: bool = True) -> dict[str, Any]:
+    """By its content, since the same formats go by many suffixes."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(64)
+        if index and path.name.endswith(".index.json"):
+            return _read_shards(path)
+        if start.startswith(b"version https://git-lfs"):
+            raise InputError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
+        if start[8:9] == b"{" and start[5:8] == b"\0\0\0":
+            return load_file(path)
+        if not start.startswith((b"PK", b"\x80")):
+            raise InputError(f"{path} is {'neither safetensors nor a file from torch.save' if start else 'empty'}.")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged or cut short: {error}") from None
+    return _state_dict(_read_torch(path), path)
+
+
+def _read_shards(path: Path) -> dict[str, Any]:
+    try:
+        shards = sorted({path.with_name(name) for name in json.loads(path.read_bytes())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is not an index of the weight files beside it.") from None
+    return {name: value for shard in shards for name, value in _read_file(shard, index=False).items()}
+
+
+def _read_torch(path: Path) -> Any:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:  # a damaged pickle can raise almost anything
+        objects: list[str] = []
+        with suppress(Exception):
+            objects = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
+        if objects or "Unsupported global" in str(error) or "TorchScript" in str(error):
+            raise InputError(
+                f"{path} holds Python objects{f' ({abridge(objects, 3)})' * bool(objects)}, and opening those could "
+                "run any code. If you trust the file, open it yourself with weights_only=False and save the "
+                "model's state dict alone with torch.save."
+            ) from None
+        raise InputError(f"{path} is damaged, cut short, or not from torch.save.") from None
+
+
+def _state_dict(content: Any, path: Path) -> dict[str, Any]:
+    while isinstance(content, Mapping):
+        holders = [key for key, value in content.items() if _holds_tensors(value)]
+        known = [key for key in _HOLDERS if key in holders]
+        if not known and any(isinstance(value, torch.Tensor) for value in content.values()):
+            return {str(key): value for key, value in content.items()}
+        if not holders:
+            break
+        if not known and len(holders) > 1:
+            # Such as a generator and a discriminator. Their keys become prefixes.
+            inner = {key: _state_dict(content[key], path) for key in holders}
+            return {f"{key}.{name}": value for key, part in inner.items() for name, value in part.items()}
+        content = content[(known or holders)[0]]
+    raise InputError(f"{path} holds no state dict, which maps names to tensors.")
+
+
+def _holds_tensors(value: Any) -> bool:
+    """Optimizers number their entries, and models name them."""
+    return isinstance(value, Mapping) and any(
+        isinstance(key, str) and (isinstance(item, torch.Tensor) or _holds_tensors(item)) for key, item in value.items()
+    )

@@ -1,0 +1,90 @@
+"""The range test: a job's first steps at a rising rate, on one device, with nothing saved or logged."""
+
+import math
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trainctl.config.build import build_job
+from trainctl.config.groups import TARGET, Config
+from trainctl.config.validate import check_settings
+from trainctl.core.duration import Duration
+from trainctl.core.errors import InputError
+from trainctl.core.extras import require
+from trainctl.core.hooks import Algorithm, Schedule, overriding
+from trainctl.core.messages import log
+from trainctl.core.settings import Debug
+from trainctl.engine.rig import Rig, rigged
+from trainctl.engine.step import Step
+from trainctl.optim.range_test import RangeTest
+from trainctl.runtime.device import accelerator
+from trainctl.runtime.parallel import Parallel
+
+
+def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
+    """`config` has been validated. The rates stand for `optimizer.lr`; other groups keep their ratio to it."""
+    settings = check_settings(config)
+    # As the start of a very long run, so that no algorithm goes through its own schedule during the test.
+    settings = replace(
+        settings,
+        max_duration=Duration(1000 * steps, "ba"),
+        min_duration=None,
+        batch_schedule=None,
+        on_nonfinite="stop",
+        debug=Debug(overfit_batches=settings.debug.overfit_batches),
+    )
+    kind, index = accelerator(settings), settings.devices[0] if isinstance(settings.devices, list) else 0
+    parallel = Parallel(torch.device(kind, index) if kind == "cuda" else torch.device(kind))
+    plain = {"callback": {}, "logger": {}, "scheduler": {TARGET: "trainctl.optim.ConstantSchedule"}}
+    job = build_job(config | plain | {"param_groups": _unscheduled(config)}, settings, parallel)
+    if len(job.task.parameter_sets()) > 1:
+        raise InputError("find-lr needs one loss that training lowers, and this task has several optimizers.")
+    with rigged(job, parallel) as rig:
+        return _sweep(rig, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])
+
+
+def _unscheduled(config: Config) -> Config:
+    return {name: {**group, "scheduler": None} for name, group in (config.get("param_groups") or {}).items() if group}
+
+
+def _sweep(rig: Rig, rates: list[float], base: float) -> RangeTest:
+    state, algorithms, test = rig.state, rig.job.algorithms.values(), RangeTest()
+    state.optimizers = rig.job.optimizers(state.task)
+    for algorithm in algorithms:
+        algorithm.start(state)
+    step = Step(rig)
+    ratios = [group["initial_lr"] / base for group in step.groups]
+    state.task.train()
+    log.info(f"Trying {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}, one step each.")
+    with closing(rig.feeds.training(state.clock)) as shares:
+        for rate in rates:
+            # The peak itself moves, since a decoupled optimizer's decay grows with the rate's share of the peak.
+            for group, ratio in zip(step.groups, ratios, strict=True):
+                group["initial_lr"], group["schedule"] = rate * ratio, Schedule()
+            share = next(shares)
+            state.clock.advance(share.total, step(share), share.ends_epoch)
+            for hook in overriding(algorithms, Algorithm, "after_step"):
+                hook(state)
+            state.task.averages.settle(rig.parallel.gather)
+            test.add(rate, state.task.averages.take().get("loss", math.nan))
+            if test.diverged:
+                break
+    return test
+
+
+def plot(test: RangeTest, suggestion: float | None, path: Path) -> None:
+    figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4.5), layout="constrained")
+    axes, smooth = figure.subplots(), test.smoothed()
+    axes.plot(test.rates, test.losses, color="0.75", linewidth=1, label="each step")
+    axes.plot(test.rates, smooth, label="smoothed")
+    if suggestion:
+        axes.axvline(suggestion, color="tab:red", linestyle="--", label=f"suggested: {suggestion:g}")
+    # A loss that explodes would flatten all the rest.
+    low, high = min(test.losses), max(test.losses[: test.lowest() + 1])
+    span = (high - low) or abs(high) or 1.0
+    axes.set(xscale="log", xlabel="optimizer.lr", ylabel="training loss", ylim=(low - span / 10, high + span / 2))
+    axes.legend()
+    figure.savefig(path, dpi=150)
