@@ -15,10 +15,13 @@ class EarlyStopping(Callback):
         self.patience, self.min_delta = patience, min_delta
         self._best: float | None = None
         self._waited = 0
+        self._monitor: list[str] | None = None
 
     def on_fit_start(self, state: State) -> None:
         if state.ranking.metric is None:
             raise InputError("Early stopping needs validation data, or monitor.metric=train/loss.")
+        if self._monitor != (monitor := [state.ranking.metric, state.ranking.mode]):  # a branch may watch another
+            self._best, self._waited, self._monitor = None, 0, monitor
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         metric = str(state.ranking.metric)
@@ -30,7 +33,7 @@ class EarlyStopping(Callback):
             state.request_stop(f"{metric} did not improve in {self._waited} evaluations")
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best": self._best, "waited": self._waited}
+        return {"best": self._best, "waited": self._waited, "monitor": self._monitor}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._best, self._waited = saved["best"], saved["waited"]
+        self._best, self._waited, self._monitor = saved["best"], saved["waited"], saved["monitor"]

@@ -1,20 +1,32 @@
 """What a stored config may build. It can come from a stranger, and a `_target_` can name any function."""
 
+import sys
 from collections.abc import Iterator
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from trainctl.config.groups import TARGET, Config
-from trainctl.config.imports import locate, use_project
-from trainctl.config.interpolation import secrets_in
+from trainctl.config.imports import use_project
+from trainctl.config.interpolation import escape, resolve, secrets_in
+from trainctl.config.project import Project
 from trainctl.core.errors import InputError
 
 _OUR_PACKAGES = ("tasks", "models", "data", "optim", "algorithms", "callbacks", "loggers")
-_LIBRARIES = ("torch.nn.", "torch.optim.", "torch.utils.data.", "torchvision.", "torchmetrics.", "timm.models.")
-_COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks."
-_UNPICKLERS = ("LSUN", "LSUNClass")  # they load a cache file that anyone could have put there
+_LIBRARIES = ("torch", "torchvision", "torchmetrics", "timm")
+_PART_MODULES = (
+    *("torch.nn.", "torch.optim.", "torch.utils.data.dataset.", "torchvision.", "torchmetrics."),
+    *("timm.models.", "timm.layers.", "timm.loss.", "timm.optim."),
+)
+_FUNCTIONS = (
+    *("torch.tensor", "torch.Tensor", "torch.FloatTensor", "torch.utils.data.DataLoader"),
+    *("torchvision.models.get_model", "timm.create_model", "timm.models.create_model", "timm.data.create_transform"),
+)
+_COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
+# These load a pickle that anyone could have put there. So do torch's datapipes and timm's datasets, left out above.
+_UNPICKLERS = ("torchvision.datasets.lsun.",)
+_RISKY_KEYS = {"trust_remote_code": "runs code from a hub", "checkpoint_path": "may unpickle a file"}
 
 
 def admit(stored: Config, origin: Path | None, trust: bool) -> None:
@@ -22,100 +34,106 @@ def admit(stored: Config, origin: Path | None, trust: bool) -> None:
 
     `origin` is the folder that the config came in. Code inside it is the sender's, even below the working directory.
     """
-    if trust and (project := stored.get("project_dir")) and Path(project).is_dir():
-        use_project(Path(project))
-    if trust or not _inside(Path.cwd(), origin):
-        use_project(Path.cwd())
-    if not trust and (needs := untrusted(stored, origin)):
-        project = stored.get("project_dir")
-        elsewhere = f"Run this from its project folder, {project}, or" if project != str(Path.cwd()) else "To run it,"
-        listed = "".join(f"\n  {need}" for need in needs)
+    here, project = Path.cwd(), stored.get("project_dir")
+    if trust:
+        use_project(here)
+        if isinstance(project, str) and Path(project).is_dir():
+            use_project(Path(project))  # first, since another project may have a module of the same name
+        return
+    if needs := untrusted(stored, origin):
+        elsewhere = isinstance(project, str) and project != str(here)
+        advice = f"Run this from its project folder, {_printable(project)}, or" if elsewhere else "To run it,"
+        listed = "".join(f"\n  {_printable(need)}" for need in needs)
         raise InputError(
             f"This run names code outside trainctl, the known libraries and the working directory:{listed}\n"
-            f"{elsewhere} add --trust if you trust whoever made it."
+            f"{advice} add --trust if you trust whoever made it."
         )
+    if origin is None or not here.resolve().is_relative_to(origin.resolve()):
+        use_project(here)
 
 
 def untrusted(config: Config, origin: Path | None) -> list[str]:
-    needs = []
+    """To find out, only trainctl and the known libraries are imported."""
+    needs, project = [], Project(Path.cwd(), _senders_folder(config, origin))
+    if origin and origin.resolve().parent == Path.cwd() and (origin / "__init__.py").exists():
+        needs.append(f"{origin.name}/__init__.py: would be imported in place of any library called {origin.name}")
     for key, value in _leaves(config, ""):
-        if key.rpartition(".")[2] == TARGET and not _allowed(value, key, origin):
+        name = key.rpartition(".")[2]
+        if name == TARGET and not _allowed(value, project):
             needs.append(f"{key}: {value}")
-        elif key.endswith("trust_remote_code") and value:
-            needs.append(f"{key}: runs code from a hub")
+        elif name in _RISKY_KEYS and value:
+            needs.append(f"{key}: {_RISKY_KEYS[name]}")
         elif isinstance(value, str):
-            needs += [f"{key}: reads the secret {name}" for name in secrets_in(value)]
+            text = value if value.isascii() else resolve(escape({key: value}))[key]  # as a part would get it
+            needs += [f"{key}: reads the secret {secret}" for secret in secrets_in(text)]
     return needs
 
 
+def _senders_folder(config: Config, origin: Path | None) -> Path | None:
+    """A run that was made elsewhere may have been unpacked along with other things, in a folder around it."""
+    here, origin = Path.cwd(), origin and origin.resolve()
+    if origin and here in origin.parents and config.get("project_dir") != str(here):
+        return here / origin.relative_to(here).parts[0]
+    return origin
+
+
 def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
-    if not isinstance(node, dict | list):
+    if not isinstance(node, dict | list) or key.rpartition(".")[2] == TARGET:
         yield key, node
         return
     for name, item in node.items() if isinstance(node, dict) else enumerate(node):
         yield from _leaves(item, f"{key}.{name}".lstrip("."))
 
 
-def _allowed(target: object, key: str, origin: Path | None) -> bool:
-    if not isinstance(target, str):
+def _allowed(target: object, project: Project) -> bool:
+    if not isinstance(target, str) or not all(
+        part.isidentifier() and not part.startswith("__") for part in target.split(".")
+    ):
         return False
+    if not target.startswith(tuple(f"{name}." for name in ("trainctl", *_LIBRARIES))):
+        # `my_module.system` is the project's only if it is defined there. If imported, it is judged by its source.
+        source = project.source_of(target)
+        if not isinstance(source, str):
+            return source
+        target = source
     parts = target.split(".")
-    if not all(part.isidentifier() and not part.startswith("__") for part in parts):
-        return False
     if parts[0] == "trainctl":
         return (
             len(parts) == 3 and parts[1] in _OUR_PACKAGES and parts[2] in import_module(f"trainctl.{parts[1]}").__all__
         )
-    if target.startswith(_COMM_HOOKS):
-        return target.removeprefix(_COMM_HOOKS).endswith("_hook") and "." not in target.removeprefix(_COMM_HOOKS)
-    if target.startswith(_LIBRARIES):
-        return parts[-1] not in _UNPICKLERS and _is_library_part(locate(target, key))
-    # The name must lead into the project, and so must the object: `my_module.os.system` does only the first.
-    if not _in_project(parts, origin):
-        return False
-    found = locate(target, key)
-    return _in_project(str(getattr(found, "__module__", "")).split("."), origin)
+    if target in _FUNCTIONS or (target.rpartition(".")[0] == _COMM_HOOKS and target.endswith("_hook")):
+        return True
+    return parts[0] in _LIBRARIES and not any(part.startswith("_") for part in parts) and _is_library_part(parts)
 
 
-def _is_library_part(found: Any) -> bool:
+def _is_library_part(parts: list[str]) -> bool:
+    """A model, layer, loss, metric, optimizer, dataset or transform, reached by way of its own library's modules."""
     import torch
 
-    module = f"{getattr(found, '__module__', '')}."
-    if not module.startswith(_LIBRARIES):
+    path = ".".join(parts[:-1])
+    if not f"{path}.".startswith((*_PART_MODULES, "torch.utils.data.")):
+        return False
+    try:
+        holder: Any = sys.modules.get(path) or import_module(path)
+    except ModuleNotFoundError as error:
+        if error.name == parts[0]:
+            raise InputError(f"This run needs {parts[0]}, which is not installed.") from None
+        holder = getattr(sys.modules.get(".".join(parts[:-2])), parts[-2], None)
+    found = getattr(holder, parts[-1], None) if isinstance(holder, ModuleType) else None
+    module, name = f"{getattr(found, '__module__', '')}.", getattr(found, "__name__", "")
+    if not module.startswith(_PART_MODULES) or module.startswith(_UNPICKLERS):
         return False
     if isinstance(found, type):
         kinds = (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
         return issubclass(found, kinds) or module.startswith("torchvision.transforms.")
     if module.startswith("torchvision.models."):
-        return found.__name__ in import_module("torchvision.models").list_models()
-    return module == "torch.nn.functional." and found.__name__.endswith(("_loss", "entropy", "entropy_with_logits"))
+        return name in import_module("torchvision.models").list_models()
+    if module.startswith("timm.models."):
+        return import_module("timm").is_model(name)
+    losses = ("torch.nn.functional.", "torchvision.ops.")
+    return module.startswith(losses) and name.endswith(("_loss", "entropy", "entropy_with_logits", "kl_div"))
 
 
-def _in_project(parts: list[str], origin: Path | None) -> bool:
-    """Whether the dotted name leads to a source file below the working directory. Nothing is imported to find out."""
-    for path in (Path.cwd(), Path.cwd() / "src"):
-        package = False
-        for part in parts:
-            if _inside(path, origin):
-                return False
-            if (path / f"{part}.py").is_file():
-                return _resolves_here(parts[0])
-            if not part or not (path / part).is_dir():
-                break
-            path /= part
-            package = (path / "__init__.py").is_file()
-        if package and not _inside(path, origin):
-            return _resolves_here(parts[0])
-    return False
-
-
-def _resolves_here(name: str) -> bool:
-    """A folder called `os` does not make `os` the project's."""
-    spec = find_spec(name)
-    places = [*(spec.submodule_search_locations or [spec.origin or ""])] if spec else []
-    roots = (Path.cwd().resolve(), Path.cwd().resolve() / "src")
-    return any(place and Path(place).parent.resolve() in roots for place in places)
-
-
-def _inside(path: Path, origin: Path | None) -> bool:
-    return origin is not None and path.resolve().is_relative_to(origin.resolve())
+def _printable(text: object) -> str:
+    """A stranger's text must not rewrite the terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))

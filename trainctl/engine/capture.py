@@ -53,13 +53,15 @@ class Capture:
         self._parts["loader"] = rig.feeds
         self._own = {"metrics": step.metrics} if step.metrics else {}  # these differ from rank to rank
         self._carries = type(state.task).get_extra_state is not torch.nn.Module.get_extra_state
+        self._config = to_yaml(job.config)
+        self._placeholders = {name for name, value in self._float_buffers() if local(value).isnan().any()}
 
     def rehearse(self) -> None:
         """State that cannot be saved should fail now, not at the first checkpoint."""
         for name, part in self._parts.items():
             tensors.split(part.state_dict(), name, {})
 
-    def files(self, full: bool, scored: bool = True, done: bool = False) -> Files:
+    def files(self, full: bool, scored: bool = True, done: bool = False, evaluated: bool = False) -> Files:
         """Every rank calls this. Unless the model is sharded, only rank 0 gets anything."""
         state, parallel, files = self._state, self._rig.parallel, Files()
         self._refuse_nonfinite()
@@ -84,7 +86,10 @@ class Capture:
 
         progress = {
             "clock": state.clock.state_dict(),
+            "epochs": state.clock.elapsed("ep"),
+            "max_duration": str(state.settings.max_duration),
             "scored": scored,
+            "evaluated": evaluated,
             "done": done,
             "stop_reason": state.stop_reason,
             "metrics": state.metrics,
@@ -92,7 +97,7 @@ class Capture:
             "layout": self._layout(),
         }
         files.texts["progress.json"] = json.dumps(progress, indent=2, default=float) + "\n"
-        files.texts["config.yaml"] = to_yaml(self._rig.job.config)
+        files.texts["config.yaml"] = self._config
         files.texts["data.json"] = describe_data(state.info)
         return Files({}, files.arrays) if parallel.rank else files
 
@@ -104,7 +109,7 @@ class Capture:
         state.ranking.load_state_dict(progress["ranking"])
         state.metrics.update(progress["metrics"])
         for name, part in self._parts.items():
-            if name in saved:
+            if name in saved and _target(checkpoint.config, name) == _target(self._rig.job.config, name):
                 part.load_state_dict(saved[name])
         if len(saved["ranks"]) == parallel.size:
             own = saved["ranks"][parallel.rank]
@@ -162,13 +167,22 @@ class Capture:
             listing = {"metadata": {"total_size": size}, "weight_map": index}
             files.texts["model.safetensors.index.json"] = json.dumps(listing, indent=2) + "\n"
 
+    def _float_buffers(self) -> list[tuple[str, torch.Tensor]]:
+        return [(name, value) for name, value in self._state.task.named_buffers() if value.is_floating_point()]
+
     @torch.no_grad()
     def _refuse_nonfinite(self) -> None:
         """The last step's loss was finite, but its gradient may not have been."""
         task = self._state.task
-        checks = {name: local(value).sum(dtype=torch.float32).isfinite() for name, value in task.named_parameters()}
-        # A buffer may be a mask, and hold infinity on purpose.
-        checks |= {name: ~value.isnan().any() for name, value in task.named_buffers() if value.is_floating_point()}
+        sums = {
+            name: (local(value).sum(dtype=torch.promote_types(value.dtype, torch.float32)), value.requires_grad)
+            for name, value in task.named_parameters()
+        }
+        # What is not trained may be a mask, and hold infinity on purpose.
+        checks = {name: total.isfinite() if trained else ~total.isnan() for name, (total, trained) in sums.items()}
+        checks |= {
+            name: ~value.isnan().any() for name, value in self._float_buffers() if name not in self._placeholders
+        }
         flags = torch.stack(list(checks.values())).tolist() if checks else []
         own = [name for name, finite in zip(checks, flags, strict=True) if not finite]
         if bad := [name for rank in self._rig.parallel.gather(own) for name in rank]:
@@ -176,3 +190,12 @@ class Capture:
                 f"{bad[0].removeprefix('model.')} is not finite after step {self._state.clock.step}, so that "
                 "step is not saved. Lower the learning rate, or set grad_clip.threshold."
             )
+
+
+def _target(config: dict[str, Any], part: str) -> Any:
+    """What the config builds for a part. One that has been swapped for another kind starts afresh."""
+    group, _, name = part.partition(".")
+    node = config.get(group) if group in ("scheduler", "algorithm", "callback", "logger") else None
+    if group != "scheduler" and isinstance(node, dict):
+        node = node.get(name)
+    return node.get("_target_") if isinstance(node, dict) else None

@@ -58,4 +58,5 @@ def _beside(parameter: nn.Parameter, key: str, value: Any) -> Any:
     """Fused kernels walk a parameter and its state in memory order, so both must have the same layout."""
     if not isinstance(value, torch.Tensor):
         return value
-    return like(parameter.detach(), value) if key != "step" and value.shape == parameter.shape else value.clone()
+    twin = key != "step" and value.shape == parameter.shape and not value.is_sparse
+    return like(parameter.detach(), value) if twin else value.clone()

@@ -24,6 +24,7 @@ class Saver:
         self._session, self._store, self._settings, self._parallel = session, session.store, settings, parallel
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainctl-checkpoint")
         self._saving: Future[None] | None = None
+        self._surveys: dict[str, tuple[str | None, bool]] = {}  # each would be a request to a remote store
 
     def submit(self, files: Files, name: str, ranked: list[int], summary: dict[str, Any]) -> None:
         """`ranked` are the steps to keep for their score, best first. `summary` is recorded once the save is safe."""
@@ -62,7 +63,7 @@ class Saver:
         store, session = self._store, self._session
 
         def attempt() -> None:
-            folder = staged or store.staging(name)
+            folder = staged or store.staging(name, session.folder)
             try:
                 if staged is None:
                     files.write(folder)
@@ -72,7 +73,13 @@ class Saver:
                 if staged is None:
                     shutil.rmtree(folder, ignore_errors=True)
 
+        def make_room() -> None:
+            if name in store.names() and not self._is_own(name):
+                store.move_aside(name)
+            self._surveys.pop(name, None)
+
         try:
+            retrying(make_room, store.where(name), self._settings.retries)
             retrying(attempt, store.where(name), self._settings.retries)
         finally:
             if staged:
@@ -84,16 +91,28 @@ class Saver:
 
     def tidy(self, last: str, ranked: list[int]) -> None:
         """Keep the last few, the best, and the newest that can be resumed. Other runs' checkpoints are left alone."""
-        store, run_id = self._store, self._session.run_id
+        store = self._store
         try:
             # Later steps than `last` are from before a resume that could not use them.
-            found = {name: store.survey(name) for name in store.names() if step_of(name) <= step_of(last)}
-            damaged = {name for name in store.damaged & found.keys() if found[name][0] in (None, run_id)}
-            own = [name for name, (writer, _) in found.items() if writer == run_id and name not in damaged]
+            found = [name for name in store.names() if step_of(name) <= step_of(last) and self._is_own(name)]
+            damaged = store.damaged.intersection(found)
+            own = [name for name in found if name not in damaged]
             current = [name for name in own if name == last or not name.endswith("-unscored")]
             keep = {last, *current[-(self._settings.keep or len(current)) :], *map(checkpoint_name, ranked)}
-            keep.update([name for name in own if found[name][1]][-1:])
+            keep.update([name for name in own if self._survey(name)[1]][-1:])
             for name in sorted(damaged | set(own) - keep):
+                self._surveys.pop(name, None)
                 store.remove(name)
         except Exception as error:  # the new checkpoint is safe, and the next save tries again
             log.warning(f"Could not clear old checkpoints from {store.location}: {cause(error)}.")
+
+    def _is_own(self, name: str) -> bool:
+        """Where the manifest cannot say, only what was passed over as damaged and holds nothing else is."""
+        if writer := self._survey(name)[0]:
+            return writer == self._session.run_id
+        return name in self._store.damaged and not self._store.holds_other_things(name)
+
+    def _survey(self, name: str) -> tuple[str | None, bool]:
+        if name not in self._surveys:
+            self._surveys[name] = self._store.survey(name)
+        return self._surveys[name]

@@ -12,7 +12,7 @@ from trainctl.core.messages import FILE_ONLY, log
 from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
-from trainctl.storage.locate import read_config
+from trainctl.storage.locate import find, read_config
 from trainctl.storage.provenance import provenance
 from trainctl.storage.run import CONFIG, RunFolder, default_parent, new_folder, store_of
 from trainctl.storage.store import Store, checkpoint_name, open_store
@@ -27,6 +27,7 @@ class Session:
     run: RunFolder | None  # on rank 0
     status: str | None  # as the folder was found
     begun: bool = False
+    branched_from: str | None = None  # the checkpoint to start from until the run has one of its own
 
     def resume_point(self) -> Checkpoint | None:
         """The newest sound checkpoint to go on from, or None to start at the beginning."""
@@ -34,21 +35,43 @@ class Session:
 
         def choose() -> str | None:
             def usable(checkpoint: Checkpoint) -> bool:
-                return checkpoint.run_id == self.run_id and (checkpoint.full or checkpoint.progress["done"])
+                if checkpoint.run_id != self.run_id:
+                    log.warning(f"{checkpoint.location} is another run's. It is passed over.")
+                    return False
+                return checkpoint.full or checkpoint.progress["done"]
 
             if newest := self.store.newest(usable):
                 found.append(newest)
-                return newest.location.rpartition("/")[2]
-            if any(self.store.survey(name)[0] == self.run_id for name in self.store.names()):
-                kind = "is damaged" if self.store.damaged else "holds weights only"
-                raise InputError(
-                    f"This run cannot go on: every checkpoint in {self.store.location} {kind}. Remove them to start "
-                    "it over, or choose another 'output_dir'."
-                )
+                return newest.name
+            self._refuse_to_start_over()
             return None
 
         name = self.parallel.from_first(choose)
+        if name is None and self.branched_from:
+            return self._branch_point(self.branched_from)
         return found[0] if found else self.store.open(name) if name else None
+
+    def _refuse_to_start_over(self) -> None:
+        """A run that has saved before would lose its logs and its best checkpoint to a new start."""
+        store, summary = self.store, self.run.summary if self.run else {}
+        own = [name for name in store.names() if store.survey(name)[0] == self.run_id]
+        if own or summary.get("last_checkpoint"):
+            if set(own) - store.damaged:
+                why = f"its checkpoints in {store.location} hold weights only. Start a new run with load_weights and"
+            else:
+                state = "damaged" if store.damaged else "missing"
+                why = f"its checkpoints in {store.location} are {state}. Put them back, or start over with"
+            raise InputError(f"The run in {self.folder} cannot go on: {why} another 'output_dir'.")
+
+    def _branch_point(self, location: str) -> Checkpoint:
+        try:
+            if isinstance(found := find(location), Checkpoint):
+                return found
+            raise InputError(f"{location} is not a checkpoint.")
+        except InputError as error:
+            raise InputError(
+                f"The run in {self.folder} has no checkpoint yet but the one it branched from. {error}"
+            ) from None
 
     def begin(self, config: dict[str, Any], **summary: Any) -> None:
         """Training is about to start, so from here the folder describes this attempt."""
@@ -56,6 +79,11 @@ class Session:
         if self.run:
             self.run.write_config(config)
             self.run.update(status="running", error=None, **summary, **provenance(config.get("project_dir")))
+
+    def stop_if_signalled(self) -> None:
+        """For a signal that was put off, when there is nothing to save. Every rank must ask."""
+        if signum := max(self.parallel.exchange(signals.received()))[0]:
+            raise Stopped(int(signum))
 
     def update(self, **summary: Any) -> None:
         if self.run:
@@ -68,35 +96,40 @@ class Session:
 
 
 @contextmanager
-def opened(config: dict[str, Any], parallel: Parallel) -> Iterator[Session]:
+def opened(config: dict[str, Any], parallel: Parallel, branch_from: str | None = None) -> Iterator[Session]:
     """Lock the run's folder, a new one unless `config` names it, and fill in `config["output_dir"]`."""
     runs: list[RunFolder] = []
 
-    def claim() -> tuple[Path, str, str, str | None]:
+    def claim() -> tuple[Path, str, str, str | None, str | None]:
         named = config.get("output_dir")
+        store_of(Path(), config)  # a URL with a password is refused before anything is stored
         run = RunFolder(Path(named) if named else new_folder(default_parent(config["name"])), made_for_it=not named)
         runs.append(run)
         stack.callback(run.close)
         config["output_dir"], status = str(run.path), run.summary.get("status")
-        if run.is_new or not (run.path / CONFIG).exists():
-            run.write_config(config)
         # Checkpoints are looked for where the run has been keeping them, even if the config now says otherwise.
-        before = config if run.is_new else read_config(run.path)
-        store = run.attach(before if store_of(run.path, before).names() else config)
-        if not run.summary:
-            run.update()
+        before = read_config(run.path) if (run.path / CONFIG).exists() else None
+        store = run.attach(before if before and store_of(run.path, before).names() else config, branch_from)
+        names = store.names()
+        origin = None if branch_from in map(store.where, names) else branch_from  # else it is the run's own
+        if origin and names and origin != run.summary.get("branched_from"):
+            raise InputError(f"'output_dir' {run.path} holds another run. A branch needs a new or empty folder.")
+        if origin or not run.summary:
+            run.update(branched_from=origin)  # before the config, without which nothing can resume the folder
+        if run.is_new or not (before or names):
+            run.write_config(config)
         stack.enter_context(messages.copied_to(run.path / "train.log"))
-        return run.path, run.run_id, store.location, status
+        return run.path, run.run_id, store.location, status, run.summary.get("branched_from")
 
     session = None
     with ExitStack() as stack:
         try:
             with signals.deferred():
-                folder, run_id, location, status = parallel.from_first(claim)
-                config["output_dir"] = str(folder)
-                session = Session(folder, run_id, open_store(location), parallel, runs[0] if runs else None, status)
-            if parallel.size == 1 and signals.received():
-                raise Stopped(signals.received())
+                folder, run_id, location, status, origin = parallel.from_first(claim)
+                config["output_dir"], run = str(folder), runs[0] if runs else None
+                session = Session(folder, run_id, open_store(location), parallel, run, status, branched_from=origin)
+            if not signals.deferring():
+                session.stop_if_signalled()
             yield session
         except BaseException as error:
             if runs:
@@ -110,7 +143,7 @@ def _record(run: RunFolder, error: BaseException, begun: bool) -> None:
     if not begun and isinstance(error, InputError):
         if run.is_new:
             run.discard()
-    elif not begun and run.summary.get("status") == "finished":
+    elif run.summary.get("status") == "finished":
         return
     elif isinstance(error, Stopped | KeyboardInterrupt):
         log.info(f"The run was {error or 'interrupted'}.", extra=FILE_ONLY)

@@ -53,7 +53,8 @@ class Training:
         self.open_loggers: list[Logger] = []
         self.signal = 0
         self.scored = True  # whether the step that the run stands at has had the evaluation due to it
-        self.logged_step = 0
+        self.logged_step = self.evaluated_step = 0
+        self.resave = False  # the checkpoint that was restored is not yet kept as it should be
         self.saved: str | None = None  # the newest checkpoint
         self.safe_step = 0  # the newest step that a resume would not repeat
 
@@ -65,17 +66,21 @@ class Training:
         state, progress = self.state, checkpoint.progress
         self.capture.restore(checkpoint)
         branch = checkpoint.run_id != self.session.run_id  # a new run, which has none of the earlier checkpoints
-        if branch:
-            state.ranking.scores = []
-        else:
-            self.saved, self.safe_step = checkpoint.location.rpartition("/")[2], checkpoint.step
-            if checkpoint.config.get("max_duration") == self.rig.job.config.get("max_duration"):
+        step, ranking, kept = checkpoint.step, state.ranking, set()
+        if not branch:
+            self.saved, self.safe_step = checkpoint.name, step if checkpoint.full else 0
+            if not checkpoint.extended_by(state.settings.max_duration):
                 state.stop_reason = progress["stop_reason"]
+            kept = set(self.rig.parallel.from_first(self.session.store.names))
+        # A later best, since lost, may have displaced the checkpoints that this one ranks.
+        same = (progress["ranking"]["metric"], progress["ranking"]["mode"]) == (ranking.metric, ranking.mode)
+        ranking.scores = [s for s in ranking.scores if same and (s.step == step or checkpoint_name(s.step) in kept)]
         if not checkpoint.full and not self.done:
             raise InputError(f"{checkpoint.location} holds weights only. To train on from them, use load_weights.")
-        self.logged_step = checkpoint.step - (not progress["scored"])
+        self.logged_step, self.evaluated_step = step - (not progress["scored"]), step * progress["evaluated"]
         # A shorter max_duration can make the last step of one that was not.
-        self.scored = progress["scored"] and (not self.done or (progress["done"] and not branch))
+        self.scored = progress["scored"] and (progress["evaluated"] or not self.done)
+        self.resave = self.scored and (self.saved != checkpoint_name(step) or (self.done and not progress["done"]))
 
     def begin(self) -> None:
         state, session = self.state, self.session
@@ -88,7 +93,9 @@ class Training:
         for logger in self.journal.loggers:
             logger.start(session.folder, self.rig.job.config, self.logged_step)
             self.open_loggers.append(logger)
-        if self.saved and session.run:
+        if self.resave:
+            self.save(full=self.saved is None or self.safe_step > 0)
+        elif self.saved and session.run:
             self.saver.tidy(self.saved, self.ranked())
 
     def evaluate(self) -> bool:
@@ -100,9 +107,15 @@ class Training:
                 self.emit("on_eval_start")
             scores = self.evaluator(splits, eval_weights(self.rig.job.algorithms.values()))
         except Stopped:
-            self.save(scored=False, full=True)
+            if self.safe_step != state.clock.step:
+                self.save(scored=False, full=True)
             raise
         row, metric = self.journal.training_row() | scores, state.ranking.metric
+        if metric and (metric == "train/loss" or (metric.startswith("train/") and metric in state.metrics)):
+            # The step may have been logged before a resume, or every step since the last row may have been skipped.
+            logged = state.clock.step == self.logged_step
+            row.setdefault(metric, state.metrics.get(metric, math.nan) if logged else math.nan)
+        self.evaluated_step = state.clock.step
         ranked = metric is not None and state.ranking.add(state.metric(row, metric, "monitor.metric"), state.clock.step)
         for schedule in self.schedules:
             schedule.on_eval_end(state, row)
@@ -117,7 +130,7 @@ class Training:
         self.journal.settle()
         self.emit("on_save")
         self.saver.wait()
-        files = self.capture.files(full, scored, done=scored and self.done)
+        files = self.capture.files(full, scored, scored and self.done, self.evaluated_step == state.clock.step)
         self.journal.flush()
         self.saved = checkpoint_name(state.clock.step, scored)
         self.safe_step = state.clock.step if full else self.safe_step
@@ -139,11 +152,13 @@ class Training:
             raise Stopped(self.signal)
 
     def finish(self) -> None:
-        """Score the test split with the best weights."""
+        """Score the test split with the best weights. After a signal, that is left to the resume."""
         self.saver.wait()
+        self.session.stop_if_signalled()  # and past this, rank 0 has published the last checkpoint
         if splits := self.rig.feeds.splits("test"):
-            self.rig.parallel.exchange()  # rank 0 has published the last checkpoint
             self.journal.write(self.evaluator(splits, self.best_weights()))
+            self.journal.flush()
+            self.session.stop_if_signalled()
 
     def best_weights(self) -> dict[str, Any]:
         for step in [*self.ranked(), self.state.clock.step]:
@@ -169,10 +184,11 @@ class Training:
             for logger in self.open_loggers:
                 logger.close(state.status)
         if self.session.begun:
-            with suppress(RunError) if error else ExitStack():
-                self.session.update(
-                    retries=0 if error else 5, **self.summary(), **({} if error else {"status": "finished"})
-                )
+            if error is None:
+                self.session.update(**self.summary(), status="finished")
+                return
+            with suppress(RunError):  # the best stays the one that was saved
+                self.session.update(retries=0, **{key: v for key, v in self.summary().items() if key != "best"})
 
     def emit(self, hook: str, *arguments: Any) -> None:
         for method in self.hooks[hook]:

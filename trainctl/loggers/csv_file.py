@@ -2,10 +2,12 @@
 
 import csv
 import io
+import uuid
 from pathlib import Path
 from typing import Any
 
 from trainctl.core.hooks import Logger
+from trainctl.core.messages import log
 from trainctl.storage.files import append, retrying, sync, write_atomically
 
 
@@ -13,6 +15,10 @@ class CSVLogger(Logger):
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
         self._path = folder / "metrics.csv"
         self._columns, self._last_step = ["step", "epoch", "train/loss", "lr"], 0
+        if (text := self._content()).strip() and not text.replace('"', "").startswith("step,"):
+            # Saved from a spreadsheet, say. What it holds may be the only copy.
+            aside = self._path.rename(folder / f"metrics-{uuid.uuid4().hex[:6]}.csv")
+            log.warning(f"{self._path} no longer starts with 'step,', so it is kept as {aside.name} and begun anew.")
         self._rewrite([row for row in self._read() if int(row["step"]) <= step])
 
     def log(self, metrics: dict[str, float], step: int) -> None:
@@ -29,14 +35,17 @@ class CSVLogger(Logger):
     def flush(self) -> None:
         retrying(lambda: sync(self._path), self._path)
 
-    def _read(self) -> list[dict[str, str]]:
-        """Whole rows, without their empty cells. A kill can leave half of the last one."""
+    def _content(self) -> str:
+        """A power cut can leave zeros at the end."""
         text = self._path.read_text(encoding="utf-8-sig", errors="replace") if self._path.exists() else ""
-        rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))
+        return text.replace("\0", "")
+
+    def _read(self) -> list[dict[str, str]]:
+        """Rows without their empty cells. Half a row, left by a kill, counts only if its step is whole."""
         return [
             {name: cell for name, cell in row.items() if name and cell}
-            for row in rows
-            if (row.get("step") or "").isdigit()
+            for row in csv.DictReader(io.StringIO(self._content()))
+            if (row.get("step") or "").isdecimal() and row.get("epoch", "") is not None
         ]
 
     def _rewrite(self, rows: list[dict[str, str]]) -> None:

@@ -26,7 +26,9 @@ class TensorBoardLogger(Logger):
         retrying(lambda: folder.mkdir(exist_ok=True), folder)
         earlier = sorted(folder.glob("events.out.tfevents.*"))
         self._written = {(step, tag) for path in earlier for tag in _cut_after(path, step)}
-        self._path = folder / f"events.out.tfevents.{int(time.time())}.{len(earlier):04}"
+        # TensorBoard reads the files in the order of their names, and the next machine's clock may be behind.
+        stamps = [int(stamp) for path in earlier if (stamp := path.name.split(".")[3]).isdecimal()]
+        self._path = folder / f"events.out.tfevents.{max([int(time.time()), *stamps])}.{len(earlier):04}"
         self._write(Event(file_version="brain.Event:2"))
         if earlier:  # tells a TensorBoard that is already open to forget the steps that were cut
             self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
@@ -37,7 +39,8 @@ class TensorBoardLogger(Logger):
             for tag in metrics
             if (step, tag) not in self._written
         ]
-        self._write(Event(step=step, summary=Summary(value=values)))
+        if values:
+            self._write(Event(step=step, summary=Summary(value=values)))
 
     def flush(self) -> None:
         retrying(lambda: sync(self._path), self._path)
@@ -60,7 +63,7 @@ def _cut_after(path: Path, step: int) -> set[str]:
             event = Event.FromString(data[end + _HEADER : end + _HEADER + size])
         except DecodeError:
             break
-        if event.step > step:
+        if event.step > step and not event.HasField("session_log"):  # the test split's scores may follow that
             break
         if event.step == step:
             tags |= {value.tag for value in event.summary.value}

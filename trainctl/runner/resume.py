@@ -2,40 +2,48 @@
 
 from pathlib import Path
 
+from trainctl.config import overrides
 from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
 from trainctl.config.trust import admit
 from trainctl.config.validate import validate
 from trainctl.core.errors import InputError
+from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import find, origin_of, read_config
-from trainctl.storage.run import is_run, read_summary, store_of
-from trainctl.storage.store import Store
+from trainctl.storage.run import is_run, read_summary, same_folder, store_of
+from trainctl.storage.store import Store, open_store
 
 
 def resumed_config(run: str, arguments: list[str], trust: bool) -> tuple[Config, str | None]:
-    """The validated config, and the checkpoint to branch from if the run is not to go on in its own folder.
+    """The validated config, and the checkpoint to start from if the run is not to go on in its own folder.
 
     Going on from an earlier checkpoint would overwrite what came after it, so that starts a new run.
     """
-    found = find(run)
-    folder = absolute(run) if "://" not in run and is_run(absolute(run)) else None
-    checkpoint = None
-    if folder is None:
+    run = run.removeprefix("file://")
+    found, checkpoint = find(run), None
+    if "://" not in run and is_run(absolute(run)):
+        folder: Path | None = absolute(run)
+    else:
         checkpoint = _newest_full(found, run)
         folder = _own_folder(checkpoint)
     stored = read_config(folder) if folder else checkpoint.config  # type: ignore[union-attr]
-    admit(stored, origin_of(run), trust)
+    admit(stored, origin_of(folder or run), trust)
 
     start = {**stored, "output_dir": str(folder) if folder else None}
+    if not Path(str(stored.get("project_dir"))).is_dir():
+        start["project_dir"] = str(Path.cwd())
     composed = recompose(start, arguments)
     config = composed.config
     validate(config, composed.invented)
-    if folder and config["output_dir"] == str(folder):
+    for note in composed.notes:
+        log.info(note)
+    if folder and config["output_dir"] and same_folder(Path(config["output_dir"]), folder):
         return config, None
-    if config["checkpoint"]["dir"] == stored.get("checkpoint", {}).get("dir"):
-        config["checkpoint"]["dir"] = None
+    if "checkpoint.dir" not in (overrides.split(argument)[1] for argument in arguments):
+        # Checkpoints that have outlived their run's folder carry on where they are. A branch keeps its own.
+        config["checkpoint"]["dir"] = found.location if isinstance(found, Store) and not folder else None
     checkpoint = checkpoint or _newest_full(found, run)
     if not checkpoint.full:
         raise InputError(f"{checkpoint.location} holds weights only. To train on from them, use load_weights.")
@@ -49,10 +57,14 @@ def _newest_full(found: Store | Checkpoint, run: str) -> Checkpoint:
 
 
 def _own_folder(checkpoint: Checkpoint) -> Path | None:
-    """The folder of the run whose newest checkpoint this is, if that folder is here."""
-    for folder in (checkpoint.path.parent.parent, Path(checkpoint.config.get("output_dir") or checkpoint.path)):
+    """The folder of the run whose newest sound checkpoint this is, if that folder is here."""
+    parent = checkpoint.location.rpartition("/")[0]
+    places = [checkpoint.path.parent.parent, checkpoint.config.get("output_dir")]
+    places.append((open_store(parent).owner() or {}).get("output_dir"))
+    for folder in (Path(place) for place in places if isinstance(place, str | Path)):
         if (read_summary(folder) or {}).get("run_id") == checkpoint.run_id:
             store = store_of(folder, read_config(folder))
-            if [store.where(name) for name in store.names()[-1:]] == [checkpoint.location]:
-                return folder
+            if store.location == parent and checkpoint.name in (names := store.names()):
+                newest = checkpoint if names[-1] == checkpoint.name else store.newest()
+                return folder if newest and newest.name == checkpoint.name else None
     return None

@@ -21,6 +21,8 @@ class _Watch:
         self.deferred = False
         self.active = False
         self.quiet = False
+        self.exits = True
+        self.first = 0.0  # when the first signal was handled
 
 
 _watch = _Watch()
@@ -32,8 +34,11 @@ def received() -> int:
 
 
 @contextmanager
-def watching(quiet: bool = False) -> Iterator[None]:
-    """Within this, a stop signal raises `Stopped`, or inside `deferred` is only noted. It can be nested."""
+def watching(quiet: bool = False, exits: bool = True) -> Iterator[None]:
+    """Within this, a stop signal raises `Stopped`, or inside `deferred` is only noted. It can be nested.
+
+    Unless it `exits`, a second Ctrl-C raises `KeyboardInterrupt`, which spares a notebook's kernel.
+    """
     if _watch.active or threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -42,14 +47,14 @@ def watching(quiet: bool = False) -> Iterator[None]:
     os.set_blocking(writer, False)
     listener = threading.Thread(target=_listen, args=(reader,), daemon=True, name="trainctl-signals")
     listener.start()
-    _watch.received, _watch.active, _watch.quiet = 0, True, quiet
+    _watch.received, _watch.active, _watch.quiet, _watch.exits = 0, True, quiet, exits
     wakeup = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     handlers = {signum: signal.signal(signum, _handle) for signum in STOP_SIGNALS}
     try:
         yield
     finally:
         for signum, handler in handlers.items():
-            signal.signal(signum, handler)
+            signal.signal(signum, signal.SIG_DFL if handler is None else handler)  # None: one that C code set
         signal.set_wakeup_fd(wakeup)
         os.write(writer, b"\0")
         listener.join()
@@ -66,6 +71,10 @@ def deferred() -> Iterator[None]:
         yield
     finally:
         _watch.deferred = before
+
+
+def deferring() -> bool:
+    return _watch.deferred
 
 
 @contextmanager
@@ -91,8 +100,10 @@ def ignore() -> None:
 
 def _handle(signum: int, frame: FrameType | None) -> None:
     if _watch.received:
+        if signum == signal.SIGINT and not _watch.exits and time.monotonic() - _watch.first > _ECHO_SECONDS:
+            raise KeyboardInterrupt
         return
-    _watch.received = signum
+    _watch.received, _watch.first = signum, time.monotonic()
     if not _watch.deferred:
         raise Stopped(signum)
 
@@ -106,7 +117,7 @@ def _listen(reader: int) -> None:
             first = time.monotonic()
             if _watch.deferred:
                 _say(f"\n{signal.Signals(signum).name}: finishing the step and saving. Ctrl-C again quits at once.\n")
-        elif signum == signal.SIGINT and time.monotonic() - first > _ECHO_SECONDS:
+        elif signum == signal.SIGINT and _watch.exits and time.monotonic() - first > _ECHO_SECONDS:
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
             _say(f"{show_cursor}\nQuit without saving. The last checkpoint is whole.\n")
             os._exit(128 + signum)

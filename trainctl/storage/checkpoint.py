@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import errno
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
-from trainctl.storage.files import FORMAT, cause, sync, to_json
+from trainctl.storage.files import FORMAT, cause, from_yaml, sync, to_json
 
 MANIFEST = "manifest.json"
 _REQUIRED = ("config.yaml", "data.json", "progress.json")
+_FILE = re.compile(
+    r"config\.yaml|(data|progress|manifest|state|extra|model\.safetensors\.index)\.json"
+    r"|(model|state|extra)(-\d+-of-\d+)?\.safetensors"
+)
 
 
 class Damaged(InputError):
@@ -32,7 +37,8 @@ class Checkpoint:
     location: str  # where it is kept: `path`, or the URL that it was fetched from
     files: list[str]
     run_id: str
-    keep_alive: object = None  # the temporary folder of a fetched one
+    progress: dict[str, Any]
+    """The clock, the latest metrics, the ranking, and whether the step was `scored` and the run `done`."""
 
     @classmethod
     def open(cls, path: Path, location: str | None = None) -> Checkpoint:
@@ -50,26 +56,28 @@ class Checkpoint:
                     raise Damaged(f"{location} is damaged: {name} has {size:,} bytes, not {expected['bytes']:,}.")
                 if _digest(path / name) != expected["sha256"]:
                     raise Damaged(f"{location} is damaged: {name} fails its checksum.")
-        except FileNotFoundError:
+            progress = json.loads((path / "progress.json").read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
             raise Damaged(f"{location} is incomplete: it has no {MANIFEST}.") from None
-        except (ValueError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             raise Damaged(f"{location} is damaged: its {MANIFEST} cannot be read.") from None
         except OSError as error:
-            raise InputError(f"Cannot read {location}: {cause(error)}.") from None
-        return cls(path, location, list(files), run_id)
+            kind = Damaged if error.errno == errno.EIO else InputError
+            raise kind(f"Cannot read {location}: {cause(error)}.") from None
+        return cls(path, location, list(files), run_id, progress)
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return yaml.safe_load((self.path / "config.yaml").read_bytes())
-
-    @cached_property
-    def progress(self) -> dict[str, Any]:
-        """The clock, the latest metrics, the ranking, and whether the step was `scored` and the run `done`."""
-        return json.loads((self.path / "progress.json").read_bytes())
+        return from_yaml(self.path / "config.yaml", f"{self.location}/config.yaml")
 
     @cached_property
     def info(self) -> DataInfo:
-        return DataInfo(**json.loads((self.path / "data.json").read_bytes()))
+        saved, known = json.loads((self.path / "data.json").read_bytes()), dataclasses.fields(DataInfo)
+        return DataInfo(**{field.name: saved[field.name] for field in known if field.name in saved})
+
+    @property
+    def name(self) -> str:
+        return self.location.rpartition("/")[2]
 
     @property
     def step(self) -> int:
@@ -79,6 +87,14 @@ class Checkpoint:
     def full(self) -> bool:
         """Whether training can go on from it, as it cannot from a weights-only save."""
         return "state.json" in self.files
+
+    def extended_by(self, max_duration: Duration) -> bool:
+        """Whether `max_duration` is longer than the one that the run had."""
+        before = Duration.parse(self.progress["max_duration"])
+        if before.unit == max_duration.unit:
+            return max_duration.value > before.value
+        counter = {"ep": "epochs", "ba": "step", "sp": "samples", "tok": "tokens", "sec": "seconds"}[max_duration.unit]
+        return max_duration.value > {**self.progress["clock"], "epochs": self.progress["epochs"]}[counter]
 
     def weights(self) -> dict[str, Any]:
         """The model's state dict to evaluate and predict with: the averaged weights, where there are any."""
@@ -122,6 +138,10 @@ def seal(folder: Path, run_id: str) -> None:
     (folder / MANIFEST).write_text(to_json({"format": FORMAT, "run_id": run_id, "files": files}), encoding="utf-8")
     sync(folder / MANIFEST)
     sync(folder)
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return _FILE.fullmatch(name) is not None
 
 
 def describe_data(info: DataInfo) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from trainctl.core.errors import RunError, TrainctlError
+from trainctl.core.errors import InputError, RunError, TrainctlError
 from trainctl.core.messages import log
 
 T = TypeVar("T")
@@ -21,6 +21,11 @@ FORMAT = 1
 """Of run folders and checkpoints alike. `docs/checkpoints.md` describes it."""
 
 FIRST_RETRY_SECONDS = 0.5
+_MOST_VALUES = 1_000_000
+
+
+class Unreachable(InputError):
+    """A folder that cannot be read or written: a mistake at the start, and worth another try later on."""
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -29,6 +34,7 @@ def write_atomically(path: Path, text: str) -> None:
         aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
         sync(aside)
         aside.replace(path)
+        sync(path.parent)
     finally:
         with suppress(OSError):
             aside.unlink(missing_ok=True)
@@ -64,9 +70,9 @@ def retrying(write: Callable[[], T], path: object, retries: int = 5) -> T:
     while True:
         try:
             return write()
-        except TrainctlError:
-            raise
         except Exception as error:  # safetensors and each of fsspec's back ends have classes of their own
+            if isinstance(error, TrainctlError) and not isinstance(error, Unreachable):
+                raise
             if attempt == retries:
                 raise RunError(f"Could not write {path}: {cause(error)}.") from error
             delay = min(60, FIRST_RETRY_SECONDS * 2**attempt)
@@ -76,6 +82,8 @@ def retrying(write: Callable[[], T], path: object, retries: int = 5) -> T:
 
 
 def cause(error: BaseException) -> str:
+    if isinstance(error, Unreachable) and error.__cause__:
+        error = error.__cause__
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 
 
@@ -88,6 +96,45 @@ def to_yaml(config: dict[str, Any]) -> str:
     return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
+def from_yaml(path: Path, location: object = None) -> dict[str, Any]:
+    """A stored config, which may have been edited by hand or have come from a stranger."""
+    location = location or path
+    try:
+        config = yaml.load(path.read_bytes(), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{location}{line}: {error.problem}.") from None
+    except yaml.reader.ReaderError:
+        raise InputError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {location}: {cause(error)}.") from None
+    if not isinstance(config, dict):
+        raise InputError(f"{location} is not a config. Each checkpoint holds a copy to restore it from.")
+    waiting: list[Any] = [config]
+    for _ in range(_MOST_VALUES):  # aliases let a small file stand for an endless one
+        if not waiting or len(waiting) > _MOST_VALUES:
+            break
+        node = waiting.pop()
+        waiting += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
+    if waiting:
+        raise InputError(f"{location} expands to more than the {_MOST_VALUES:,} values that a config may have.")
+    return config
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads as OmegaConf does: `1e-3` is a number, a date is text, and a key stands once."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if (key.tag, key.value) in seen or key.tag.endswith(":merge"):
+                    problem = "'<<' is not supported here" if key.value == "<<" else f"'{key.value}' is set twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add((key.tag, key.value))
+        return super().construct_mapping(node, deep)
+
+
 class _Dumper(yaml.SafeDumper):
     """Quotes text such as `1e3`, which OmegaConf would read back as a number, and writes no anchors."""
 
@@ -95,9 +142,13 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+0123456789.")
-)
+for _each in (_Loader, _Dumper):
+    _each.add_implicit_resolver(
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
+    )
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+for _tag in ("omap", "pairs", "set", "binary"):  # a config has only mappings, lists and plain values
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", yaml.SafeLoader.construct_undefined)
 
 
 def _finite(value: Any) -> Any:

@@ -3,33 +3,36 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
-from trainctl.storage.files import cause
+from trainctl.storage.files import from_yaml
 from trainctl.storage.run import CONFIG, is_run, read_summary, store_of
 from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, open_store
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        config = yaml.safe_load((folder / CONFIG).read_bytes())
-    except FileNotFoundError:
-        raise InputError(f"The run in {folder} never started. Repeat its `trainctl fit` command.") from None
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"Cannot read {folder / CONFIG}: {cause(error)}.") from None
-    if not isinstance(config, dict):
-        raise InputError(f"{folder / CONFIG} is not a config. Each checkpoint holds a copy to restore it from.")
+    """The run's config, or if that is lost its newest checkpoint's copy."""
+    if (folder / CONFIG).exists():
+        config = from_yaml(folder / CONFIG)
+    elif newest := store_of(folder, {}).newest():
+        config = newest.config
+    else:
+        raise InputError(f"The run in {folder} never started. Repeat its `trainctl fit` command.")
+    saving, origin = config.get("checkpoint", {}), config.get("output_dir")
+    if not isinstance(saving, dict) or not isinstance(saving.get("dir"), str | None):
+        raise InputError(f"{folder / CONFIG}: 'checkpoint' must be a group of keys, whose 'dir' is a path or null.")
+    if saving.get("dir") and isinstance(origin, str) and Path(saving["dir"]).is_relative_to(origin):
+        saving["dir"] = str(folder / Path(saving["dir"]).relative_to(origin))  # it has moved along with the run
     return config
 
 
 def find(run: str | Path) -> Store | Checkpoint:
     """The checkpoint that `run` names, or the checkpoints of the run or checkpoint folder that it names."""
-    if "://" in str(run):
-        parent, _, name = str(run).rstrip("/").rpartition("/")
+    run = str(run).removeprefix("file://")
+    if "://" in run:
+        parent, _, name = run.rstrip("/").rpartition("/")
         return open_store(parent).open(name) if is_checkpoint_name(name) else open_store(run)
     path = absolute(run)
     if not path.is_dir():
@@ -48,7 +51,8 @@ def find(run: str | Path) -> Store | Checkpoint:
 
 def origin_of(run: str | Path) -> Path | None:
     """The local folder that came with `run`: the whole run, if `run` is one of its checkpoints."""
-    if "://" in str(run):
+    run = str(run).removeprefix("file://")
+    if "://" in run:
         return None
     path = absolute(run)
     return next((folder for folder in (path, *path.parents[:2]) if is_run(folder)), path)

@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -9,17 +10,21 @@ from typing import Any
 from trainctl import __version__
 
 
-def provenance(project: Path | None) -> dict[str, Any]:
+def provenance(project: Path | str | None) -> dict[str, Any]:
+    project = Path(project or Path.cwd())
     versions = {"trainctl": __version__, "python": platform.python_version()}
     versions |= {name: metadata.version(name) for name in ("torch", "torchvision", "numpy")}
     commit = _git(project, "rev-parse", "HEAD")
-    dirty = bool(_git(project, "status", "--porcelain", "--untracked-files=no")) if commit else None
+    # `git status` runs the commands that a repository's settings name, and a stranger's config can name the folder.
+    own = commit and any(Path(entry).absolute() == project for entry in sys.path)
+    dirty = bool(_git(project, "status", "--porcelain", "--untracked-files=no")) if own else None
     return {"versions": versions, "git_commit": commit, "git_dirty": dirty}
 
 
-def _git(folder: Path | None, *arguments: str) -> str | None:
+def _git(folder: Path, *arguments: str) -> str | None:
+    command = ["git", "--no-optional-locks", *arguments]  # a kill must not leave the user's index locked
     try:
-        done = subprocess.run(["git", *arguments], cwd=folder, capture_output=True, text=True, timeout=5, check=True)
+        done = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", timeout=5, check=True)
     except (OSError, subprocess.SubprocessError):
         return None
     return done.stdout.strip()

@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import re
+import shlex
 import threading
 import time
 import uuid
@@ -18,10 +19,11 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.storage.checkpoint import refuse_newer
 from trainctl.storage.files import FORMAT, cause, retrying, to_json, to_yaml, write_atomically
-from trainctl.storage.store import Store, open_store
+from trainctl.storage.store import Store, clear_partial, open_store
 
 SUMMARY, CONFIG, LOCK = "summary.json", "config.yaml", ".trainctl-lock"
 _HARMLESS = {".DS_Store", "Thumbs.db", "lost+found"}
+_RESERVE_BYTES = 65_536
 _held: set[Path] = set()
 
 
@@ -63,10 +65,19 @@ def store_of(folder: Path, config: dict[str, Any]) -> Store:
     return open_store(config.get("checkpoint", {}).get("dir") or folder / "checkpoints")
 
 
+def same_folder(first: Path, second: Path) -> bool:
+    return first.resolve() == second.resolve()
+
+
+def _contents(folder: Path) -> list[str]:
+    return sorted({item.name for item in folder.iterdir()} - _HARMLESS - {LOCK})
+
+
 class FolderLock:
     """Held until `release` or the death of the process.
 
     It is a POSIX record lock, because loader workers would inherit a `flock` and keep it after a `kill -9`.
+    The file also holds some space in reserve, so that a run that has filled the disk can still record why it failed.
     """
 
     def __init__(self, path: Path) -> None:
@@ -83,10 +94,16 @@ class FolderLock:
                 os.close(self._descriptor)
                 raise InputError(f"{refusal} (process {holder}). Stop it, or choose another 'output_dir'.") from None
             log.warning(f"{path.parent} cannot be locked ({cause(error)}), so nothing keeps a second run out of it.")
-        os.write(self._descriptor, f"{os.getpid():<16}".encode())
+        with suppress(OSError):
+            os.write(self._descriptor, f"{os.getpid():<{_RESERVE_BYTES}}".encode())
         _held.add(self._path)
 
+    def free_reserve(self) -> None:
+        with suppress(OSError):
+            os.ftruncate(self._descriptor, 16)
+
     def release(self) -> None:
+        self.free_reserve()
         _held.discard(self._path)
         os.close(self._descriptor)
 
@@ -97,36 +114,54 @@ class RunFolder:
     def __init__(self, path: Path, made_for_it: bool = False) -> None:
         self.path = path
         try:
-            self.is_new = not is_run(path)
             self._existed = path.is_dir() and not made_for_it
-            others = sorted({item.name for item in path.iterdir()} - _HARMLESS) if self._existed else []
-            if self.is_new and others and LOCK not in others:
+            if self._existed and (others := _contents(path)) and not is_run(path):
                 raise InputError(
                     f"'output_dir' {path} is not a run, and holds other things ({abridge(others, 3)}). "
                     "Choose a new or empty folder."
                 )
             path.mkdir(parents=True, exist_ok=True)
-            self.summary: dict[str, Any] = read_summary(path) or {}
+            read_summary(path)  # a newer format is refused before anything is touched
             self._lock = FolderLock(path / LOCK)
         except OSError as error:
             raise InputError(f"Cannot write to 'output_dir' {path}: {cause(error)}.") from None
+        # Only under the lock does the folder hold still.
+        self.is_new = not _contents(path)
+        self.summary: dict[str, Any] = read_summary(path) or {}
+        clear_partial(path)
         self.run_id: str = self.summary.get("run_id") or uuid.uuid4().hex[:12]
         self._writing = threading.Lock()
 
-    def attach(self, config: dict[str, Any]) -> Store:
-        """Claim the checkpoint folder. A run whose own folder was lost finds its checkpoints again this way."""
+    def attach(self, config: dict[str, Any], start: str | None = None) -> Store:
+        """Claim the checkpoint folder.
+
+        A run whose own folder was lost takes its checkpoints over again: by having the same `output_dir`, or by
+        asking to `start` from the newest of them.
+        """
         store = store_of(self.path, config)
-        owner, names = store.owner(), store.names()
-        writer = owner["run_id"] if owner else store.survey(names[-1])[0] if names else None
+        owner, names = store.owner() or {}, store.names()
+        writer = owner.get("run_id") or next(filter(None, (store.survey(name)[0] for name in reversed(names))), None)
+        home = Path(owner.get("output_dir", self.path))
+        inside = Path(store.location).is_relative_to(self.path)
+        # The summary of the run that wrote here, if that is still in another folder.
+        other = {} if inside or same_folder(home, self.path) else read_summary(home) or {}
+        other = other if other.get("run_id") == writer else {}
+        where = f"'checkpoint.dir' {store.location}"
+        if names and not writer and not inside:
+            raise InputError(f"{where} holds other things ({abridge(names, 3)}). Choose a new or empty folder.")
+        if other and writer == self.run_id:
+            raise InputError(
+                f"{where} belongs to the run in {home}, of which this is a copy. Resume that one, or set a new "
+                "'output_dir' to branch from it."
+            )
         if writer and writer != self.run_id:
-            ours = store.location == str(self.path / "checkpoints") or (owner or {}).get("output_dir") == str(self.path)
-            elsewhere = Path((owner or {}).get("output_dir", ""))
-            if ours:
+            asked = start is not None and start.rpartition("/")[0] == store.location and not other
+            if inside or asked or (owner and home == self.path):
                 self.run_id = writer
-            elif names or (read_summary(elsewhere) or {}).get("status") == "running":
+            elif names or other.get("status") == "running":
                 raise InputError(
-                    f"'checkpoint.dir' {store.location} belongs to another run. Choose another folder, or go on with "
-                    f"that run: trainctl resume {store.location}"
+                    f"{where} belongs to another run. Choose another folder, or go on with that run: "
+                    + shlex.join(["trainctl", "resume", str(home) if other else store.location])
                 )
         store.claim(self.run_id, self.path)
         return store
@@ -137,7 +172,10 @@ class RunFolder:
     def update(self, retries: int = 5, **fields: Any) -> None:
         """Change fields of `summary.json`. The checkpoint writer's thread calls this too."""
         with self._writing:
-            self.summary = {"format": FORMAT, "run_id": self.run_id, **_BLANK, **self.summary, **fields}
+            self.summary = {"format": FORMAT, "run_id": None, **_BLANK, **self.summary, **fields}
+            self.summary["run_id"] = self.run_id
+            if fields.get("status") == "failed":
+                self._lock.free_reserve()
             retrying(lambda: write_atomically(self.path / SUMMARY, to_json(self.summary)), self.path / SUMMARY, retries)
 
     def relative(self, location: str) -> str:
@@ -166,4 +204,5 @@ _BLANK: dict[str, Any] = {
     "last_checkpoint": None,
     "best_checkpoint": None,
     "error": None,
+    "branched_from": None,
 }

@@ -6,6 +6,8 @@ import json
 import re
 import shutil
 import tempfile
+import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,13 +16,14 @@ from typing import Any
 from trainctl.core.errors import InputError, TrainctlError
 from trainctl.core.extras import install_command
 from trainctl.core.messages import log
-from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
-from trainctl.storage.files import cause, sync, write_atomically
+from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged, is_checkpoint_file
+from trainctl.storage.files import Unreachable, cause, sync, write_atomically
 
 # A step is "unscored" when a signal came before or during its evaluation. It gives way to the scored one.
 _NAME = re.compile(r"step-(\d+)(-unscored)?")
 _OWNER = ".trainctl-run"
 _PARTIAL = ".partial-"
+_CREDENTIALS = re.compile(r"://[^/@]*:[^@]*@|\?|\$\{")
 
 
 def checkpoint_name(step: int, scored: bool = True) -> str:
@@ -37,7 +40,23 @@ def is_checkpoint_name(name: str) -> bool:
 
 def open_store(location: str | Path) -> Store:
     text = str(location).removeprefix("file://")
-    return RemoteStore(text) if "://" in text else Store(text)
+    if "://" not in text:
+        return Store(text)
+    # Neither message repeats the URL, which would otherwise be stored with the run and printed in its log.
+    if _CREDENTIALS.search(text):
+        raise InputError(
+            "A checkpoint URL cannot hold a password, a query or a secret. Give credentials in the environment "
+            "(AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or FSSPEC_<PROTOCOL>_<OPTION>) or in ~/.config/fsspec."
+        )
+    if "::" in text.partition("://")[0] or text.count("://") > 1:
+        raise InputError("A checkpoint URL names one file system, as in s3://bucket/run, and no chain of them.")
+    return RemoteStore(text)
+
+
+def clear_partial(folder: Path) -> None:
+    """Remove what a crash left of the checkpoints that were being written or removed."""
+    for path in folder.glob(f"{_PARTIAL}*step-*"):
+        shutil.rmtree(path, ignore_errors=True)
 
 
 class Store:
@@ -73,8 +92,9 @@ class Store:
 
     def owner(self) -> dict[str, str] | None:
         """The `run_id` and `output_dir` of the run that writes here."""
-        with suppress(ValueError):
-            return json.loads(self._read(_OWNER) or b"null")
+        with suppress(ValueError, KeyError, TypeError):
+            owner = json.loads(self._read(_OWNER) or b"")
+            return {key: str(owner[key]) for key in ("run_id", "output_dir")}
         return None
 
     def claim(self, run_id: str, output_dir: Path) -> None:
@@ -90,6 +110,17 @@ class Store:
             return manifest["run_id"], "state.json" in manifest["files"]
         return None, False
 
+    def holds_other_things(self, name: str) -> bool:
+        """Whether a folder with a checkpoint's name has anything that a checkpoint would not."""
+        files = self._list(name)
+        return not all(map(is_checkpoint_file, files)) if files else self._is_file(name)
+
+    def move_aside(self, name: str) -> None:
+        """Free a name that something else has taken, and lose nothing."""
+        aside = f"other-{name}-{uuid.uuid4().hex[:6]}"
+        self._move(name, aside)
+        log.warning(f"{self.where(name)} was not this run's, and is now {aside}.")
+
     def staging(self, name: str, scratch: Path | None = None) -> Path:
         """A new, empty local folder in which to write checkpoint `name`. A remote store makes it in `scratch`."""
         folder = Path(self.where(_PARTIAL + name))
@@ -98,12 +129,12 @@ class Store:
         return folder
 
     def publish(self, staged: Path, name: str) -> None:
-        target = Path(self.where(name))
-        if target.exists():  # it keeps a checkpoint's name until its successor is in place
-            aside = checkpoint_name(step_of(name), scored=False)
-            self.remove(aside)
-            if target.exists():
-                target.rename(self.where(aside))
+        """A sound checkpoint of the same name stands in as the step's unscored one until its successor is in place."""
+        target, stand_in = Path(self.where(name)), checkpoint_name(step_of(name), scored=False)
+        if target.exists() and name != stand_in and name not in self.damaged:
+            self.remove(stand_in)
+            self._move(name, stand_in)
+        self.remove(name)
         staged.rename(target)
         sync(target.parent)
 
@@ -112,11 +143,18 @@ class Store:
             # Renamed first, so that a crash cannot leave half of it looking like a checkpoint.
             doomed = path.with_name(f"{_PARTIAL}removed-{name}")
             shutil.rmtree(doomed, ignore_errors=True)
-            shutil.rmtree(path.rename(doomed))
+            (Path.unlink if path.is_symlink() else shutil.rmtree)(path.rename(doomed))
 
-    def _list(self) -> list[str]:
-        with self._explained("read"):
-            return [path.name for path in Path(self.location).iterdir()] if Path(self.location).is_dir() else []
+    def _move(self, name: str, to: str) -> None:
+        Path(self.where(name)).rename(self.where(to))
+
+    def _is_file(self, name: str) -> bool:
+        return Path(self.where(name)).is_file()
+
+    def _list(self, name: str = "") -> list[str]:
+        with self._explained("read"), suppress(FileNotFoundError, NotADirectoryError):
+            return [path.name for path in Path(self.where(name)).iterdir()]
+        return []
 
     def _read(self, name: str) -> bytes | None:
         with self._explained("read"), suppress(FileNotFoundError, NotADirectoryError):
@@ -128,8 +166,7 @@ class Store:
         write_atomically(Path(self.where(name)), text)
 
     def _clear_partial(self) -> None:
-        for path in Path(self.location).glob(f"{_PARTIAL}*step-*"):
-            shutil.rmtree(path)
+        clear_partial(Path(self.location))
 
     @contextmanager
     def _explained(self, verb: str) -> Iterator[None]:
@@ -138,7 +175,7 @@ class Store:
         except TrainctlError:
             raise
         except Exception as error:
-            raise InputError(f"Cannot {verb} the checkpoint folder {self.location}: {cause(error)}.") from error
+            raise Unreachable(f"Cannot {verb} the checkpoint folder {self.location}: {cause(error)}.") from error
 
 
 class RemoteStore(Store):
@@ -153,26 +190,33 @@ class RemoteStore(Store):
         except ImportError as error:
             hint = f"\n  {install_command('s3')}" if location.startswith("s3") else ""
             raise InputError(f"Cannot open {location}: {cause(error)}.{hint}") from None
-        except ValueError as error:
+        except Exception as error:  # some back ends connect at once
             raise InputError(f"Cannot open {location}: {cause(error)}.") from None
 
     def open(self, name: str) -> Checkpoint:
-        folder = tempfile.TemporaryDirectory(prefix="trainctl-")
-        with self._explained("read"):
-            for file in self._list(name):
-                self._fs.get_file(self._key(f"{name}/{file}"), str(Path(folder.name, file)))
+        folder = Path(tempfile.mkdtemp(prefix="trainctl-"))
         try:
-            checkpoint = Checkpoint.open(Path(folder.name), self.where(name))
-        except TrainctlError:
-            folder.cleanup()
+            with self._explained("read"), suppress(FileNotFoundError):  # what is missing is named below
+                files = self._list(name)
+                for file in filter(is_checkpoint_file, files if MANIFEST in files else ()):
+                    self._fs.get_file(self._key(f"{name}/{file}"), str(folder / file))
+            checkpoint = Checkpoint.open(folder, self.where(name))
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
             raise
-        checkpoint.keep_alive = folder
+        weakref.finalize(checkpoint, shutil.rmtree, folder, ignore_errors=True)
         return checkpoint
 
     def staging(self, name: str, scratch: Path | None = None) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{_PARTIAL}{name}-", dir=scratch))
 
     def publish(self, staged: Path, name: str) -> None:
+        stand_in = checkpoint_name(step_of(name), scored=False)
+        if name != stand_in and name not in self.damaged and self._read(f"{name}/{MANIFEST}") is not None:
+            self._upload(staged, stand_in)
+        self._upload(staged, name)
+
+    def _upload(self, staged: Path, name: str) -> None:
         self.remove(name)
         try:
             self._fs.makedirs(self._key(name), exist_ok=True)
@@ -189,6 +233,12 @@ class RemoteStore(Store):
         with suppress(FileNotFoundError):
             self._fs.rm(self._key(name), recursive=True)
 
+    def _move(self, name: str, to: str) -> None:
+        self._fs.mv(self._key(name), self._key(to), recursive=True)
+
+    def _is_file(self, name: str) -> bool:
+        return False  # listing a file gives its own name, which is no checkpoint's file
+
     def _key(self, name: str) -> str:
         return self._fs._strip_protocol(self.where(name))
 
@@ -203,7 +253,13 @@ class RemoteStore(Store):
         return None
 
     def _write(self, name: str, text: str) -> None:
+        if not self.location.startswith(("s3", "gs", "gcs")):  # there it would create a mistyped bucket
+            self._fs.makedirs(self._key(""), exist_ok=True)
         self._fs.pipe_file(self._key(name), text.encode())
 
     def _clear_partial(self) -> None:
-        """An upload that was cut short has no manifest. It is removed as damaged once a later save is safe."""
+        """An upload or a removal that was cut short has left a checkpoint's files without their manifest."""
+        for name in self.names():
+            if MANIFEST not in self._list(name) and not self.holds_other_things(name):
+                log.warning(f"{self.where(name)} is incomplete: it has no {MANIFEST}. It is removed.")
+                self.remove(name)

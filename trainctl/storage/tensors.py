@@ -20,6 +20,8 @@ def split(tree: Any, path: str, tensors: Tensors) -> Any:
         tree = tree.item()
     if tree is None or isinstance(tree, bool | int | float | str):
         return tree
+    if isinstance(tree, torch.Tensor) and tree.is_sparse:  # not coalesced, which would change how later sums round
+        return {"$sparse": split([tree._indices(), tree._values(), list(tree.shape)], path, tensors)}
     if isinstance(tree, torch.Tensor):
         while path in tensors:
             path += "'"
@@ -50,6 +52,7 @@ def join(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
         return tree
     kinds: dict[str, Callable[[Any], Any]] = {
         "$tensor": tensors.__getitem__,
+        "$sparse": lambda parts: torch.sparse_coo_tensor(*parts, check_invariants=True),
         "$array": torch.Tensor.numpy,
         "$bytes": bytes.fromhex,
         "$dict": dict,
