@@ -3,3 +3,4 @@ _target_: trainctl.tasks.Classification
 loss: null # another loss by _target_; null is cross-entropy
 metrics: null # besides accuracy: a list from f1, precision, recall, auroc, top5, balanced_accuracy; or NAME._target_
 train_metrics: false # measure training batches too
+class_weights: null # in the loss: a list, a mapping from class names, or balanced

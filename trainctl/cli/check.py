@@ -1,11 +1,16 @@
 """`trainctl check`."""
 
+from pathlib import Path
+
 from trainctl.cli.arguments import Parser
 
 
 def run(arguments: list[str]) -> int:
     parser = Parser("check", "Validate a job's config and scan its data. It trains nothing and downloads no model.")
     parser.add_overrides()
+    parser.add_argument(
+        "--picture", type=Path, metavar="FILE", help="where to draw an augmented batch (default: trainctl-check.png)"
+    )
     options = parser.parse(arguments)
 
     from trainctl.cli.jobs import checked_config
@@ -14,6 +19,6 @@ def run(arguments: list[str]) -> int:
 
     from trainctl.runner.check import check
 
-    for line in check(config):
+    for line in check(config, options.picture and options.picture.expanduser()):
         print(line)
     return 0

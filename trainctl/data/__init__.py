@@ -9,7 +9,13 @@ __getattr__, __all__ = exports(
         "CIFAR100": "cifar",
         "FashionMNIST": "fashion",
         "FashionSample": "fashion",
+        "Food101": "food101",
+        "HFDataset": "hf_dataset",
+        "ImageFolder": "image_folder",
+        "ImageTable": "table_data",
+        "ImageTextTable": "table_data",
         "TextCorpus": "text_corpus",
+        "TextTable": "table_data",
         "TorchDataset": "torch_dataset",
     },
 )

@@ -15,7 +15,8 @@ from trainctl.core.schema import PositiveInt
 from trainctl.data.decode import decode
 from trainctl.data.download import cache_folder, download
 from trainctl.data.folders import scan_classes, split_folders
-from trainctl.data.small_images import AugmentOption, Labelled, SmallImages, ValFraction
+from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
+from trainctl.data.splits import ValFraction
 
 _SIDE = 32
 

@@ -31,6 +31,10 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 
+# Pillow's pixel limit is lower than ours, and odd EXIF data is no fault. A filter per call would not be thread-safe.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
+
 
 class UnreadableImage(InputError):
     def __init__(self, name: str, reason: str) -> None:
@@ -77,18 +81,16 @@ def open_image(source: ImageSource, channels: int = 3, at_least: int | None = No
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "filename", "") or "given"
     too_big = UnreadableImage(name, f"it has more than the limit of {MAX_PIXELS:,} pixels")
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about odd metadata, and Pillow's own lower pixel limit
-            if isinstance(source, Image.Image):
-                if source.width * source.height > MAX_PIXELS:
-                    raise too_big
-                return _plain(source, channels)
-            with _open(source) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise too_big
-                if at_least:
-                    image.draft(None, (at_least, at_least))
-                return _plain(image, channels)
+        if isinstance(source, Image.Image):
+            if source.width * source.height > MAX_PIXELS:
+                raise too_big
+            return _plain(source, channels)
+        with _open(source) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise too_big
+            if at_least:
+                image.draft(None, (at_least, at_least))
+            return _plain(image, channels)
     except Image.DecompressionBombError:
         raise too_big from None
     except UnidentifiedImageError:

@@ -10,7 +10,8 @@ import numpy as np
 from trainctl.core.errors import InputError
 from trainctl.core.schema import PositiveInt
 from trainctl.data.download import cache_folder, download
-from trainctl.data.small_images import AugmentOption, Labelled, SmallImages, ValFraction
+from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
+from trainctl.data.splits import ValFraction
 
 CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
 _FILES = [f"{split}-{kind}-ubyte" for split in ("train", "t10k") for kind in ("images-idx3", "labels-idx1")]

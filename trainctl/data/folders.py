@@ -18,7 +18,9 @@ _SYSTEM = {
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found"),
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
 }
-_SPLIT = re.compile(r"(train)(?:ing)?|(val)(?:id|idation)?|(test)(?:ing)?", re.IGNORECASE)
+_SPLIT = re.compile(
+    r"(?:(?P<train>train)(?:ing)?|(?P<val>val)(?:id|idation)?|(?P<test>test)(?:ing)?)(?:[_-](?P<name>\w+))?"
+)
 
 
 def is_hidden(name: str) -> bool:
@@ -26,26 +28,34 @@ def is_hidden(name: str) -> bool:
 
 
 def split_name(name: str) -> str | None:
-    """`train`, `val` or `test`, for any usual spelling of them."""
-    match = _SPLIT.fullmatch(name)
-    return match and next(group for group in match.groups() if group).lower()
+    """`train`, `val`, `test`, `val_NAME` or `test_NAME`, for any usual spelling of them."""
+    match = _SPLIT.fullmatch(name.lower())
+    if match is None or (match["train"] and match["name"]):
+        return None
+    return (match["train"] or match["val"] or match["test"]) + (f"_{match['name']}" if match["name"] else "")
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [folder / entry.name for entry in _entries(str(folder)) if entry.is_dir()]
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """`train`, `val` and `test`, as far as `root` has them."""
+    """The splits that `root` has folders for. There are none if those are classes, as `train` may be beside `bus`."""
+    named = [(split, folder) for folder in subfolders(root) if (split := split_name(folder.name))]
+    if not any(subfolders(folder) for _, folder in named) and len(named) < len(subfolders(root)):
+        return {}
     found: dict[str, Path] = {}
-    for entry in _entries(str(root)):
-        if (split := split_name(entry.name)) and entry.is_dir():
-            if split in found:
-                raise InputError(f"{root} has both {found[split].name}/ and {entry.name}/. Rename or remove one.")
-            found[split] = root / entry.name
-    return {split: found[split] for split in ("train", "val", "test") if split in found}
+    for split, folder in sorted(named, key=lambda each: (each[0] != "train", each[0].startswith("test"))):
+        if split in found:
+            raise InputError(f"{root} has both {found[split].name}/ and {folder.name}/. Rename or remove one.")
+        found[split] = folder
+    return found
 
 
-def find_images(folder: str | os.PathLike[str]) -> tuple[list[str], int]:
+def find_images(folder: str | os.PathLike[str], suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> tuple[list[str], int]:
     """The images at any depth, in order, and the number of other files. Hidden and system files are neither."""
     others: Counter[str] = Counter()
-    images = list(_walk(os.fspath(folder), others))
+    images = list(_walk(os.fspath(folder), suffixes, others))
     return images, others.total()
 
 
@@ -57,7 +67,7 @@ def class_images(folder: Path) -> Iterator[tuple[str, str]]:
         if entry.is_dir():
             name, path = entry.name.encode(errors="replace").decode(), None
             name = unicodedata.normalize("NFC", name)  # macOS stores an accent as a character of its own
-            for path in _walk(entry.path, others, (str(folder.resolve()),)):
+            for path in _walk(entry.path, IMAGE_SUFFIXES, others, (str(folder.resolve()),)):
                 yield name, path
             found |= path is not None
             empty += [name] * (path is None)
@@ -88,14 +98,14 @@ def scan_classes(folder: Path) -> dict[str, list[str]]:
     return found
 
 
-def _walk(folder: str, others: Counter[str], above: tuple[str, ...] = ()) -> Iterator[str]:
+def _walk(folder: str, suffixes: tuple[str, ...], others: Counter[str], above: tuple[str, ...] = ()) -> Iterator[str]:
     """Links are followed, except back to a folder that is being read."""
     if (real := os.path.realpath(folder)) in above:
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _walk(entry.path, others, (*above, real))
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
+            yield from _walk(entry.path, suffixes, others, (*above, real))
+        elif entry.name.lower().endswith(suffixes):
             yield entry.path
         else:
             others[Path(entry.name).suffix.lower()] += 1

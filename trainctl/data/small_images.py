@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +15,12 @@ from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
-from trainctl.core.schema import PositiveInt, Range
+from trainctl.core.schema import PositiveInt
 from trainctl.data.augment import Augment, crop_and_flip
 from trainctl.data.preprocess import Preprocessor, wanted_by
-from trainctl.data.splits import class_counts, hold_out
+from trainctl.data.splits import ValFraction, class_counts, hold_out
 
 Labelled = tuple[np.ndarray, np.ndarray]  # images (count, height, width, channels) and their class indices
-ValFraction = Annotated[float, Range(0, 0.9, above=True)]
 AugmentOption = Augment | bool | Callable[[torch.Tensor], torch.Tensor] | None
 
 
@@ -70,6 +69,10 @@ class SmallImages(DataModule):
             preprocessing=trained.preprocessing if trained else preprocessing,
             sizes={name: len(labels) for name, labels in self._labels.items()},
             fingerprint=digest.hexdigest()[:16],
+            extra={
+                "label_type": "single",
+                "class_counts": np.bincount(self._labels["train"], minlength=len(classes)).tolist(),
+            },
         )
         self._use(self.info.preprocessing)
 

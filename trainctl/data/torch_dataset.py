@@ -14,8 +14,8 @@ from trainctl.core.draws import address
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
-from trainctl.data.small_images import ValFraction
-from trainctl.data.splits import class_counts
+from trainctl.data.labels import LabelType
+from trainctl.data.splits import ValFraction, class_counts, named_splits
 from trainctl.loading.readers import tensors_of
 from trainctl.loading.streams import Stream, is_stream, size_of
 
@@ -37,16 +37,12 @@ class TorchDataset(DataModule):
         test: Deferred = None,
         classes: list[str | int] | None = None,
         val_fraction: ValFraction | None = None,
+        label_type: LabelType | None = None,
     ) -> None:
-        self._given = {"train": train}
-        for kind, given in (("val", val), ("test", test)):
-            named = (
-                {f"{kind}_{name}": each for name, each in given.items()} if isinstance(given, dict) else {kind: given}
-            )
-            self._given |= named
+        self._given = {"train": train, **named_splits(val, test)}
         if val is not None and val_fraction:
             raise InputError("'data.val_fraction' holds out a validation set, but 'data.val' names one. Drop either.")
-        self._classes, self._val_fraction = classes, val_fraction
+        self._classes, self._val_fraction, self._label_type = classes, val_fraction, label_type
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         self.datasets = {name: _built(name, given) for name, given in self._given.items() if given is not None}
@@ -76,20 +72,42 @@ class TorchDataset(DataModule):
         self.info = DataInfo(classes, len(classes) if classes else None, sizes=sizes, fingerprint=str(sizes[split]))
         self._index = {name: index for index, name in enumerate(classes or ())}
         batch = Stream(first, self.collate, (seed,), 0, 1).example(1) if is_stream(first) else self.collate([first[0]])
+        self.info.preprocessing = {"type": "tensor"}
         if isinstance(batch, list | tuple) and isinstance(inputs := batch[0], torch.Tensor):
             self.info.input_shape = list(inputs.shape[1:])
             self.info.in_channels = inputs.shape[1] if inputs.ndim > 2 else None
-        self.info.preprocessing = {"type": "tensor"}
-        if classes:
+            self.info.preprocessing["dtype"] = str(inputs.dtype).removeprefix("torch.")
+        if isinstance(batch, list | tuple) and isinstance(batch[-1], torch.Tensor):
+            self._describe_labels(self.datasets[split], batch[-1], trained)
+        if classes and self._label_type != "number":
             for name, dataset in self.datasets.items():
                 _check_labels(name, _known_labels(dataset), len(classes))
+
+    def _describe_labels(self, dataset: Any, first: torch.Tensor, trained: DataInfo | None) -> None:
+        """As far as that needs no pass through the dataset."""
+        tensors, info = tensors_of(dataset), self.info
+        labels = tensors[-1] if tensors else first
+        kind = self._label_type or _evident_type(labels)
+        if kind:
+            info.extra["label_type"] = kind
+        if self._label_type == "multi" and (labels.ndim < 2 or ((labels < 0) | (labels > 1)).any()):
+            raise InputError("task=multilabel needs each label to be a vector with a 0 or a 1 for each class.")
+        if self._label_type in ("multi", "number"):
+            info.num_classes = labels.shape[1] if labels.ndim > 1 else 1
+        if trained:
+            info.extra = trained.extra
+        elif kind == "multi" and tensors and labels.ndim == 2:
+            info.extra |= {"class_counts": labels.sum(0).tolist(), "counted_samples": len(labels)}
+        elif kind in (None, "single") and (known := _known_labels(dataset)) is not None and known.max() < len(known):
+            info.extra["class_counts"] = np.bincount(known[known >= 0], minlength=info.num_classes or 0).tolist()
 
     def count_classes(self) -> int | None:
         found = [labels for labels in self._labels().values() if len(labels)]
         return max(2, *(int(labels.max()) + 1 for labels in found)) if found else None
 
     def report(self) -> list[str]:
-        labels, classes = self._labels(), self.info.classes
+        single = self.info.extra.get("label_type", "single") == "single"
+        labels, classes = self._labels() if single else {}, self.info.classes
         if not labels:
             return [f"{name}: {'?' if size is None else f'{size:,}'} samples" for name, size in self.info.sizes.items()]
         classes = classes or [str(index) for index in range(self.count_classes() or 0)]
@@ -119,6 +137,18 @@ class TorchDataset(DataModule):
             if labels is not None:
                 found[name] = labels
         return found
+
+
+def _evident_type(labels: torch.Tensor) -> str | None:
+    """What labels are if they can be neither class numbers nor class probabilities."""
+    if not labels.is_floating_point() or labels.ndim > 2:
+        return None
+    rows = labels.reshape(len(labels), -1).float()
+    if rows.shape[1] == 1:
+        return None if torch.equal(rows, rows.round()) else "number"
+    if ((rows == 0) | (rows == 1)).all():
+        return "multi" if (rows.sum(1) > 1).any() else None
+    return "number" if (rows < 0).any() and not torch.equal(rows, rows.round()) else None
 
 
 def _built(name: str, given: Any) -> Any:

@@ -1,6 +1,7 @@
 """Trying a job's parts, short of the model, and scanning its data."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -8,18 +9,33 @@ from trainctl.config.build import build_data, build_entries
 from trainctl.config.groups import Config
 from trainctl.config.optimization import optimization
 from trainctl.config.validate import check_settings
+from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger
+from trainctl.core.messages import log
+from trainctl.data.labelled import SKIP_ADVICE, Labelled
+from trainctl.data.preview import draw_batch, save_picture
 from trainctl.runtime.parallel import Parallel
+from trainctl.storage.files import cause
 
 
-def check(config: Config) -> Iterator[str]:
+def check(config: Config, picture: Path | None = None) -> Iterator[str]:
     """Lines for the user. `config` has been validated."""
     settings = check_settings(config)
     for group, kind in (("algorithm", Algorithm), ("callback", Callback), ("logger", Logger)):
         build_entries(config, group, kind)
     optimization(config)
     yield "The config is valid."
+    if config["data"].get("fold") == "all":
+        config["data"]["fold"] = 0  # every fold has the same files
     data = build_data(config, settings.seed, Parallel(torch.device("cpu")))
     if data.info.input_shape:
         yield "Inputs have shape " + "x".join(map(str, data.info.input_shape)) + "."
     yield from data.report() or (f"{split}: {size} samples" for split, size in data.info.sizes.items())
+    if sheet := draw_batch(data, settings.seed):
+        try:
+            yield f"An augmented batch is in {save_picture(sheet, picture)}."
+        except OSError as error:
+            log.warning(f"Could not write the picture of a batch: {cause(error)}. Name another place with --picture.")
+    if isinstance(data, Labelled) and (faults := data.damaged_images()):
+        lines = "".join(f"  {line}\n" for line in faults)
+        raise InputError(f"Damaged images ({len(faults):,}):\n{lines}{SKIP_ADVICE}")

@@ -7,6 +7,9 @@ __getattr__, __all__ = exports(
     {
         "Classification": "classification",
         "GAN": "gan",
+        "MultiLabel": "multilabel",
         "RecurrentLanguageModeling": "recurrent",
+        "Regression": "regression",
+        "Supervised": "supervised",
     },
 )

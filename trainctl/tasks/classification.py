@@ -13,7 +13,8 @@ from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.task import Loss
-from trainctl.tasks.supervised import Supervised
+from trainctl.tasks.class_weights import ClassWeights, refuse_with_own_loss, resolve
+from trainctl.tasks.supervised import Constant, Supervised, require_labels, require_outputs
 
 IGNORED = -100
 
@@ -34,6 +35,7 @@ class Classification(Supervised):
         "recall": ("Recall", {"average": "macro"}),
         "auroc": ("AUROC", {}),
     }
+    check_config = staticmethod(refuse_with_own_loss)
 
     def __init__(
         self,
@@ -41,20 +43,19 @@ class Classification(Supervised):
         loss: Callable[..., torch.Tensor] | None = None,
         metrics: Deferred = None,
         train_metrics: bool = False,
+        class_weights: ClassWeights = None,
     ) -> None:
+        refuse_with_own_loss(loss=loss, class_weights=class_weights)
         super().__init__(model, loss, metrics, train_metrics)
+        self.class_weights = class_weights
+        self._weights: Constant | None = None
         self.num_classes = 0  # the width of the logits
         self.classes: list[str] = []
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
+        require_labels(info, "single")
         if outputs is not None:
-            if not isinstance(outputs, torch.Tensor) or outputs.ndim < 2:
-                got = (
-                    f"shape {list(outputs.shape)}"
-                    if isinstance(outputs, torch.Tensor)
-                    else f"a {type(outputs).__name__}"
-                )
-                raise InputError(f"The model must return logits of shape (batch, classes), but returned {got}.")
+            require_outputs(outputs, "logits of shape (batch, classes)")
             width, wanted = outputs.shape[1], len(info.classes or ()) or info.num_classes or 0
             if width < max(wanted, 2):
                 raise InputError(f"The model has {width} outputs, but the data has {max(wanted, 2)} classes.")
@@ -63,6 +64,9 @@ class Classification(Supervised):
             info.num_classes, info.classes = width, info.classes or [str(index) for index in range(width)]
         self.num_classes, names = info.num_classes or 0, info.classes or []
         self.classes = [*names, *(f"unused_{index}" for index in range(len(names), self.num_classes))]
+        if self.class_weights is not None:
+            counts = [count for count in info.extra.get("class_counts", ()) if count]
+            self._weights = resolve(self.class_weights, self.classes, info, lambda n: sum(counts) / (len(counts) * n))
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
         targets = _targets(outputs, batch[1])
@@ -70,6 +74,8 @@ class Classification(Supervised):
         try:
             if self.criterion is not None:
                 return self.custom_loss(outputs, targets, self._mean_count(targets) if hard else None)
+            if self._weights is not None:
+                return _weighted_loss(outputs, targets, self._weights.like(outputs))
             total = F.cross_entropy(outputs, targets, reduction="sum")
         except IndexError:
             if not hard or not len(
@@ -102,9 +108,12 @@ class Classification(Supervised):
             row: dict[str, Any] = {}
             for place, (confidence, index) in enumerate(zip(confidences, indices, strict=True), start=1):
                 suffix = "" if place == 1 else f"_{place}"
-                row |= {f"prediction{suffix}": self.classes[index], f"confidence{suffix}": confidence}
+                row |= {f"prediction{suffix}": self._named(index), f"confidence{suffix}": confidence}
             rows.append(row)
         return rows
+
+    def _named(self, index: int | list[Any]) -> str | list[Any]:
+        return self.classes[index] if isinstance(index, int) else [self._named(each) for each in index]
 
     def _mean_count(self, targets: torch.Tensor) -> torch.Tensor | None:
         """What torch's own losses divide by: the weights of the targets that are not ignored."""
@@ -112,6 +121,15 @@ class Classification(Supervised):
             return None
         kept, weight = targets != self.criterion.ignore_index, self.criterion.weight
         return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
+
+
+def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Loss:
+    """The count is the targets' weight, as in torch's weighted mean."""
+    total = F.cross_entropy(outputs.float(), targets, weights, reduction="sum")
+    if targets.is_floating_point():
+        return Loss(total, (targets.movedim(1, -1) * weights).sum())
+    kept = targets != IGNORED
+    return Loss(total, (weights[targets * kept] * kept).sum())
 
 
 def _targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:

@@ -8,19 +8,27 @@ import torch
 from torch import nn
 
 from trainctl.core.batch import Batch
-from trainctl.core.calling import call_with_offers
+from trainctl.core.calling import Deferred, call_with_offers
 from trainctl.core.errors import InputError, suggest
+from trainctl.core.info import DataInfo
 from trainctl.core.task import Loss, Task
 
 
 class Supervised(Task):
-    """A batch is `(inputs, targets)`. Inputs in a dict reach the model as keyword arguments."""
+    """A batch is `(inputs, targets)`. Inputs in a dict reach the model as keyword arguments.
+
+    By itself it takes any `loss`, assumes nothing about shapes, and predicts the model's raw outputs.
+    """
 
     named_metrics: ClassVar[dict[str, tuple[str, dict[str, Any]]]] = {}
     """Short names for `task.metrics`: the torchmetrics class and its arguments."""
 
     def __init__(
-        self, model: nn.Module, loss: Callable[..., torch.Tensor] | None, metrics: Any, train_metrics: bool
+        self,
+        model: nn.Module,
+        loss: Callable[..., torch.Tensor] | None = None,
+        metrics: Deferred = None,
+        train_metrics: bool = False,
     ) -> None:
         super().__init__(model)
         if loss is not None and not callable(loss):
@@ -40,6 +48,19 @@ class Supervised(Task):
         inputs = batch[0]
         outputs = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
         return getattr(outputs, "logits", outputs)  # as Hugging Face models and torchvision's Inception return them
+
+    def loss(self, outputs: Any, batch: Batch) -> Loss:
+        if self.criterion is None:
+            raise InputError("'task.loss' is required. Give the _target_ of one, such as torch.nn.MSELoss.")
+        return self.custom_loss(outputs, batch[1])
+
+    def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Any]) -> None:
+        for metric in metrics.values():
+            metric.update(outputs, batch[1])
+
+    def count_tokens(self, batch: Batch) -> int:
+        inputs = batch[0]
+        return int(inputs["attention_mask"].sum()) if isinstance(inputs, Mapping) and "attention_mask" in inputs else 0
 
     def custom_loss(self, outputs: torch.Tensor, targets: torch.Tensor, count: Any = None) -> Loss:
         """`task.loss` as a sum, whichever reduction it has. `count` is what its mean divides by, if not the samples."""
@@ -71,3 +92,35 @@ class Supervised(Task):
         if not callable(spec):
             raise InputError("Each of 'task.metrics' needs a _target_, such as torchmetrics.F1Score, or a short name.")
         return call_with_offers(spec, **self.metric_offers())
+
+
+_TASKS = {
+    "single": ("one class per sample", "classification"),
+    "multi": ("any number of classes per sample", "multilabel"),
+    "number": ("numbers", "regression"),
+}
+
+
+def require_labels(info: DataInfo, wanted: str) -> None:
+    if (kind := info.extra.get("label_type", wanted)) != wanted:
+        labels, task = _TASKS[kind]
+        raise InputError(f"The task is {_TASKS[wanted][1]}, but the data's labels are {labels}. Use task={task}.")
+
+
+def require_outputs(outputs: Any, what: str, dimensions: int = 2) -> None:
+    if not isinstance(outputs, torch.Tensor) or outputs.ndim < dimensions:
+        got = f"shape {list(outputs.shape)}" if isinstance(outputs, torch.Tensor) else f"a {type(outputs).__name__}"
+        raise InputError(f"The model must return {what}, but returned {got}.")
+
+
+class Constant:
+    """Numbers that follow from the config and the data, so that no checkpoint holds them, on any device."""
+
+    def __init__(self, values: list[float]) -> None:
+        self._values, self._copies = values, dict[torch.device, torch.Tensor]()
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[tensor.device] = torch.tensor(self._values, dtype=torch.float32, device=tensor.device)
+        return self._copies[tensor.device]

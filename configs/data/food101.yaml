@@ -1,0 +1,13 @@
+# Food-101: 75,750 + 25,250 photos of 101 dishes, downloaded once (5 GB).
+_target_: trainctl.data.Food101
+root: null # the food-101 folder, or one that holds it or its archive; null downloads to ~/.cache/trainctl
+image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
+channels: 3 # 3 for colour, 1 for grey
+skip_damaged: false # decode every image at the start, and leave out and count those that fail
+augment: # of training images; or any transform of a uint8 image, by _target_
+  crop: true # a random part of the image, scaled to image_size
+  flip: true # mirror half of them
+  min_area: 0.35 # a crop keeps at least this share of the largest one that fits
+val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+fold: null # validate on this fold of the training samples, from 0; all sweeps over them
+folds: 5 # how many, or groups for one per group

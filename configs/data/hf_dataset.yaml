@@ -1,0 +1,26 @@
+# A Hugging Face data set of images or texts, from the hub or from local files.
+_target_: trainctl.data.HFDataset
+path: ??? # a name on the hub, a folder or a file
+name: null # its configuration, if it has several
+train: train # the name of the split to train on
+val: null # likewise, or several by name; null takes a split called validation or the like
+test: null # likewise; null takes a split called test, if it has labels
+image_column: null # with both null, the input is the image column, or else the text
+text_column: null # name both to use both
+label_column: label # or a list: one column per class (0 or 1) or per number
+label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
+label_type: null # single | multi | number; null follows the task
+image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
+channels: 3 # 3 for colour, 1 for grey
+skip_damaged: false # decode every image at the start, and leave out and count those that fail
+augment: # of training images; or any transform of a uint8 image, by _target_
+  crop: false # a random part of the image, scaled to image_size
+  flip: false # mirror half of them
+  min_area: 0.35 # a crop keeps at least this share of the largest one that fits
+tokenizer: null # a Hugging Face tokenizer's name or folder; null makes a vocabulary of the training words
+max_length: 256 # tokens; a longer text is cut
+val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+fold: null # validate on this fold of the training samples, from 0; all sweeps over them
+folds: 5 # how many, or groups for one per group
+group_column: null # samples with the same value here stay on one side of a split
+group_pattern: null # a regular expression that finds the group in that column

@@ -1,0 +1,17 @@
+# Your images, in one folder per class.
+_target_: trainctl.data.ImageFolder
+root: ??? # class folders, or train/, val/ and test/ folders of them
+val: null # class folders in another place, or several such by name
+test: null # likewise; scored at the end with the best weights
+image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
+channels: 3 # 3 for colour, 1 for grey
+skip_damaged: false # decode every image at the start, and leave out and count those that fail
+augment: # of training images; or any transform of a uint8 image, by _target_
+  crop: false # a random part of the image, scaled to image_size
+  flip: false # mirror half of them
+  min_area: 0.35 # a crop keeps at least this share of the largest one that fits
+label_type: null # single | multi | number; null follows the task
+val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+fold: null # validate on this fold of the training samples, from 0; all sweeps over them
+folds: 5 # how many, or groups for one per group
+group_pattern: null # a regular expression that finds the group in an image's path, such as its subject

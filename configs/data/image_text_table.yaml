@@ -1,0 +1,27 @@
+# Pairs of an image and a text, with their labels, in a table. Use it with model=small_text.
+_target_: trainctl.data.ImageTextTable
+train: ??? # a CSV, TSV, JSON Lines or Parquet file
+val: null # likewise, or several by name
+test: null # likewise; scored at the end with the best weights
+header: null # with all columns given by number, whether the first row is a header; null tells by its words
+encoding: null # such as cp1251; null detects it
+image_column: image # a name, or a position from 0
+root: null # the folder that image paths start from; null is the table's
+text_column: text # a name, or a position from 0
+label_column: label # or a list: one column per class (0 or 1) or per number
+label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
+label_type: null # single | multi | number; null follows the task
+image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
+channels: 3 # 3 for colour, 1 for grey
+skip_damaged: false # decode every image at the start, and leave out and count those that fail
+augment: # of training images; or any transform of a uint8 image, by _target_
+  crop: false # a random part of the image, scaled to image_size
+  flip: false # mirror half of them
+  min_area: 0.35 # a crop keeps at least this share of the largest one that fits
+tokenizer: null # a Hugging Face tokenizer's name or folder; null makes a vocabulary of the training words
+max_length: 256 # tokens; a longer text is cut
+val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+fold: null # validate on this fold of the training samples, from 0; all sweeps over them
+folds: 5 # how many, or groups for one per group
+group_column: null # samples with the same value here stay on one side of a split
+group_pattern: null # a regular expression that finds the group in that column, or else in the image's path

@@ -1,0 +1,236 @@
+"""What the data modules for users' folders and tables share: splits, labels, preprocessing and the scan."""
+
+import copy
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset
+
+from trainctl.core.batch import Batch
+from trainctl.core.calling import parameters
+from trainctl.core.data import DataModule
+from trainctl.core.draws import Draws
+from trainctl.core.errors import InputError, abridge
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.data.decode import UnreadableImage
+from trainctl.data.folds import HoldOutOptions
+from trainctl.data.labels import Labels, LabelType, learn_labels, trained_labels
+from trainctl.data.photos import ImageOptions, PhotoAugment, Transform, augmented_pixels, damaged, flip_some
+from trainctl.data.preprocess import Preprocessor, Sample, wanted_by
+from trainctl.data.samples import Samples, Source
+from trainctl.data.texts import TextOptions, text_report
+
+SKIP_ADVICE = "Mend or remove them, or set data.skip_damaged=true to leave them out."
+
+
+class Split(Dataset[tuple[Sample, Any]]):
+    preprocessor: Preprocessor
+    augment: PhotoAugment | Transform = PhotoAugment()
+
+    def __init__(self, samples: Samples, labels: Labels) -> None:
+        self.samples, self.labels = samples, labels
+        self.indices, self.encoded = np.arange(len(samples)), labels.encode(samples)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> tuple[Sample, Any]:
+        index, samples, sample = int(self.indices[position]), self.samples, Sample()
+        if samples.images is not None:
+            try:
+                sample["image"] = augmented_pixels(samples.images[index], self.preprocessor, self.augment)
+            except UnreadableImage as error:
+                name = samples.place(index) if error.name == "given" else error.name
+                advice = f"{error.reason}.\n`trainctl check` lists all such files. {SKIP_ADVICE[:-1]}"
+                raise UnreadableImage(name, advice) from None
+        if samples.texts is not None:
+            sample["text"] = self.preprocessor.tokens(samples.texts[index])
+        return sample, self.labels.target(self.encoded[position])
+
+    def only(self, kept: np.ndarray) -> "Split":
+        part = copy.copy(self)
+        part.indices, part.encoded = self.indices[kept], self.encoded[kept]
+        return part
+
+
+@dataclass(kw_only=True, eq=False)
+class Labelled(HoldOutOptions, DataModule):
+    """A subclass says where its splits are, and takes `ImageOptions`, `TextOptions` or both."""
+
+    label_type: LabelType | None = None
+    """The task sets it. None is one class per sample, with a check that the labels look like that."""
+
+    def sources(self, scoring: bool) -> dict[str, Source]:
+        """By split. `scoring` says that a trained model is at hand, so that there need be no `train`."""
+        raise NotImplementedError
+
+    def columns(self) -> dict[str, Any]:
+        """Each input's column, in a table."""
+        return {}
+
+    def separator(self) -> str | None:
+        """What stands between a sample's labels."""
+        return None
+
+    def fold_names(self) -> list[str]:
+        """A name for each value of `fold`. It needs no `setup`, and decodes no image."""
+        train = self._training(self.sources(False))
+        return self.names_of_folds(train, self.groups(train))
+
+    def setup(self, seed: int, trained: DataInfo | None = None) -> None:
+        if self.fold == "all":
+            raise InputError("data.fold=all is a sweep over the folds, for `trainctl fit`. Here, give a fold's index.")
+        sources, self._trained = self.sources(trained is not None), trained is not None
+        train = self._training(sources) if trained is None else self._own_training(sources, trained)
+        if trained is None:
+            assert train is not None
+            self._labels = learn_labels(train, self.label_type, self.separator())
+        else:
+            self._labels = trained_labels(trained, self.separator())
+        splits = {name: Split(samples, self._labels) for name, samples in _others(sources).items()}
+        if train is not None:
+            splits = self._divided(Split(train, self._labels), splits, seed)
+        if not splits:
+            raise InputError("The data has no labelled split to score. Name one with data.val=...")
+        self._skipped: list[str] = []
+        self.datasets = {name: self._sound(name, split) for name, split in splits.items()}
+
+        sizes: dict[str, int | None] = {name: len(split) for name, split in self.datasets.items()}
+        self.info = dataclasses.replace(trained or self._describe(self.datasets["train"]), sizes=sizes)
+        self._use(self.info.preprocessing)
+        self._augment = self.augmentation() if isinstance(self, ImageOptions) else None
+        if self._augment is not None and not trained:
+            self.datasets["train"].augment = self._augment
+
+    def adapt(self, model: nn.Module) -> None:
+        fields, taken = self._preprocessor.fields, parameters(model.forward)
+        needed = ["input_ids", "attention_mask"] * ("text" in fields) + ["pixel_values"] * (len(fields) > 1)
+        if not set(needed) <= taken.keys() and not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+            raise InputError(
+                f"The data has text, but {type(model).__name__} cannot take it. Add model=small_text, "
+                f"or a model whose forward takes {', '.join(needed)}."
+            )
+        if isinstance(self, ImageOptions) and "image" in fields and not self._trained:
+            self._use(self.info.preprocessing | wanted_by(model, self.channels, keep_size=bool(self.image_size)))
+
+    def collate(self, samples: list[Any]) -> Batch:
+        inputs, targets = zip(*samples, strict=True)
+        return self._preprocessor.collate(inputs), torch.from_numpy(np.array(targets))
+
+    def transform(self, batch: Batch, draws: Draws | None) -> Batch:
+        inputs, targets = batch
+        if draws is not None and isinstance(self._augment, PhotoAugment) and self._augment.flip:
+            if not isinstance(inputs, dict):
+                inputs = flip_some(inputs, draws)
+            elif "pixel_values" in inputs:
+                inputs = inputs | {"pixel_values": flip_some(inputs["pixel_values"], draws)}
+        return self._preprocessor.finish(inputs), targets
+
+    def report(self) -> list[str]:
+        lines = self._labels.report({name: split.encoded for name, split in self.datasets.items()})
+        if "text" in self._preprocessor.fields:
+            for name, split in self.datasets.items():
+                texts = (split.samples.texts[index] for index in split.indices.tolist())
+                lines.append(f"{name}: {text_report(texts, self.info.preprocessing)}")
+        return [*lines, *(f"left out: {line}" for line in self._skipped)]
+
+    def damaged_images(self) -> list[str]:
+        """A line for each image in use that does not decode."""
+        if not isinstance(self, ImageOptions) or self.skip_damaged or "image" not in self._preprocessor.fields:
+            return []
+        return sorted(line for split in self.datasets.values() for _, line in damaged(split.samples, split.indices))
+
+    def _training(self, sources: dict[str, Source]) -> Samples:
+        if "train" not in sources:
+            raise InputError("'data.train' is required. Set it with data.train=...")
+        if (train := sources["train"]()) is None:
+            raise InputError("The training split has no labels.")
+        return train
+
+    def _own_training(self, sources: dict[str, Source], trained: DataInfo) -> Samples | None:
+        """The run's training data, if the hold-out has to be made again. Other data in its place is to be scored."""
+        if "train" not in sources or (self.fold is None and any(name.startswith("val") for name in sources)):
+            return None
+        try:
+            train = self._training(sources)
+        except InputError as error:
+            if len(sources) == 1:
+                raise
+            log.warning(f"{error}\nSo no samples are held out of the training split.")
+            return None
+        # Most of the checksums, not all: one of those files may have been mended since.
+        pairs = list(zip(train.image_checksums(), trained.extra.get("image_checksums", []), strict=False))
+        if train.fingerprint() == trained.fingerprint and sum(new == old for new, old in pairs) * 2 >= len(pairs):
+            return train
+        if str(train.source) == trained.extra.get("train_source"):
+            changed = f"{train.source} has changed since training, so the samples that were held out are not known."
+            if len(sources) == 1:
+                raise InputError(f"{changed} Put it back, or name the data to score with data.val=...")
+            log.warning(changed)
+        elif not any(name.startswith("val") for name in sources) and (len(sources) == 1 or not train.only_for_training):
+            log.info(f"{train.source} is not the run's training data, so all {len(train):,} samples are scored.")
+            sources["val"] = lambda: train
+        return None
+
+    def _divided(self, whole: Split, others: dict[str, Split], seed: int) -> dict[str, Split]:
+        has_val = any(name.startswith("val") for name in others)
+        held = self.held_out(whole.samples, self._labels.strata(whole.encoded), seed, has_val)
+        self._warn_of_overlap(whole.samples, others)
+        if not held.any():
+            return {"train": whole, **others}
+        renamed = {"val_given" if name == "val" else name: split for name, split in others.items()}
+        return {"train": whole.only(~held), "val": whole.only(held), **renamed}
+
+    def _warn_of_overlap(self, train: Samples, others: dict[str, Split]) -> None:
+        if not others or (own := self.groups(train)) is None:
+            return
+        for name, split in others.items():
+            if shared := sorted(set(own[0]) & self.groups_among(split.samples)):
+                log.warning(f"These groups are in both the train and the {name} split: {abridge(shared)}.")
+
+    def _sound(self, name: str, split: Split) -> Split:
+        if not isinstance(self, ImageOptions) or not self.skip_damaged or split.samples.images is None:
+            return split
+        faults = dict(damaged(split.samples, split.indices))
+        if len(faults) == len(split):
+            raise InputError(f"No image of the {name} split can be read. The first is {next(iter(faults.values()))}.")
+        if faults:
+            listed = abridge(faults.values(), 3)
+            log.warning(f"Skipping {len(faults):,} damaged of the {len(split):,} {name} images: {listed}.")
+            self._skipped += faults.values()
+        return split.only(~np.isin(split.indices, list(faults)))
+
+    def _describe(self, train: Split) -> DataInfo:
+        info, samples = self._labels.describe(train.encoded), train.samples
+        info.fingerprint = samples.fingerprint()
+        info.extra |= {"train_source": str(samples.source), "image_checksums": samples.image_checksums()}
+        info.preprocessing = {"type": "_".join(samples.fields), "columns": self.columns()}
+        if isinstance(self, ImageOptions) and samples.images is not None:
+            info.preprocessing |= self.describe_images(samples)
+            info.in_channels = self.channels
+        if isinstance(self, TextOptions) and (texts := samples.texts) is not None:
+            info.preprocessing |= self.describe_texts(texts[index] for index in train.indices.tolist())
+            info.extra["vocab_size"] = info.preprocessing["tokenizer"]["vocab_size"]
+        return info
+
+    def _use(self, preprocessing: dict[str, Any]) -> None:
+        self.info.preprocessing, self._preprocessor = preprocessing, Preprocessor(preprocessing)
+        if "image" in self._preprocessor.fields:
+            self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
+        for split in self.datasets.values():
+            if split.samples.fields != self._preprocessor.fields:
+                wanted, has = (" and ".join(each.fields) for each in (self._preprocessor, split.samples))
+                raise InputError(f"The model takes {wanted}, but {split.samples.source} gives {has}.")
+            split.preprocessor = self._preprocessor
+
+
+def _others(sources: dict[str, Source]) -> dict[str, Samples]:
+    read = {name: source() for name, source in sources.items() if name != "train"}
+    if unlabelled := [name for name, samples in read.items() if samples is None]:
+        log.warning(f"Left out for want of labels: the {abridge(unlabelled)} split. `trainctl predict` can label it.")
+    return {name: samples for name in sorted(read, key=lambda name: name.startswith("test")) if (samples := read[name])}

@@ -1,0 +1,273 @@
+"""From labels as they were written to targets: one class, several classes, or numbers."""
+
+import ast
+import re
+import unicodedata
+from collections import Counter
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+
+from trainctl.core.errors import InputError, abridge, suggest
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.data.numerals import BadNumber, is_plain_number, read_numbers
+from trainctl.data.samples import RawLabel, Samples
+from trainctl.data.splits import aligned, class_counts
+
+LabelType = Literal["single", "multi", "number"]
+
+_SEPARATORS = ("|", ";", ",")
+_YES, _NO = ("1", "1.0", "true", "yes", "y", "x"), ("0", "0.0", "false", "no", "n", "")
+_INSIST = "If they really are classes, set data.label_type=single."
+
+
+class Labels:
+    """Learnt from the training split, and the same for every other."""
+
+    type: LabelType
+    classes: list[str] | None = None
+
+    def encode(self, samples: Samples) -> np.ndarray:
+        """A row for each sample."""
+        raise NotImplementedError
+
+    def target(self, row: np.ndarray) -> Any:
+        return row
+
+    def strata(self, encoded: np.ndarray) -> np.ndarray:
+        """What a split should keep in proportion."""
+        raise NotImplementedError
+
+    def describe(self, train: np.ndarray) -> DataInfo:
+        assert self.classes is not None
+        counts = np.bincount(train[train >= 0], minlength=len(self.classes))
+        if absent := [name for name, count in zip(self.classes, counts, strict=True) if not count]:
+            log.warning(f"These classes have no training sample: {abridge(absent)}.")
+        extra = {"label_type": self.type, "class_counts": counts.tolist()}
+        return DataInfo(self.classes, len(self.classes), extra=extra)
+
+    def report(self, encoded: dict[str, np.ndarray]) -> list[str]:
+        return class_counts(self.classes or [], encoded)
+
+    def _indices(self, samples: Samples, names: dict[RawLabel, list[str]]) -> list[list[int]]:
+        index = {_tidy(name): number for number, name in enumerate(self.classes or ())}
+        unknown = {name: raw for raw in reversed(names) for name in names[raw] if name not in index}
+        if unknown:
+            first, name = min((samples.labels.first(raw), name) for name, raw in list(unknown.items())[-100:])
+            others = f" Nor has it {abridge(sorted(unknown.keys() - {name}))}." if len(unknown) > 1 else ""
+            raise InputError(
+                f"{samples.place(first)}: the training split has no class '{name}'.{others} {suggest(name, index)}"
+            )
+        return [[index[name] for name in each] for each in names.values()]
+
+
+class OneClass(Labels):
+    type = "single"
+
+    def __init__(self, classes: list[str]) -> None:
+        self.classes = classes
+
+    @classmethod
+    def learn(cls, train: Samples, insist: bool) -> "OneClass":
+        names = [name for (name,) in cls._names(train).values()]
+        if train.lines and not train.classes and not insist:
+            _refuse_unlike_classes(train, names)
+        return cls(train.classes or _ordered(train, set(names)))
+
+    def encode(self, samples: Samples) -> np.ndarray:
+        return np.array(self._indices(samples, self._names(samples)), dtype=np.int64)[samples.labels.codes, 0]
+
+    def strata(self, encoded: np.ndarray) -> np.ndarray:
+        return encoded
+
+    @staticmethod
+    def _names(samples: Samples) -> dict[RawLabel, list[str]]:
+        names = {raw: [_tidy(name) for name in _cells(raw)] for raw in samples.labels.values}
+        for raw, each in names.items():
+            if len(each) > 1:
+                raise _fault(samples, raw, "has several labels. Use task=multilabel, or task=regression for numbers")
+            if not any(each):
+                raise _fault(samples, raw, "has no label. Give it one or remove the row")
+        return names
+
+
+class SeveralClasses(Labels):
+    """A sample's row lists its classes, and is filled up with -1."""
+
+    type = "multi"
+
+    def __init__(self, classes: list[str], separator: str | None, flags: bool) -> None:
+        self.classes, self._separator, self._flags = classes, separator, flags
+
+    @classmethod
+    def learn(cls, train: Samples, separator: str | None) -> "SeveralClasses":
+        raws = train.labels.values
+        if len(train.label_columns) > 1:
+            return cls(train.label_columns, None, True)
+        lists = [_listed(raw, None) for raw in raws]
+        width = len(lists[0])
+        if not train.classes and width > 1 and all(len(e) == width and set(e) <= {*_YES[:2], *_NO[:2]} for e in lists):
+            return cls([str(index) for index in range(width)], None, True)
+        plain = [raw for raw in raws if isinstance(raw, str) and not raw.startswith("[")]
+        found = separator or next((mark for mark in _SEPARATORS if any(mark in raw for raw in plain)), None)
+        if not found and len(plain) == len(raws) and all(plain):
+            raise InputError(
+                f"The task is multilabel, but each sample of {train.source} has one label, such as '{plain[0]}'. "
+                "Use task=classification, or say what parts the labels, as in data.label_separator=\"' '\"."
+            )
+        names = {name for raw in raws for name in _listed(raw, found)}
+        return cls(train.classes or _ordered(train, names), found, False)
+
+    def encode(self, samples: Samples) -> np.ndarray:
+        rows = self._indices(samples, {raw: self._names(samples, raw) for raw in samples.labels.values})
+        width = max(1, *map(len, rows))
+        padded = [[*sorted(set(row)), *[-1] * (width - len(set(row)))] for row in rows]
+        return np.array(padded, dtype=np.int32)[samples.labels.codes]
+
+    def target(self, row: np.ndarray) -> np.ndarray:
+        target = np.zeros(len(self.classes or ()), dtype=np.float32)
+        target[row[row >= 0]] = 1
+        return target
+
+    def strata(self, encoded: np.ndarray) -> np.ndarray:
+        """Each sample's rarest class."""
+        counts = np.bincount(encoded.ravel() + 1)
+        counts[0] = encoded.size + 1
+        return np.take_along_axis(encoded + 1, counts[encoded + 1].argmin(1)[:, None], 1)[:, 0]
+
+    def describe(self, train: np.ndarray) -> DataInfo:
+        info = super().describe(train)
+        info.extra |= {"label_separator": self._separator, "label_flags": self._flags, "counted_samples": len(train)}
+        return info
+
+    def _names(self, samples: Samples, raw: RawLabel) -> list[str]:
+        if not self._flags:
+            return _listed(raw, self._separator)
+        flags, classes = [flag.lower() for flag in (_listed(raw, None) if isinstance(raw, str) else raw)], self.classes
+        if len(flags) != len(classes or ()) or not set(flags) <= {*_YES, *_NO}:
+            raise _fault(
+                samples, raw, f"must have a 0 or a 1 for each of {abridge(classes or ())}, not {abridge(flags)}"
+            )
+        return [_tidy(name) for name, flag in zip(classes or (), flags, strict=True) if flag in _YES]
+
+
+class Numbers(Labels):
+    type = "number"
+
+    def __init__(self, names: list[str]) -> None:
+        self._names = names
+
+    @classmethod
+    def learn(cls, train: Samples) -> "Numbers":
+        width, names = len(_cells(next(iter(train.labels.values)))), train.label_columns or ["label"]
+        return cls(names if len(names) == width else [f"{names[0]}_{index}" for index in range(width)])
+
+    def encode(self, samples: Samples) -> np.ndarray:
+        rows = {raw: _cells(raw) for raw in samples.labels.values}
+        for raw, row in rows.items():
+            if len(row) != len(self._names) or not all(row):
+                raise _fault(samples, raw, f"must have a number for {abridge(self._names)}")
+        table = np.empty((len(rows), len(self._names)), dtype=np.float32)
+        for at, column in enumerate(zip(*rows.values(), strict=True)):
+            try:
+                numbers = read_numbers(column)
+            except BadNumber as error:
+                text, why = error.args
+                place = samples.place(samples.labels.first(list(rows)[column.index(text)]))
+                words = not any(map(is_plain_number, column))
+                hint = " For classes, use task=classification." if words else ""
+                raise InputError(f"{place}: the task is regression, but the label '{text}' {why}.{hint}") from None
+            table[:, at] = [numbers[text] for text in column]
+        return table[samples.labels.codes]
+
+    def strata(self, encoded: np.ndarray) -> np.ndarray:
+        """Up to ten bands of the first target, each with at least twenty samples."""
+        ranks = np.argsort(np.argsort(encoded[:, 0], kind="stable"))
+        return ranks * min(10, max(1, len(ranks) // 20)) // len(ranks)
+
+    def describe(self, train: np.ndarray) -> DataInfo:
+        mean, std = train.mean(0, dtype=np.float64), train.std(0, dtype=np.float64)
+        scale = {"target_mean": mean.tolist(), "target_std": np.where(std > 0, std, 1).tolist()}
+        return DataInfo(num_classes=len(self._names), extra={"label_type": self.type, "targets": self._names, **scale})
+
+    def report(self, encoded: dict[str, np.ndarray]) -> list[str]:
+        rows = [["target", "samples", "least", "mean", "most"]]
+        for split, values in encoded.items():
+            for name, column in zip(self._names, values.T, strict=True):
+                figures = (column.min(), column.mean(), column.max())
+                rows.append([f"{name} ({split})", f"{len(column):,}", *(f"{figure:.5g}" for figure in figures)])
+        return aligned(rows)
+
+
+def learn_labels(train: Samples, kind: LabelType | None, separator: str | None) -> Labels:
+    if kind == "number":
+        return Numbers.learn(train)
+    return SeveralClasses.learn(train, separator) if kind == "multi" else OneClass.learn(train, kind == "single")
+
+
+def trained_labels(info: DataInfo, separator: str | None) -> Labels:
+    extra = info.extra
+    if extra.get("label_type") == "number":
+        return Numbers(extra.get("targets", ["label"]))
+    if extra.get("label_type") == "multi":
+        return SeveralClasses(info.classes or [], separator or extra["label_separator"], extra["label_flags"])
+    return OneClass(info.classes or [])
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """A key that puts `s2` before `s10`."""
+    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
+
+
+def _ordered(train: Samples, names: set[str]) -> list[str]:
+    """By name, as in torchvision; but whole numbers by value, so that class `10` is output 10."""
+    if len(names) < 2:
+        raise InputError(f"{train.source} has only the class '{abridge(names)}'. Training needs at least two.")
+    spellings = Counter(name.casefold() for name in names)
+    if alike := sorted(name for name in names if spellings[name.casefold()] > 1):
+        log.warning(f"These classes of {train.source} differ only in letter case, and stay apart: {abridge(alike)}.")
+    return sorted(names, key=natural_order if all(name.isdecimal() for name in names) else None)
+
+
+def _refuse_unlike_classes(train: Samples, names: list[str]) -> None:
+    rows, start = len(train), f"The task is classification, but the labels in {train.source}"
+    unique = rows >= 10 and len(names) > 0.8 * rows
+    if all(map(is_plain_number, names)):
+        fractions = [name for name in names if re.search(r"[.,]\d*[1-9]", name)]
+        if unique or (fractions and len(names) > min(10, rows / 2)):
+            example = (fractions or names)[0]
+            raise InputError(f"{start} look like measurements, such as {example}. Use task=regression. {_INSIST}")
+        return
+    for mark in _SEPARATORS:
+        parts = {name: _listed(name, mark) for name in names}
+        seen = Counter(part for each in parts.values() for part in set(each))
+        joined = [name for name, each in parts.items() if len(each) > 1]
+        shared = [name for name in joined if all(seen[part] > 1 for part in parts[name])]
+        if len(shared) * 2 >= len(joined) > 0:
+            raise InputError(f"{start} look like lists, such as '{shared[0]}'. Use task=multilabel. {_INSIST}")
+    if unique:
+        raise InputError(f"{start} hardly repeat: '{names[0][:40]}' is one. Is data.label_column right? {_INSIST}")
+
+
+def _cells(raw: RawLabel) -> tuple[str, ...]:
+    return (raw,) if isinstance(raw, str) else raw
+
+
+def _listed(raw: RawLabel, separator: str | None) -> list[str]:
+    parts: Any = raw
+    if isinstance(raw, str):
+        parts = raw.split(separator) if separator else [raw]
+        if raw.startswith("[") and raw.endswith("]"):  # a list, as pandas writes one into a CSV
+            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                parts = ast.literal_eval(re.sub(r"(?<=['\"\d])\s+(?=['\"])", ",", raw))
+    return [name for part in parts if (name := _tidy(str(part)))]
+
+
+def _tidy(name: str) -> str:
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def _fault(samples: Samples, raw: RawLabel, what: str) -> InputError:
+    return InputError(f"{samples.place(samples.labels.first(raw))} {what}.")

@@ -1,0 +1,44 @@
+"""A text classifier that needs nothing downloaded."""
+
+import torch
+from torch import nn
+
+from trainctl.core.errors import InputError
+from trainctl.core.schema import Fraction, PositiveInt
+from trainctl.models.small_cnn import SmallCNN
+
+
+class SmallText(nn.Module):
+    """Embeddings and one convolution, pooled over the text. Where the data has images too, a `SmallCNN` reads them."""
+
+    def __init__(
+        self,
+        num_classes: PositiveInt,
+        vocab_size: PositiveInt | None = None,
+        in_channels: PositiveInt | None = None,
+        width: PositiveInt = 64,
+        dropout: Fraction = 0.3,
+    ) -> None:
+        super().__init__()
+        if vocab_size is None:
+            raise InputError("model=small_text needs data with text, such as data=text_table, or 'model.vocab_size'.")
+        self.embedding = nn.Embedding(vocab_size, width)
+        nn.init.normal_(self.embedding.weight, std=0.1)  # a rare word should start out saying little
+        self.phrases = nn.Conv1d(width, width, 3, padding=1)
+        self.image = SmallCNN(width, in_channels) if in_channels else None
+        self.dropout = nn.Dropout(dropout)
+        self.head = nn.Linear(width * (3 if in_channels else 2), num_classes)
+
+    def forward(
+        self,
+        input_ids: torch.Tensor,
+        attention_mask: torch.Tensor | None = None,
+        pixel_values: torch.Tensor | None = None,
+    ) -> torch.Tensor:
+        # Padding is zeroed before and after the convolution, so a text's logits do not depend on its batch.
+        mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).unsqueeze(1)
+        words = self.dropout(self.embedding(input_ids)).transpose(1, 2) * mask
+        features = [words.sum(2) / mask.sum(2).clamp(min=1), (self.phrases(words).relu() * mask).amax(2)]
+        if self.image is not None:
+            features.append(self.image(pixel_values).relu())
+        return self.head(self.dropout(torch.cat(features, 1)))
