@@ -33,15 +33,21 @@ def run(arguments: list[str]) -> int:
         from trainctl.cli.inspection import show
 
         return show(options)
-    if options.multirun:
-        from trainctl.cli.sweep import fit_sweep
+    return _sweep(options.overrides) if options.multirun else _fit(options.overrides)
 
-        return fit_sweep(options.overrides)
-    return _fit(options.overrides)
+
+def _sweep(overrides: list[str]) -> int:
+    from trainctl.cli.sweep import fit_sweep
+
+    return fit_sweep(overrides)
 
 
 def _fit(overrides: list[str]) -> int:
     from trainctl.cli.jobs import checked_config, exit_on_signals, train_and_report
+    from trainctl.config.compose import compose
 
     with exit_on_signals():
-        return train_and_report(checked_config(overrides))
+        composed = compose(overrides)
+        if isinstance(data := composed.config.get("data"), dict) and data.get("fold") == "all":
+            return _sweep(overrides)
+        return train_and_report(checked_config(overrides, composed))

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from trainctl.cli.closing import print_closing
-from trainctl.config.compose import compose
+from trainctl.config.compose import Composed, compose
 from trainctl.config.groups import Config
 from trainctl.config.imports import use_project
 from trainctl.config.validate import validate
@@ -16,11 +16,11 @@ from trainctl.core.messages import log
 from trainctl.runtime.signals import STOP_SIGNALS
 
 
-def checked_config(overrides: list[str]) -> Config:
-    composed = compose(overrides)
+def checked_config(overrides: list[str], composed: Composed | None = None) -> Config:
+    composed = composed or compose(overrides)
     if "dir" in composed.hydra.get("run", {}):
         raise InputError("Unknown key 'hydra.run.dir'. Did you mean 'output_dir'?")
-    if composed.hydra or any(override.lstrip("+").startswith("hydra/") for override in overrides):
+    if any(override.lstrip("+").startswith(("hydra/", "hydra.")) for override in overrides):
         raise InputError("Keys under 'hydra' choose and tune a sweep's launcher, so they need -m.")
     use_project(Path.cwd())
     validate(composed.config, composed.invented)

@@ -22,7 +22,7 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
     """For training. `resumed` is the data's description in the checkpoint that will supply the weights."""
     algorithms = build_entries(config, "algorithm", Algorithm)
     callbacks, loggers = build_entries(config, "callback", Callback), build_entries(config, "logger", Logger)
-    optimizers, extra_algorithms, initialise = optimization(config)
+    optimizers, extra_algorithms, initialise = optimization(config, fresh=resumed is None)
     if settings.distributed.comm_hook:
         parallel.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
 
@@ -50,6 +50,9 @@ def build_data(config: Config, seed: int, parallel: Parallel, trained: DataInfo 
 def build_model(config: Config, seed: int, info: DataInfo, restored: bool = False) -> nn.Module:
     """A model that a checkpoint will fill is told that it is `restored`, so that it downloads no weights."""
     node = config["model"]
+    takes_images = targets.needs(node, "model", "in_channels") and not targets.needs(node, "model", "vocab_size")
+    if takes_images and info.preprocessing.get("type") == "text":
+        raise InputError("The data is text, but the model takes images. Add model=small_text, or a model of your own.")
     if restored and node.get("pretrained") and node["_target_"].startswith("timm."):
         node = {**node, "pretrained": False}
     seed_cpu(seed)

@@ -1,5 +1,6 @@
-"""The config groups."""
+"""The config groups, and where the bundled options are."""
 
+from pathlib import Path
 from typing import Any
 
 Config = dict[str, Any]
@@ -9,6 +10,12 @@ LIST_GROUPS = ("algorithm", "callback", "logger")
 """Any number of named entries."""
 
 TARGET = "_target_"
+
+
+def bundled() -> Path:
+    """The folder with `configs/` and `recipes/`. An editable install also has a frozen copy, so the checkout wins."""
+    package = Path(__file__).parents[1]
+    return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
 
 
 def flatten(node: Any, prefix: str = "") -> dict[str, Any]:

@@ -10,8 +10,8 @@ from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import OmegaConf
 
-from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config
-from trainctl.config.search import LISTS, PRIMARY, ProjectSource, TorchvisionSource, bundled, make_hydra
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, bundled
+from trainctl.config.search import LISTS, PRIMARY, ProjectSource, TorchvisionSource, make_hydra
 from trainctl.core.errors import InputError, suggest
 
 

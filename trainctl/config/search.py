@@ -12,7 +12,7 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from hydra.version import setbase
 from omegaconf import OmegaConf
 
-from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, bundled
 from trainctl.config.yaml_file import read_yaml
 from trainctl.core.errors import InputError
 
@@ -21,12 +21,6 @@ LISTS = "_lists_"
 """Where a config's choices in the list groups are moved to, as Hydra cannot add to a list twice."""
 
 _SUFFIXES = (".yaml", ".yml")
-
-
-def bundled() -> Path:
-    """The folder with `configs/` and `recipes/`. An editable install also has a frozen copy, so the checkout wins."""
-    package = Path(__file__).parents[1]
-    return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
 
 
 def make_hydra() -> Hydra:

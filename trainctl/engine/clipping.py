@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from trainctl.core.settings import GradClip
-from trainctl.runtime.shards import local
+from trainctl.runtime.shards import local, whole
 
 # From the paper on adaptive clipping (arXiv 2102.06171). Without it, a unit that starts at zero could never move.
 _LEAST_WEIGHT_NORM = 1e-3
@@ -17,20 +17,19 @@ def clip(parameters: list[nn.Parameter], how: GradClip) -> None:
     if how.type == "norm":
         nn.utils.clip_grad_norm_(parameters, how.threshold)
         return
-    # FSDP shards along the first dimension, so a rank holds whole units.
-    pairs = [(local(weight), local(weight.grad)) for weight in parameters if weight.grad is not None]
+    pairs = [(weight, weight.grad) for weight in parameters if weight.grad is not None]
     if how.type == "value" and pairs:
-        gradients = [gradient for _, gradient in pairs]
+        gradients = [local(gradient) for _, gradient in pairs]
         torch._foreach_clamp_min_(gradients, -how.threshold)
         torch._foreach_clamp_max_(gradients, how.threshold)
         return
     for weight, gradient in pairs:
         allowed = _unit_norms(weight).clamp_(min=_LEAST_WEIGHT_NORM).mul_(how.threshold)
-        gradient.mul_((allowed / _unit_norms(gradient)).clamp_(max=1))
+        local(gradient).mul_((allowed / _unit_norms(gradient)).clamp_(max=1))
 
 
 def _unit_norms(tensor: torch.Tensor) -> torch.Tensor:
-    """A unit is a row or an output filter; a vector is one unit."""
+    """A unit is a row or an output filter, which FSDP keeps on one rank. A vector is one unit, which it splits."""
     if tensor.ndim <= 1:
-        return torch.linalg.vector_norm(tensor)
-    return torch.linalg.vector_norm(tensor, dim=tuple(range(1, tensor.ndim)), keepdim=True)
+        return torch.linalg.vector_norm(whole(tensor))
+    return torch.linalg.vector_norm(local(tensor), dim=tuple(range(1, tensor.ndim)), keepdim=True)

@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -19,13 +19,15 @@ from trainctl.config.groups import Config
 from trainctl.core.errors import InputError, RunError, Stopped, TrainctlError, describe
 from trainctl.core.messages import log
 from trainctl.core.settings import Settings
-from trainctl.runner.train import train_rank
-from trainctl.runtime import processes
+from trainctl.runtime import processes, signals
 from trainctl.runtime.device import cores
-from trainctl.runtime.signals import STOP_SIGNALS
+from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.strategy import joined
 from trainctl.runtime.topology import Place
 from trainctl.storage.run import RunFolder, default_parent, new_folder, read_summary
+
+Work = Callable[[Config, Parallel], object]
+"""What each rank does. It must be picklable."""
 
 GRACE_SECONDS = 15
 """After a rank has failed, how long the others get to finish a save and leave by themselves."""
@@ -38,13 +40,13 @@ class Failure(NamedTuple):
     trace: str = ""
 
 
-def supervise(config: Config, settings: Settings, places: list[Place], branch_from: str | None) -> dict[str, Any]:
+def supervise(config: Config, settings: Settings, places: list[Place], work: Work) -> dict[str, Any]:
     """The job has been composed once, here. The ranks get the result."""
     leads = places[0].rank == 0
     made = new_folder(default_parent(settings.name)) if leads and not config["output_dir"] else None
     config["output_dir"] = str(made) if made else config["output_dir"]
     for restarts_left in range(settings.max_restarts, -1, -1):
-        failure = _attempt(config, settings, places, branch_from)
+        failure = _attempt(config, settings, places, work)
         if failure is None:
             return (read_summary(Path(config["output_dir"])) or {}) if leads else {}
         print(failure.trace, end="", file=sys.stderr)
@@ -60,14 +62,14 @@ def supervise(config: Config, settings: Settings, places: list[Place], branch_fr
     raise failure.error
 
 
-def _attempt(config: Config, settings: Settings, places: list[Place], branch_from: str | None) -> Failure | None:
+def _attempt(config: Config, settings: Settings, places: list[Place], work: Work) -> Failure | None:
     env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // len(places)))}
     ranks: dict[int, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="trainctl-ranks-") as scratch, _passing_signals(ranks) as received:
         try:
             for place in places:
                 place = dataclasses.replace(place, rendezvous=place.rendezvous or f"file://{scratch}/rendezvous")
-                ranks[place.rank] = processes.start(_rank, config, settings, place, branch_from, Path(scratch), env=env)
+                ranks[place.rank] = processes.start(_rank, config, settings, place, work, Path(scratch), env=env)
                 if received:  # no rank can have begun, as they all wait for the last
                     return Failure(0, Stopped(received[0]))
             failures = _watch(ranks, Path(scratch), received)
@@ -107,7 +109,7 @@ def _passing_signals(ranks: dict[int, BaseProcess]) -> Iterator[list[int]]:
         received.append(signum)
         _send(ranks, signum)
 
-    handlers = {signum: signal.signal(signum, pass_on) for signum in STOP_SIGNALS}
+    handlers = {signum: signal.signal(signum, pass_on) for signum in signals.STOP_SIGNALS}
     try:
         yield received
     finally:
@@ -132,19 +134,22 @@ def _record(folder: Path, error: BaseException) -> None:
             run.update(retries=0, status="failed", error=str(error))
 
 
-def _rank(config: Config, settings: Settings, place: Place, branch_from: str | None, scratch: Path) -> int:
+def _rank(config: Config, settings: Settings, place: Place, work: Work, scratch: Path) -> int:
     """A rank's process. Only the parent shows an error, and only the first."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        with joined(settings, place) as parallel:
-            train_rank(config, parallel, branch_from)
-        return 0
-    except (TrainctlError, Stopped) as error:
-        failure = Failure(time.time(), error)
-    except BaseException as error:
-        summary = RunError(f"Rank {place.rank} failed with {describe(error).splitlines()[0]}")
-        failure = Failure(time.time(), summary, crash=True, trace=traceback.format_exc())
-    (scratch / f"writing-{place.rank}").write_bytes(pickle.dumps(failure))
-    (scratch / f"writing-{place.rank}").rename(scratch / f"failure-{place.rank}")
-    sys.stdout.flush()
-    os._exit(failure.error.status)  # the group's destructors would wait for the other ranks
+    with ExitStack() as stack:
+        try:
+            parallel = stack.enter_context(joined(settings, place))
+            stack.enter_context(signals.watching(quiet=place.rank > 0))  # still on while the failure is written down
+            work(config, parallel)
+            return 0
+        except (TrainctlError, Stopped) as error:
+            failure = Failure(time.time(), error)
+        except BaseException as error:
+            summary = RunError(f"Rank {place.rank} failed with {describe(error).splitlines()[0]}")
+            failure = Failure(time.time(), summary, crash=True, trace=traceback.format_exc())
+        with signals.deferred():
+            (scratch / f"writing-{place.rank}").write_bytes(pickle.dumps(failure))
+            (scratch / f"writing-{place.rank}").rename(scratch / f"failure-{place.rank}")
+            sys.stdout.flush()
+            os._exit(failure.error.status)  # the group's destructors would wait for the other ranks

@@ -29,8 +29,8 @@ class DDP(Group):
 
     def inspect(self, outputs: Any, partial_gradients: bool) -> None:
         task, asked = self._call.task, self._options.find_unused_parameters
-        self._parameters, reached = list(task.parameters()), _leaves(outputs)
-        idle = any(parameter.requires_grad and parameter not in reached for parameter in self._parameters)
+        self._parameters, self._reached = list(task.parameters()), _leaves(outputs)
+        idle = any(parameter.requires_grad and parameter not in self._reached for parameter in self._parameters)
         self._find_unused = partial_gradients or (idle or len(task.parameter_sets()) > 1 if asked == "auto" else asked)
 
     def prepare(self, optimizer: str) -> None:
@@ -66,7 +66,7 @@ class DDP(Group):
         """A pass that adds zero to the gradients, and so sets off their exchange."""
         touched = self._trainable()
         if self._find_unused:  # those that no rank has used must stay without a gradient
-            touched = [parameter for parameter in touched if parameter.grad is not None][:1] or touched[-1:]
+            touched = [max(touched, key=lambda parameter: (parameter.grad is not None, parameter in self._reached))]
         self._wrapper(lambda: torch.stack([parameter.sum().float() for parameter in touched]).sum() * 0).backward()
 
     def _trainable(self) -> list[nn.Parameter]:

@@ -6,15 +6,23 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Mapping
-from multiprocessing import reduction
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing import forkserver, reduction, resource_tracker
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
 
+from trainctl.runtime import signals
+
 # Children are forked from a server that has imported these and run nothing, so they are both cheap and clean.
 _PRELOAD = ["torch", "torch._dynamo", "trainctl.runner.launch"]
+_HELD_BACK = (*signals.STOP_SIGNALS, signal.SIGUSR2)  # Slurm sends submitit's SIGUSR2 to every process of a job
+
+
+def preload(modules: Iterable[str]) -> None:
+    """Have the server import these too, unless it has started already."""
+    _PRELOAD.extend(name for name in modules if name not in _PRELOAD)
 
 
 def die_with(pid: int) -> None:
@@ -40,6 +48,13 @@ def start(function: Callable[..., int], *args: Any, env: Mapping[str, str] | Non
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOAD)
+    # The server reports its children's fates, so a signal to our whole group must not end it. It inherits the mask.
+    resource_tracker.ensure_running()
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     environment = {**os.environ, **(env or {})}
     process = context.Process(target=_child, args=(os.getpid(), environment, [_Stream(1), _Stream(2)], function, args))
     process.start()
@@ -70,6 +85,7 @@ def _detach(duplicate: Any) -> int:
 
 def _child(parent: int, env: dict[str, str], streams: list[int], function: Callable[..., int], args: Any) -> None:
     os.setsid()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_BACK)
     die_with(parent)
     for number, descriptor in enumerate(streams, start=1):
         os.dup2(descriptor, number)
