@@ -91,7 +91,7 @@ class Sabotage(trainctl.Callback):
     """
 
     def __init__(self, action, step, hook="on_step_end", rank=0, group=False, mark="sabotaged"):
-        self.action, self.step, self.hook, self.rank, self.group, self.mark = action, step, hook, rank, group, mark
+        self.action, self.step, self.hook, self.rank, self.group, self.mark = str(action), step, hook, rank, group, mark
 
     def act(self, hook, state):
         if (hook, state.clock.step, state.ranks.rank) != (self.hook, self.step, self.rank) or Path(self.mark).exists():

@@ -1,0 +1,79 @@
+"""A user's code for the tests with several ranks."""
+
+import os
+from pathlib import Path
+
+import torch
+import toys
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+import trainctl
+from trainctl.data import TorchDataset
+
+
+def note(name, text):
+    with Path(name).open("a") as file:
+        file.write(f"{text}\n")
+
+
+def counting_hook(state, bucket):
+    if bucket.is_last() and torch.distributed.get_rank() == 0:
+        note("exchanges", "x")
+    return allreduce_hook(state, bucket)
+
+
+def blocks(batchnorm=False, dropout=0.0):
+    return nn.Sequential(*(toys.mlp(6, 8, outputs, dropout, batchnorm) for outputs in (6, 6, 3)))
+
+
+class Cramped(nn.Module):
+    """Runs out of memory on more than 3 samples, on rank 1 alone, from its third pass on."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.passes = toys.mlp(), 0
+
+    def forward(self, inputs):
+        self.passes += self.training
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        if rank == 1 and self.training and self.passes > 2 and len(inputs) > 3:
+            raise torch.OutOfMemoryError("out of memory")
+        return self.net(inputs)
+
+
+class SpareHead(nn.Module):
+    def __init__(self, from_pass=0):
+        super().__init__()
+        self.net, self.spare, self.passes, self.from_pass = toys.mlp(), nn.Linear(3, 3), 0, from_pass
+
+    def forward(self, inputs):
+        self.passes += 1
+        return self.net(inputs) if self.passes > self.from_pass else self.spare(self.net(inputs))
+
+
+class Prepared(TorchDataset):
+    def prepare(self):
+        note("prepared", os.getpid())
+
+
+class Witness(trainctl.Callback):
+    """Notes each rank's process."""
+
+    def on_fit_start(self, state):
+        note("pids", os.getpid())
+
+
+class Seen(trainctl.Algorithm):
+    """Notes the epoch and the first feature of every sample that is trained on."""
+
+    def transform_batch(self, state, batch, draws):
+        if draws.start or state.ranks.rank == 0:
+            note("seen", "\n".join(f"{state.clock.epoch} {value}" for value in batch[0][:, 0].tolist()))
+        return batch
+
+
+class StopsAlone(trainctl.Callback):
+    def on_step_end(self, state):
+        if state.ranks.rank == 1 and state.clock.step == 2:
+            state.request_stop("rank 1 has had enough")
