@@ -5,17 +5,26 @@ from trainctl.cli.arguments import Parser
 _EXAMPLES = """\
   trainctl resume runs/quickstart/2026-01-31_12-00-00
   trainctl resume RUN max_duration=20ep             train a finished run for longer
-  trainctl resume RUN/checkpoints/step-000500       branch from an earlier step, into a new folder"""
+  trainctl resume RUN/checkpoints/step-000500       branch from an earlier step, into a new folder
+  trainctl resume SWEEP sweep.parallel=2            go on with a sweep's unfinished and failed trials"""
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("resume", "Continue a run from its newest sound checkpoint.", _EXAMPLES)
+    parser = Parser("resume", "Continue a run from its newest sound checkpoint, or a sweep.", _EXAMPLES)
     parser.add_run()
     parser.add_overrides()
     options = parser.parse(arguments)
 
     from trainctl.cli.jobs import exit_on_signals, train_and_report
-    from trainctl.runner.resume import resumed_config
+    from trainctl.core.schema import absolute
+    from trainctl.reports.record import is_sweep
 
     with exit_on_signals():
+        if is_sweep(absolute(options.run)):
+            from trainctl.sweeps.resume import resume_sweep
+
+            return resume_sweep(absolute(options.run), options.overrides, options.trust)
+
+        from trainctl.runner.resume import resumed_config
+
         return train_and_report(*resumed_config(options.run, options.overrides, options.trust))

@@ -1,0 +1,68 @@
+"""`trainctl compare`."""
+
+from trainctl.cli.arguments import Parser
+from trainctl.core.errors import InputError
+
+_EXAMPLES = """\
+  trainctl compare RUN_A RUN_B
+  trainctl compare runs/quickstart                  every run and sweep inside
+  trainctl compare SWEEP --html curves.html
+  trainctl compare SWEEP --csv > scores.csv"""
+
+_STDOUT = "-"
+_DEFAULTS = {"json": _STDOUT, "csv": _STDOUT, "html": "compare.html"}
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("compare", "Rank runs, and show the config keys in which they differ.", _EXAMPLES)
+    parser.add_argument("runs", nargs="*", metavar="RUN_OR_SWEEP", help="their folders, or a folder that holds some")
+    helps = {
+        "json": "JSON in place of the table, or to FILE",
+        "csv": "CSV in place of the table, or to FILE",
+        "html": "write one self-contained page with learning curves (default: compare.html)",
+    }
+    for kind, text in helps.items():
+        parser.add_argument(f"--{kind}", nargs="?", const=_DEFAULTS[kind], metavar="FILE", help=text)
+    options = parser.parse(arguments)
+
+    from trainctl.core.schema import absolute
+    from trainctl.reports.comparison import compare
+    from trainctl.reports.page import page
+
+    targets = {kind: target for kind in _DEFAULTS if (target := getattr(options, kind))}
+    for kind, target in targets.items():
+        if target != _STDOUT and absolute(target).is_dir():  # a run that followed the flag
+            options.runs.append(target)
+            targets[kind] = _DEFAULTS[kind]
+    if not options.runs:
+        parser.error("name the runs or sweeps to compare")
+    if len(set(targets.values())) < len(targets):
+        parser.error("two formats cannot go to one place, so give each its own FILE")
+
+    comparison = compare(options.runs)
+    formats = {"json": comparison.as_json, "csv": comparison.as_csv, "html": lambda: page(comparison)}
+    if _STDOUT not in targets.values():
+        print("\n\n".join(map(str, comparison.tables())))
+    for kind, target in targets.items():
+        _write(target, formats[kind]())
+    return 0
+
+
+def _write(target: str, text: str) -> None:
+    from trainctl.core.messages import log
+    from trainctl.core.schema import absolute
+    from trainctl.storage.files import cause, write_atomically
+
+    if target == _STDOUT:
+        print(text, end="")
+        return
+    path = absolute(target)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink() or (path.exists() and not path.is_file()):  # /dev/stdout is not to be replaced
+            path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        else:
+            write_atomically(path, text)
+    except OSError as error:
+        raise InputError(f"Cannot write {target}: {cause(error)}.") from None
+    log.info(f"Wrote {target}")

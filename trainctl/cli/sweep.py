@@ -1,0 +1,9 @@
+"""`trainctl fit -m`."""
+
+
+def fit_sweep(overrides: list[str]) -> int:
+    from trainctl.cli.jobs import exit_on_signals
+    from trainctl.sweeps.grid import run_grid
+
+    with exit_on_signals():
+        return run_grid(overrides)

@@ -1,0 +1,119 @@
+"""Choosing and building one of Hydra's launcher plugins."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.plugins import Plugins
+from hydra.errors import HydraException
+from hydra.types import HydraContext, RunMode
+from omegaconf import OmegaConf, open_dict
+from omegaconf.errors import OmegaConfBaseException
+
+from trainctl.config import overrides
+from trainctl.config.compose import hydra_choices
+from trainctl.config.groups import TARGET, Config, flatten
+from trainctl.config.layers import Library
+from trainctl.config.search import PRIMARY
+from trainctl.core.errors import InputError, suggest
+from trainctl.core.extras import require
+from trainctl.sweeps.axes import spelled
+
+_GROUP = "hydra/launcher"
+_SUBMITIT = "hydra_plugins.hydra_submitit_launcher"
+_OUR_NAMES = {
+    "sweep.dir": "Did you mean 'output_dir'?",
+    "run.dir": "Did you mean 'output_dir'?",
+    "sweep.subdir": "Trials are numbered, and results.csv says which is which.",
+}
+# The trials have folders and logs of their own, so Hydra's are turned off.
+_QUIET = ["hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_subdir=null", "hydra.sweep.subdir=."]
+
+
+def chosen_launcher(library: Library, arguments: list[str], hydra: Config) -> dict[str, Any]:
+    """Empty for our own. `hydra` is what the files and the arguments set under that key."""
+    for key in flatten(hydra) if hydra else ():
+        if not key.startswith(("launcher.", "sweeper.params")):
+            hint = _OUR_NAMES.get(key, "Of Hydra's own keys, a sweep takes hydra.launcher.* and hydra.sweeper.params.")
+            raise InputError(f"Unknown key 'hydra.{key}'. {hint}")
+    typed = [overrides.parse(argument) for argument in arguments]
+    name = typed_launcher(typed)
+    if name is None:  # a recipe may choose one
+        choices = hydra_choices(library, typed)
+        defaults = library.hydra.config_loader.compute_defaults_list(PRIMARY, choices, RunMode.RUN)
+        name = defaults.overrides.known_choices[_GROUP]
+    return launcher_named(str(name), hydra.get("launcher") or {})
+
+
+def typed_launcher(typed: list[overrides.Override]) -> str | None:
+    for each in typed:
+        if each.key.startswith("hydra/") and each.key != _GROUP:
+            hint = "To search with Optuna, use `trainctl tune`." if "sweeper" in each.key else f"Only {_GROUP} is."
+            raise InputError(f"'{each.key}' is not used. {hint}")
+    return next((str(each.value) for each in reversed(typed) if each.key == _GROUP), None)
+
+
+def launcher_named(name: str, settings: Config) -> dict[str, Any]:
+    if name == "basic" and settings:
+        raise InputError(f"'hydra.launcher.{next(iter(settings))}' needs a launcher, such as {_GROUP}=slurm.")
+    return {} if name == "basic" else {"name": name, "settings": settings}
+
+
+def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, task: Any = None) -> Any:
+    """The plugin, set up to call `task` with each job's config. It keeps its own files in `scratch`."""
+    library, name = Library(), launcher["name"]
+    if name.startswith(("slurm", "submitit")):
+        require("hydra_plugins.hydra_submitit_launcher", "slurm")
+    if name not in library.options(_GROUP):
+        hint = "pip install hydra-joblib-launcher" if name == "joblib" else suggest(name, library.options(_GROUP))
+        raise InputError(f"Unknown launcher '{name}'. {hint}")
+    place = spelled(str(scratch).replace("${", "\\${"))
+    try:
+        config = library.hydra.compose_config(
+            None, [f"{_GROUP}={spelled(name)}", f"hydra.sweep.dir={place}", *_QUIET], RunMode.MULTIRUN
+        )
+        with open_dict(config):  # a preset may refer to these
+            config.name, config.num_nodes = re.sub(r"[^\w.-]", "_", jobs[0]["name"]), jobs[0]["num_nodes"]
+            config.gpus = _gpus(jobs, launcher["settings"])
+        _apply(config.hydra.launcher, launcher["settings"])
+        context = HydraContext(library.hydra.config_loader, Callbacks())
+        plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
+    except (HydraException, OmegaConfBaseException, ImportError, RuntimeError) as error:
+        key = f"'{error.full_key}'" if getattr(error, "full_key", None) else f"{_GROUP}={name}"  # type: ignore[union-attr]
+        raise InputError(f"{key}: {str(error).strip().splitlines()[0]}") from None
+    if config.hydra.launcher[TARGET] == f"{_SUBMITIT}.submitit_launcher.LocalLauncher":
+        _rehearse(plugin)
+    return plugin
+
+
+def untrusted_launcher(launcher: dict[str, Any], origin: Path) -> list[str]:
+    """A launcher's settings end up in a shell script, so stored ones pass only if they are plain words."""
+    if launcher and Path.cwd().resolve().is_relative_to(origin.resolve()):
+        return [f"{_GROUP}: {launcher.get('name')}, which this folder could define"]
+    return [
+        f"hydra.launcher.{key}: {value}"
+        for key, value in (flatten(launcher["settings"]) if launcher.get("settings") else {}).items()
+        if re.search(r"_target_|setup|additional|folder|[^\w.]", key) or not re.fullmatch(r"[\w.,:-]*", str(value))
+    ]
+
+
+def _apply(node: Any, settings: Config) -> None:
+    for key, value in settings.items():
+        if key not in node:
+            raise InputError(f"Unknown key 'hydra.launcher.{key}'. {suggest(key, node, 'hydra.launcher.')}")
+        OmegaConf.update(node, key, value, force_add=True)
+
+
+def _gpus(jobs: list[Config], settings: Config) -> int | None:
+    """How many each node needs for the hungriest trial, unless the user asks for them in another way."""
+    asked = [job["devices"] for job in jobs if job["accelerator"] != "cpu"]
+    if not asked or any(settings.get(key) for key in ("gres", "gpus_per_task")):
+        return None
+    return max(max(each) + 1 if isinstance(each, list) else 1 if each == "auto" else each for each in asked)
+
+
+def _rehearse(plugin: Any) -> None:
+    """Let submitit's local executor run a Slurm preset, by dropping the settings that only Slurm knows."""
+    known = {*require(f"{_SUBMITIT}.config", "slurm").BaseQueueConf.__annotations__, "max_num_timeout"}
+    plugin.params = {key: value for key, value in plugin.params.items() if key in known}
