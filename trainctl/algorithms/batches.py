@@ -1,50 +1,115 @@
-"""What algorithms need to know about a job's batches, checked once at the start."""
+"""Finding the images in a batch, and checking at the start that a job can take what an algorithm will give it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
 import torch
-from torch import nn
 
+from trainctl.core.batch import Batch, columns, map_columns
 from trainctl.core.errors import InputError
 from trainctl.core.state import State
-from trainctl.tasks.classification import IGNORED, Classification
+from trainctl.core.task import Task
 
 
-def require_floats(state: State, name: str) -> torch.Tensor:
-    """The example batch's inputs."""
-    inputs = state.example[0] if isinstance(state.example, tuple | list) else None
-    if not isinstance(inputs, torch.Tensor) or not inputs.is_floating_point():
-        raise InputError(f"{name} needs samples (input, label) with a floating-point input, not token ids or a dict.")
-    return inputs
+def input_tensors(batch: Batch) -> list[torch.Tensor]:
+    inputs = batch[0] if isinstance(batch, tuple | list) else batch
+    return [column for column in columns(inputs) if isinstance(column, torch.Tensor)]
+
+
+def images_in(batch: Batch) -> torch.Tensor:
+    """The first input that is floats of shape (batch, channels, height, width)."""
+    return next(filter(_is_images, input_tensors(batch)))
 
 
 def require_images(state: State, name: str) -> torch.Tensor:
-    if (inputs := require_floats(state, name)).ndim != 4:
+    """The example batch's images."""
+    inputs = input_tensors(state.example)
+    if not any(map(_is_images, inputs)):
+        found = " and ".join(f"{str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])}" for each in inputs)
         raise InputError(
-            f"{name} needs images (channels, height, width), but an input has shape {list(inputs.shape[1:])}."
+            f"{name} needs images, as floats [channels, height, width], but an input is {found or 'text'}."
         )
-    return inputs
+    return images_in(state.example)
 
 
-def require_soft_targets(state: State, name: str) -> int:
-    """The number of classes, for a job whose loss can take probabilities as targets."""
-    task = state.task
-    if not isinstance(task, Classification):
-        raise InputError(f"{name} needs a classification task, not {type(task).__name__}.")
-    if (
-        isinstance(task.criterion, nn.NLLLoss | nn.MultiMarginLoss)
-        or getattr(task.criterion, "ignore_index", IGNORED) != IGNORED
-    ):
-        raise InputError(f"{name} needs a loss that takes probabilities as targets, which {task.criterion} cannot.")
-    return task.num_classes
+def require_one_input(state: State, name: str) -> None:
+    inputs = state.example[0] if isinstance(state.example, tuple | list) else None
+    if not isinstance(inputs, torch.Tensor) or not inputs.is_floating_point():
+        raise InputError(f"{name} needs samples (input, label) with a floating-point input, not token ids or a dict.")
 
 
-def probabilities(targets: torch.Tensor, classes: int) -> torch.Tensor:
-    """Targets with the classes along dimension 1. An ignored one is all zeros."""
-    if targets.ndim > 1 and targets.shape[1] == classes and targets.is_floating_point():
-        return targets
-    if targets.ndim == 2 and targets.shape[1] == 1:
-        targets = targets[:, 0]
-    kept = targets != IGNORED
-    indices = (targets.long() * kept).unsqueeze(1)
-    shape = (len(targets), classes, *targets.shape[1:])
-    # Unlike one_hot, scatter checks the indices without reading them from the device.
-    return torch.zeros(shape, device=targets.device).scatter_(1, indices, kept.unsqueeze(1).float())
+def is_aligned(column: Any, images: torch.Tensor) -> bool:
+    """Whether `column` has a value for each pixel, as the images themselves and a segmentation mask do."""
+    return isinstance(column, torch.Tensor) and column.ndim >= 3 and column.shape[-2:] == images.shape[-2:]
+
+
+def map_pixels(function: Callable[[torch.Tensor], torch.Tensor], batch: Batch) -> Batch:
+    """Apply `function` to the images and to whatever is aligned with them."""
+    images = images_in(batch)
+    return map_columns(lambda column: function(column) if is_aligned(column, images) else column, batch)
+
+
+def with_images(batch: Batch, new: torch.Tensor) -> Batch:
+    images = images_in(batch)
+    return map_columns(lambda column: new if column is images else column, batch)
+
+
+def beside(tensor: torch.Tensor, drawn: torch.Tensor | np.ndarray) -> torch.Tensor:
+    """What was drawn on the CPU, on `tensor`'s device, without waiting for it."""
+    return torch.as_tensor(drawn).to(tensor.device, non_blocking=tensor.is_cuda)
+
+
+def has_plain_step(task: Task) -> bool:
+    return type(task).train_step is Task.train_step
+
+
+def carries_state(task: Task) -> bool:
+    return type(task).get_extra_state is not torch.nn.Module.get_extra_state
+
+
+def require_plain_step(state: State, name: str) -> None:
+    if not has_plain_step(state.task):
+        raise InputError(f"{name} cannot work with {type(state.task).__name__}, which has a train_step of its own.")
+
+
+def require_independent_batches(state: State, name: str) -> None:
+    if carries_state(state.task):
+        raise InputError(
+            f"{name} cannot work with {type(state.task).__name__}, which carries state from one batch to the next."
+        )
+
+
+@contextmanager
+def unlogged(state: State) -> Iterator[None]:
+    """Losses computed in here have no gradient, and what the task logs about them is dropped."""
+    pending = state.task.averages.pending
+    logged = len(pending)
+    try:
+        with torch.no_grad(), state.autocast():
+            yield
+    finally:
+        del pending[logged:]
+
+
+@contextmanager
+def trial(state: State, needs: str) -> Iterator[None]:
+    """A pass that fails in here is the job's fault, and `needs` says why. Compiling it would be wasted."""
+    try:
+        with torch.compiler.set_stance("force_eager") if state.settings.compile else nullcontext():
+            yield
+    except (RuntimeError, AssertionError, ValueError, IndexError) as error:
+        raise InputError(f"{needs}: {error}") from None
+
+
+def try_batch(state: State, batch: Batch, needs: str) -> None:
+    with trial(state, needs):
+        outputs = state.try_forward(batch)
+        if has_plain_step(state.task):
+            with unlogged(state):
+                state.task.loss(outputs, batch)
+
+
+def _is_images(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 4 and tensor.is_floating_point()

@@ -1,8 +1,7 @@
 """MixUp (arXiv 1710.09412)."""
 
-import torch
-
-from trainctl.algorithms.batches import probabilities, require_floats, require_soft_targets
+from trainctl.algorithms.batches import beside, require_one_input
+from trainctl.algorithms.targets import SoftTargets
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.hooks import Algorithm
@@ -19,16 +18,14 @@ class MixUp(Algorithm):
         self.alpha = alpha
 
     def start(self, state: State) -> None:
-        require_floats(state, "MixUp")
-        self._classes = require_soft_targets(state, "MixUp")
+        require_one_input(state, "mixup")
+        self._soft = SoftTargets(state, "mixup")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         if not self.alpha:
             return batch
-        inputs, targets = batch[0], probabilities(batch[1], self._classes)
+        inputs, targets = batch[0], self._soft(batch[1])
         drawn = float(draws.shared.beta(self.alpha, self.alpha))
         share = min(drawn, 1 - drawn)
-        partners = torch.from_numpy(draws.shared.permutation(len(inputs))).to(
-            inputs.device, non_blocking=inputs.is_cuda
-        )
+        partners = beside(inputs, draws.shared.permutation(len(inputs)))
         return inputs.lerp(inputs[partners], share), targets.lerp(targets[partners], share)
