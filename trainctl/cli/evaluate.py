@@ -2,8 +2,11 @@
 
 import json
 import math
+import shutil
+from pathlib import Path
 
 from trainctl.cli.arguments import Parser
+from trainctl.core.errors import InputError
 
 _EXAMPLES = """\
   trainctl eval RUN
@@ -19,14 +22,30 @@ def run(arguments: list[str]) -> int:
     parser.add_overrides()
     parser.add_argument("--split", metavar="val|test", help="what to score, or one set by name (default: val)")
     parser.add_argument("--json", action="store_true", help="print the metrics as one flat JSON object")
+    parser.add_argument("-o", "--output", metavar="FILE", help="write every class's scores and confusions as CSV")
     options = parser.parse(arguments)
 
-    from trainctl.runner.evaluate import score
+    from trainctl.inference.class_report import aligned
+    from trainctl.inference.rows import choose_format, write_rows
 
-    scores = score(options.run, options.overrides, options.split, options.trust)
+    output = options.output and Path(options.output).expanduser()
+    form = choose_format(output)
+
+    from trainctl.runner.evaluate import score
+    from trainctl.runtime import signals
+
+    with signals.watching(quiet=True):
+        scores = score(options.run, options.overrides, options.split, options.trust, output)
     if options.json:
         print(json.dumps({name: value if math.isfinite(value) else None for name, value in scores.metrics.items()}))
     else:
-        for name, value in scores.metrics.items():
-            print(f"{name}  {value:.4f}")
+        print(*aligned([[name, f"{value:.4f}"] for name, value in scores.metrics.items()]), sep="\n")
+        for split, report in scores.reports.items():
+            print(*(["", f"{split}:"] if len(scores.reports) > 1 else [""]), sep="\n")
+            print(*report.lines(shutil.get_terminal_size((160, 24)).columns), sep="\n")
+    if output:
+        if not scores.reports:
+            raise InputError("--output writes scores by class, and this task has no classes.")
+        rows = ({"split": split} | row for split, report in scores.reports.items() for row in report.rows())
+        write_rows(rows, output, form)
     return 0

@@ -1,7 +1,9 @@
 """Scoring a checkpoint, on its own data or on other data. Nothing in the run is changed."""
 
 import math
+import os
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,18 +11,24 @@ import torch
 from trainctl.config import overrides, targets
 from trainctl.config.build import build_data, build_entries
 from trainctl.config.compose import recompose
-from trainctl.config.groups import TARGET
+from trainctl.config.groups import TARGET, Config, flatten
+from trainctl.config.imports import locate
 from trainctl.config.validate import check_settings
 from trainctl.core.data import DataModule
-from trainctl.core.errors import InputError
+from trainctl.core.errors import InputError, suggest
 from trainctl.core.hooks import Algorithm
+from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.core.schema import absolute
 from trainctl.core.settings import Debug, Settings
+from trainctl.data.image_folder import ImageFolder
+from trainctl.data.table_data import Table
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.job import Job
+from trainctl.inference.class_report import ClassReport
 from trainctl.inference.confusion import Confusions
 from trainctl.loading.streams import size_of
-from trainctl.runner.restore import admitted, find_device, rebuild_task
+from trainctl.runner.restore import admitted, find_device, made_in_python, rebuild_task
 from trainctl.runtime.device import accelerator
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
@@ -28,56 +36,118 @@ from trainctl.storage.locate import best_checkpoint, origin_of
 
 _LIMITS = ("debug.limit_val_batches", "debug.limit_test_batches")
 _ACTING = (
-    *("data", "task", "seed", "batch_size", "eval_batch_size", "microbatch_size", "accelerator", "devices"),
-    *("precision", "compile", "deterministic", "channels_last", "cudnn_benchmark", "tf32"),
-    *("loader.num_workers", "loader.pin_memory", *_LIMITS),
+    *("data", "task", "batch_size", "eval_batch_size", "microbatch_size", "accelerator", "devices", "precision"),
+    *("compile", "deterministic", "channels_last", "cudnn_benchmark", "tf32", "loader.num_workers"),
+    *("loader.pin_memory", *_LIMITS),
 )
-_FIXED = ("data.image_size", "data.augment", "data.mean", "data.std", "data.channels", "task.train_metrics")
+_FIXED = ("model", "algorithm", "data.image_size", "data.channels", "data.tokenizer", "data.max_length")
+_IDLE = ("data.augment", "task.train_metrics")
+_HOLD_OUT = ("data.val_fraction", "data.fold", "data.folds", "data.group_column", "data.group_pattern")
 
 
 @dataclass
 class Scores:
-    checkpoint: Checkpoint
     metrics: dict[str, float]
-    confusions: Confusions
+    reports: dict[str, ClassReport]
+    """By split; none for a task without classes."""
 
 
-def score(run: str, arguments: list[str], split: str | None = None, trust: bool = False) -> Scores:
-    """`split` is `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`."""
+def score(
+    run: str, arguments: list[str], split: str | None = None, trust: bool = False, output: Path | None = None
+) -> Scores:
+    """`split` is `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
+
+    `output` is a file that the caller means to write, and so must not be among the data.
+    """
     keys = [overrides.parse(argument).key for argument in arguments]
     _refuse_idle(keys, arguments)
     checkpoint = best_checkpoint(run)
     replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]
     groups = [group for group in ("data", "model", "task", "algorithm") if group not in replaced]
-    stored = checkpoint.config | dict.fromkeys(replaced, {}) | admitted(checkpoint, groups, origin_of(run), trust)
+    stored = checkpoint.config | {group: {} for group in replaced} | admitted(checkpoint, groups, origin_of(run), trust)
     composed = recompose(stored, arguments)
     config, trained = composed.config, checkpoint.info
     settings, device = _on_one_device(check_settings(config), checkpoint, keys)
     settings = _with_limits(settings, keys)
+    if lost := made_in_python(config["task"]):
+        raise InputError(
+            f"This run was made in Python, and its config cannot rebuild 'task.{lost[0]}'. Use Trainer.evaluate, or "
+            f"score without it: task.{lost[0]}=null."
+        )
+    typed = [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
+    _narrow(config["data"], keys, typed, split)
     targets.check(config["task"], "task", None, composed.invented)
     targets.check(config["data"], "data", (), composed.invented)
+    if output and str(output.resolve()) in map(_resolved, flatten(config["data"]).values()):
+        raise InputError(f"--output {output} would overwrite the data. Choose another name.")
 
     parallel = Parallel(device)
     data = build_data(config, settings.seed, parallel, trained)
-    splits = _choose_splits(data, split, keys, settings)
+    splits = _choose_splits(data, split, typed, settings)
     if data.info.classes is None:
         data.info.classes, data.info.num_classes = trained.classes, trained.num_classes
-    task, confusions = rebuild_task(config, checkpoint.config.get("seed", 0), trained), Confusions()
+    _require_same_inputs(trained, data.info)
+    data.info.extra = trained.extra | data.info.extra
+    task, confusions = rebuild_task(config, settings.seed, trained), Confusions()
     algorithms = build_entries(config, "algorithm", Algorithm)
     job = Job(settings, task, data, algorithms=algorithms, callbacks={"confusions": confusions}, config=config)
-    return Scores(checkpoint, evaluate(job, parallel, splits, checkpoint), confusions)
+    _announce(checkpoint, data, splits, settings)
+    return Scores(evaluate(job, parallel, splits, checkpoint), confusions.reports())
 
 
 def _under(key: str, *parents: str) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
+def _resolved(value: object) -> str | None:
+    return os.path.realpath(value) if isinstance(value, str) else None
+
+
 def _refuse_idle(keys: list[str], arguments: list[str]) -> None:
     for key, argument in zip(keys, arguments, strict=True):
-        if _under(key, "model", "algorithm", *_FIXED):
+        if _under(key, *_FIXED):
             raise InputError(f"'{argument}' cannot change a trained model: it keeps its layers and its preprocessing.")
-        if not _under(key, *_ACTING):
-            raise InputError(f"'{argument}' has no effect on eval, which takes keys under: {', '.join(_ACTING)}.")
+        if _under(key, *_IDLE) or not _under(key, *_ACTING):
+            close = suggest(key, _ACTING)
+            hint = close if close.startswith("Did") else f"It takes keys under: {', '.join(_ACTING)}."
+            raise InputError(f"'{argument}' has no effect on eval. {'' if _under(key, *_IDLE) else hint}")
+        if key in _HOLD_OUT and not argument.endswith("=null"):
+            log.warning(f"With {argument}, the samples that are held out may be ones that the model was trained on.")
+
+
+def _narrow(node: Config, keys: list[str], typed: list[str], split: str | None) -> None:
+    """For folders and tables: read only the files that are scored, and never score the run's in place of others."""
+    if not (
+        isinstance(kind := locate(node.get(TARGET), f"data.{TARGET}"), type) and issubclass(kind, ImageFolder | Table)
+    ):
+        return
+    main, scored = "train" if "train" in node else "root", [split.partition("_")[0]] if split else typed or ["val"]
+    named = set(scored) <= set(typed)
+    if f"data.{main}" in keys and node[main] and not absolute(str(node[main])).exists():
+        raise InputError(f"'data.{main}': {node[main]} does not exist.")
+    if not named and f"data.{main}" in keys and node.get(scored[0]):
+        raise InputError(
+            f"The run's {scored[0]} split is data.{scored[0]}, which data.{main} does not change. "
+            f"Name the data to score with data.{scored[0]}=..."
+        )
+    if all(node.get(each) for each in scored) and (named or node.get("fold") is None):
+        node |= {key: None for key in (main, "val", "test") if key not in scored}
+
+
+def _require_same_inputs(trained: DataInfo, now: DataInfo) -> None:
+    """A dataset of the user's own may give other sizes, which some models take, but no other number of dimensions."""
+    before, after = trained.input_shape, now.input_shape
+    if before and after and (len(before) != len(after) or (before[0] != after[0] and trained.in_channels)):
+        raise InputError(f"The model was trained on inputs of shape {before}, but this data gives {after}.")
+
+
+def _announce(checkpoint: Checkpoint, data: DataModule, splits: list[str], settings: Settings) -> None:
+    sizes = [f"{name} ({size:,} samples)" if (size := data.info.sizes.get(name)) else name for name in splits]
+    log.info(f"Scoring step {checkpoint.step:,} on {', '.join(sizes)}.")
+    for key in _LIMITS:
+        name = key.removeprefix("debug.")
+        if (limit := getattr(settings.debug, name)) and any(f"_{split.partition('_')[0]}_" in name for split in splits):
+            log.warning(f"Only part is scored, since {key} is {limit}. For all of it, add {key}=null.")
 
 
 def _on_one_device(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> tuple[Settings, torch.device]:
@@ -112,15 +182,16 @@ def _with_limits(settings: Settings, keys: list[str]) -> Settings:
     return replace(settings, debug=Debug(**limits))
 
 
-def _choose_splits(data: DataModule, asked: str | None, keys: list[str], settings: Settings) -> list[str]:
+def _choose_splits(data: DataModule, asked: str | None, typed: list[str], settings: Settings) -> list[str]:
     if settings.debug.overfit_batches:
         log.warning("This run has debug.overfit_batches, so its first training batches are scored.")
         return ["val"]
     names = [name for name, dataset in data.datasets.items() if name != "train" and size_of(dataset) != 0]
-    typed = [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
     for wanted in [[asked]] if asked else [typed, ["val"], ["test"]]:
-        if found := [name for name in names if name in wanted or name[:3] in wanted or name[:4] in wanted]:
+        if found := [name for name in names if name in wanted or name.partition("_")[0] in wanted]:
             return found
+    if names and not asked:  # a data module's own names, such as `validation`
+        return names
     if names:
-        raise InputError(f"The data has no split '{asked}'. It has: {', '.join(names)}.")
+        raise InputError(f"The data has no split '{asked}' to score. It has: {', '.join(names)}.")
     raise InputError("The data has no validation or test split. Name one, as with data.val=... or data.root=...")

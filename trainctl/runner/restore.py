@@ -1,9 +1,11 @@
 """From RUN to its trained model. Only the checkpoint is read: no training data, starting weights or hub."""
 
+import copy
 import random
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,10 +13,10 @@ from torch import nn
 
 from trainctl.config import targets
 from trainctl.config.build import build_entries, build_model, build_task
-from trainctl.config.groups import TARGET, Config
+from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.trust import admit
 from trainctl.core.errors import InputError
-from trainctl.core.hooks import Algorithm
+from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.info import DataInfo
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
@@ -54,17 +56,27 @@ def restore(
     groups = [group for group in ("model", "task", "algorithm") if group not in supplied]
     config = admitted(checkpoint, groups, origin, trust)
     seed = checkpoint.config.get("seed", 0)
-    with _callers_draws_kept():
+    for key in made_in_python(config.get("task") or {}):
+        if key not in ("loss", "metrics"):
+            raise _unnamed("task")
+        config["task"] |= {key: None}  # predicting needs neither
+        if key == "loss":
+            checkpoint = _WithoutLoss(
+                checkpoint.path, checkpoint.location, checkpoint.files, checkpoint.run_id, checkpoint
+            )
+    with callers_draws_kept():
         task = rebuild_task(config, seed, info, model)
-        operate(task.model, in_rank_order(build_entries(config, "algorithm", Algorithm)), seed)
+        algorithms = in_rank_order(build_entries(config, "algorithm", Algorithm))
+        surgery = {name: each for name, each in algorithms.items() if overriding([each], Algorithm, "modify_model")}
+        operate(task.model, surgery, seed)
         task.setup(info, None)
     load_trained(task, checkpoint)
-    return TrainedModel(task, info, chosen)
+    return TrainedModel(task, info, chosen, surgery)
 
 
 def admitted(checkpoint: Checkpoint, groups: Collection[str], origin: Path | None, trust: bool) -> Config:
     """The stored `groups`, safe to build. What a command does not build needs neither trust nor its code."""
-    stored = checkpoint.config
+    stored = copy.deepcopy(checkpoint.config)
     config: Config = {group: stored.get(group) for group in groups}
     for group in ("model", "task", "data"):
         if group in config and not _is_named(config[group]):
@@ -99,6 +111,16 @@ def find_device(name: str | torch.device | None) -> torch.device:
     return device
 
 
+def made_in_python(node: Config) -> list[str]:
+    """The arguments for which a run from the Python API could store only a description."""
+    return [key for key, value in node.items() if any(path.endswith(".python") for path in flatten(value, "_"))]
+
+
+class _WithoutLoss(Checkpoint):
+    def task_state(self) -> dict[str, Any]:
+        return {name: value for name, value in super().task_state().items() if not name.startswith("criterion.")}
+
+
 def _is_named(node: object) -> bool:
     return isinstance(node, dict) and TARGET in node
 
@@ -113,7 +135,7 @@ def _unnamed(group: str) -> InputError:
 
 
 @contextmanager
-def _callers_draws_kept() -> Iterator[None]:
+def callers_draws_kept() -> Iterator[None]:
     """Building seeds the global generators, which a program that only opens a model must not notice."""
     python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
     try:
