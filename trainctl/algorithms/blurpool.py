@@ -1,4 +1,4 @@
-"""BlurPool (arXiv 1904.11486).
+"""BlurPool (Zhang, ICML 2019).
 
 The layers stay where they are and get hooks, so their names, their weights and a subclass's own `forward` are kept.
 The hooks are plain functions, which a copy or a pickle of the model takes along.
