@@ -15,8 +15,15 @@ __getattr__, __all__ = exports(
         "InputError": "core.errors",
         "Logger": "core.hooks",
         "Loss": "core.task",
+        "RunError": "core.errors",
         "Schedule": "core.hooks",
         "State": "core.state",
         "Task": "core.task",
+        "Trainer": "api.trainer",
+        "load": "runner.restore",
     },
 )
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,10 +1,16 @@
 """Data that can only be read in order: an `IterableDataset`, or a ready `DataLoader`."""
 
 import copy
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sized
+from contextlib import suppress
+from itertools import islice
 from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch.utils.data import DataLoader, IterableDataset
+import numpy as np
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainctl.core.batch import Batch, length, rows
 from trainctl.core.clock import Clock
@@ -14,6 +20,8 @@ from trainctl.core.messages import log
 from trainctl.loading.sampler import Share, part_of
 
 _END = object()
+# A source cannot be asked twice where it starts: many give the place last read, not the one last loaded.
+_starts: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def is_stream(dataset: Any) -> bool:
@@ -25,10 +33,11 @@ def size_of(dataset: Any) -> int | None:
     try:
         if not isinstance(dataset, DataLoader):
             return len(dataset)
-        if dataset.batch_size is None:
-            return None
-        source: Any = dataset.dataset if isinstance(dataset.dataset, IterableDataset) else dataset.sampler
-        return len(source) - (len(source) % dataset.batch_size if dataset.drop_last else 0)
+        batches: Any = dataset.batch_sampler
+        if type(batches) is not BatchSampler:
+            return sum(map(len, batches)) if isinstance(batches, Sized) else None  # type: ignore[call-overload]
+        size = len(dataset.dataset if isinstance(dataset.dataset, IterableDataset) else batches.sampler)  # type: ignore[arg-type]
+        return size - (size % batches.batch_size if batches.drop_last else 0)
     except TypeError:
         return None
 
@@ -39,91 +48,186 @@ class Stream:
     def __init__(
         self, source: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...], rank: int, ranks: int
     ) -> None:
-        self._source, self._collate, self._place = source, collate, place
+        self._source, self._collate, self._place = _Source(source), collate, place
         self._rank, self._ranks = rank, ranks
-        self._batched = isinstance(source, DataLoader)
-        self._stateful = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
-        self._state: Any = None
-        self._restored = False
+        self._saved: dict[str, Any] = {}  # where the last batch of training left the source
+        self._ahead: list[Any] = []  # read, and not yet handed out
 
-    def training(self, clock: Clock, refresh: Callable[[int], None]) -> Iterator[Share]:
+    def training(self, clock: Clock, refresh: Callable[[int], Any]) -> Iterator[Share]:
+        """Endless. `refresh` is called before each epoch, and may return another source."""
+        astray = True  # whether the source stands elsewhere than `_saved` says
         while True:
-            epoch, restored, self._restored = clock.epoch, self._restored, False
-            refresh(epoch)
-            if clock.offset and not restored:
-                log.info(f"The training data has no state_dict, so its first {clock.offset:,} samples are read again.")
-            empty = True
-            for share in self._epoch(epoch, clock.next_batch, clock.offset, replay=not restored):
-                empty = False
+            epoch, saved = clock.epoch, self._saved
+            if astray and not clock.offset:
+                self._source.go_to(saved.get("source", self._source.start), saved.get("generators_after"))
+            if (refreshed := refresh(epoch)) is not None and refreshed is not self._source.data:
+                self._source = _Source(refreshed)
+            self._source.set_epoch(epoch)
+            if clock.offset:
+                self._source.go_to(saved.get("source", self._source.start), saved.get("generators"))
+            for share in self._training_epoch(clock):
                 yield share
                 if clock.epoch != epoch:
                     break
-            if empty and not restored:  # one restored at its very end has nothing left, and starts over
-                raise InputError(f"The training data gave no batch in epoch {epoch + 1}. Can it be iterated twice?")
+            astray = not share.ends_epoch  # the clock ended the epoch, and what was read ahead is given back
 
     def evaluation(self, per_rank: int, limit: int | None) -> Iterator[Share]:
-        seen = 0
-
-        def size() -> int:
-            return per_rank * self._ranks if limit is None else min(per_rank * self._ranks, limit - seen)
-
-        for share in self._epoch(0, size, 0, replay=False):
-            yield share
-            seen += share.total
-            if limit is not None and seen >= limit:
-                return
+        """From the start each time. The source is left at its start."""
+        source, seen, generators = self._source, 0, self._source.generator_states()
+        source.go_to(source.start)
+        try:
+            items = self._items(0, 0)
+            while limit is None or seen < limit:
+                size = per_rank * self._ranks if limit is None else min(per_rank * self._ranks, limit - seen)
+                if not (taken := list(islice(items, 1 if source.batched else size))):
+                    return
+                yield (share := self._share(taken, False))
+                seen += share.total
+        finally:
+            source.go_to(source.start, generators)
 
     def example(self, size: int) -> Batch:
-        """The first samples, leaving the source where it was."""
-        state = copy.deepcopy(self._source.state_dict()) if self._stateful else None
-        whole = Stream(self._source, self._collate, self._place, 0, 1)
-        share = next(whole.evaluation(size, size), None)
-        if self._stateful:
-            self._source.load_state_dict(state)
-        return None if share is None else rows(share.batch, 0, size)
+        """The first samples, or None if there are none."""
+        shares = list(Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(size, size))
+        return rows(shares[0].batch, 0, size) if shares else None
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self._state is None else {"source": self._state}
+        replayed = self._ahead and "source" not in self._saved
+        return self._saved | ({"next": _digest(self._ahead[0])} if replayed else {})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._stateful and state:
-            self._source.load_state_dict(state["source"])
-            self._state, self._restored = state["source"], True
+        self._saved = state
 
-    def _epoch(self, epoch: int, size: Callable[[], int], offset: int, replay: bool) -> Iterator[Share]:
-        items = self._items(epoch, offset, replay)
-        ahead = next(items)
-        while ahead is not _END:
-            taken = [ahead]
-            while not self._batched and len(taken) < size() and (ahead := next(items)) is not _END:
-                taken.append(ahead)
-            # One item is read ahead to learn whether the epoch ends here. The state must be from before that.
-            self._remember()
-            if ahead is not _END:
-                ahead = next(items)
-            if ahead is _END:
-                self._remember()
-            yield self._share(taken, ahead is _END)
+    def _training_epoch(self, clock: Clock) -> Iterator[Share]:
+        source, generators = self._source, self._source.generator_states()
+        items = self._resumed(clock) if clock.offset else self._started(clock.epoch)
+        # What is read ahead shows whether the epoch ends here. The next batch must be able to take all of it.
+        least = min(clock.least_batch, clock.batch_size, *(size for _, size in clock.batch_schedule))
+        least = 1 if source.batched else least
+        while True:
+            taken = self._ahead + list(islice(items, 0 if source.batched else clock.next_batch() - len(self._ahead)))
+            position = source.position()
+            self._ahead = list(islice(items, least))
+            if last := len(self._ahead) < least:
+                position, self._ahead = source.position(), []
+            self._saved = position
+            if generators:
+                self._saved |= {"generators": generators, "generators_after": source.generator_states()}
+            yield self._share(taken, last)
 
-    def _items(self, epoch: int, offset: int, replay: bool) -> Iterator[Any]:
-        position = 0 if replay else offset
+    def _started(self, epoch: int) -> Iterator[Any]:
+        """A source that stands at its end may start over once it has been found empty, or may need rewinding."""
+        for attempt in range(3 if self._source.keeper is not None else 1):
+            if attempt == 2:
+                self._source.go_to(self._source.start)
+            items = self._items(epoch, 0)
+            self._ahead = list(islice(items, 1))
+            if self._ahead:
+                return items
+        raise InputError(f"The training data gave no batch in epoch {epoch + 1}. Can it be iterated twice?")
+
+    def _resumed(self, clock: Clock) -> Iterator[Any]:
+        replay = self._source.keeper is None or "source" not in self._saved
+        items, position = self._items(clock.epoch, 0 if replay else clock.offset), 0
+        if replay:
+            log.info(f"The training data has no state_dict, so its first {clock.offset:,} samples are read again.")
+        while replay and position < clock.offset and (item := next(items, _END)) is not _END:
+            position += length(item) if self._source.batched else 1
+        self._ahead = list(islice(items, 1))
+        if not self._ahead:
+            raise InputError(
+                f"The training data now ends before sample {clock.offset + 1:,} of the epoch, where the run stands. "
+                "Put the data back, or start a new run."
+            )
+        if replay and self._saved.get("next") not in (None, _digest(self._ahead[0])):
+            log.warning(
+                "The training data gave other samples this time, so the run does not go on exactly as it would have. "
+                "Give the data a state_dict and a load_state_dict."
+            )
+        return items
+
+    def _items(self, epoch: int, position: int) -> Iterator[Any]:
+        """Each item is read under its own seed, so what the source draws cannot depend on the model's draws."""
         seed_cpu(address(*self._place, epoch))
-        iterator = iter(self._source)
+        iterator = iter(self._source.data)
         while True:
             seed_cpu(address(*self._place, epoch, position))
-            item = next(iterator, _END)
-            if item is _END or position >= offset:
-                yield item
-            position += length(item) if self._batched and item is not _END else 1
-
-    def _remember(self) -> None:
-        if self._stateful:
-            self._state = copy.deepcopy(self._source.state_dict())
+            if (item := next(iterator, _END)) is _END:
+                return
+            yield item
+            position += length(item) if self._source.batched else 1
 
     def _share(self, taken: list[Any], last: bool) -> Share:
-        total = length(taken[0]) if self._batched else len(taken)
+        batched = self._source.batched
+        total = length(taken[0]) if batched else len(taken)
         start, stop = part_of(total, self._rank, self._ranks)
         if start == stop:
             return Share(None, start, stop, total, last)
-        batch = rows(taken[0], start, stop) if self._batched else self._collate(taken[start:stop])
+        batch = rows(taken[0], start, stop) if batched else self._collate(taken[start:stop])
         return Share(batch, start, stop, total, last)
+
+
+class _Source:
+    """The user's object, and whatever in it decides what comes next."""
+
+    def __init__(self, data: Any) -> None:
+        self.data, self.batched = data, isinstance(data, DataLoader)
+        self._parts = [data]
+        if self.batched:
+            self._parts += [data.dataset, data.batch_sampler, getattr(data.batch_sampler, "sampler", data.sampler)]
+        if any(getattr(part, "num_replicas", 1) > 1 for part in self._parts):
+            raise InputError("trainctl splits each batch over the ranks itself. Drop the loader's DistributedSampler.")
+        # A loader's workers move copies of its dataset, whose position therefore says nothing.
+        inner = self.batched and isinstance(data.dataset, IterableDataset) and not data.num_workers
+        self.keeper = next(filter(_keeps_state, self._parts[: 1 + inner]), None)
+        if self.keeper is None and isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+            raise InputError(
+                f"The data is a {type(data).__name__}, which can be read only once. "
+                "Give an IterableDataset whose __iter__ makes it."
+            )
+        self.start = self._first_position()
+        found = (getattr(part, "generator", None) for part in self._parts if self.keeper is not data)
+        self._generators = [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def position(self) -> dict[str, Any]:
+        return {} if self.keeper is None else {"source": copy.deepcopy(self.keeper.state_dict())}
+
+    def generator_states(self) -> list[torch.Tensor]:
+        return [generator.get_state() for generator in self._generators]
+
+    def go_to(self, position: Any, generators: list[torch.Tensor] | None = None) -> None:
+        if self.keeper is not None:
+            self.keeper.load_state_dict(copy.deepcopy(position))
+        for generator, state in zip(self._generators, generators or (), strict=False):
+            generator.set_state(state.clone())
+
+    def set_epoch(self, epoch: int) -> None:
+        """How samplers and Hugging Face's streams learn to shuffle anew."""
+        for part in self._parts:
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def _first_position(self) -> Any:
+        with suppress(TypeError, KeyError):  # TypeError: it cannot be hashed
+            return _starts[self.keeper]
+        position = self.position().get("source")
+        with suppress(TypeError):
+            _starts[self.keeper] = position
+        return position
+
+
+def _keeps_state(data: Any) -> bool:
+    return hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
+
+
+def _digest(item: Any, running: int = 0) -> int:
+    """A checksum of the numbers and text in a sample or a batch."""
+    if isinstance(item, Mapping | tuple | list):
+        for part in item.values() if isinstance(item, Mapping) else item:
+            running = _digest(part, running)
+        return running
+    if isinstance(item, torch.Tensor) and item.layout is torch.strided:
+        item = item.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    if isinstance(item, np.ndarray | np.generic) and item.dtype != object:
+        return zlib.crc32(item.tobytes(), running)
+    return zlib.crc32(ascii(item).encode(), running) if isinstance(item, str | int | float) else running

@@ -1,0 +1,2 @@
+# A generator and a discriminator, each with its own optimizer.
+_target_: trainctl.tasks.GAN

@@ -1,0 +1,38 @@
+"""The examples in the pages on one's own code do what the pages say."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support import runs
+from tests.support.commands import cli
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def code(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+
+
+def test_the_python_example_runs():
+    exec(code("python.md"), {})
+    assert runs.summary("run")["best"]["value"] > 0.9 and Path("saved/manifest.json").exists()
+
+
+def test_the_example_parts_train_together():
+    Path("parts.py").write_text(code("extending.md"))
+    chosen = re.findall(r"`(\S+_target_=parts\.\w+)`", (DOCS / "extending.md").read_text())
+    assert len(chosen) == 4
+    cli("fit", *chosen, "max_duration=1ep", "output_dir=run")
+    assert {"train/accuracy", "val/accuracy", "weight_norm"} <= runs.rows("run")[-1].keys()
+    assert "weight_norm" in Path("run/lines.txt").read_text()
+
+
+@pytest.mark.parametrize("word", ["my_model.MyModel", "my_dataset.Shapes"])
+def test_the_starters_parts_work_by_target(word):
+    cli("init", ".")
+    command = next(line for line in (DOCS / "extending.md").read_text().splitlines() if word in line)
+    cli(*shlex.split(command)[1:], "max_duration=1ba", "output_dir=run")
+    assert runs.summary("run")["status"] == "finished"

@@ -1,0 +1,17 @@
+# The names that `__init__.py` imports on first use, for editors and type checkers.
+from trainctl.api.trainer import Trainer as Trainer
+from trainctl.core.data import DataModule as DataModule
+from trainctl.core.duration import Duration as Duration
+from trainctl.core.errors import InputError as InputError
+from trainctl.core.errors import RunError as RunError
+from trainctl.core.hooks import Algorithm as Algorithm
+from trainctl.core.hooks import Callback as Callback
+from trainctl.core.hooks import Logger as Logger
+from trainctl.core.hooks import Schedule as Schedule
+from trainctl.core.info import DataInfo as DataInfo
+from trainctl.core.state import State as State
+from trainctl.core.task import Loss as Loss
+from trainctl.core.task import Task as Task
+from trainctl.runner.restore import load as load
+
+__version__: str

@@ -1,0 +1,1 @@
+"""The engine from Python: built objects in place of a composed config."""

@@ -1,0 +1,45 @@
+"""Leaving the calling program as it was found."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+from torch import nn
+
+from trainctl.core.errors import Stopped
+from trainctl.runner.restore import callers_draws_kept
+from trainctl.runtime import signals
+
+
+@contextmanager
+def undisturbed(task: nn.Module, device: torch.device) -> Iterator[None]:
+    """The random generators, the gradient mode and each module's training flag are put back."""
+    modes = [(module, module.training) for module in task.modules()]
+    on_cpu = device.type == "cpu"
+    try:
+        with (
+            callers_draws_kept(),
+            nullcontext() if on_cpu else torch.random.fork_rng([device.index or 0], device_type=device.type),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+        ):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def interruptible(quiet: bool) -> Iterator[None]:
+    """A stop signal saves the run. It then reaches the program's own handler, and ends the call as Python would."""
+    try:
+        with signals.watching(quiet=quiet, exits=False):
+            yield
+    except Stopped as stop:
+        signum, status = stop.signum, stop.status
+    else:
+        return
+    if callable(handler := signal.getsignal(signum)):
+        handler(signum, None)
+    raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(status)

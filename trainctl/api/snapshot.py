@@ -1,0 +1,84 @@
+"""A checkpoint folder at a place of the user's choosing."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from trainctl.core.errors import InputError
+from trainctl.core.task import Task
+from trainctl.engine.capture import Capture
+from trainctl.engine.rig import Rig
+from trainctl.engine.step import Step
+from trainctl.runtime.parallel import Parallel
+from trainctl.storage.checkpoint import MANIFEST, Checkpoint, seal
+from trainctl.storage.files import cause
+from trainctl.storage.run import is_run
+
+
+def holds(task: Task, checkpoint: Checkpoint) -> bool:
+    """Whether the model has exactly the checkpoint's weights."""
+    own, saved = task.model.state_dict(), checkpoint.weights()
+    return own.keys() == saved.keys() and all(
+        torch.equal(value.cpu(), saved[name]) for name, value in own.items() if isinstance(value, torch.Tensor)
+    )
+
+
+def save_copy(checkpoint: Checkpoint, path: Path, parallel: Parallel) -> None:
+    def write(folder: Path) -> None:
+        for name in checkpoint.files if parallel.rank == 0 else ():
+            shutil.copyfile(checkpoint.path / name, folder / name)
+
+    _publish(write, checkpoint.run_id, path, parallel)
+
+
+def save_weights(rig: Rig, path: Path) -> None:
+    """The model as it stands, with no training state."""
+    _publish(Capture(rig, Step(rig)).files(full=False).write, _new_id(), path, rig.parallel)
+
+
+def _publish(write: Callable[[Path], None], run_id: str, path: Path, parallel: Parallel) -> None:
+    """It is written beside `path` and then renamed, so a failure leaves what was there."""
+
+    def stage() -> Path:
+        _refuse_taken(path)
+        (folder := path.with_name(f".partial-{_new_id()}")).mkdir(parents=True)
+        return folder
+
+    def finish() -> None:
+        seal(staged, run_id)
+        old = path.rename(path.with_name(f".replaced-{_new_id()}")) if path.exists() else None
+        staged.rename(path)
+        if old:
+            shutil.rmtree(old)
+
+    try:
+        staged = parallel.from_first(stage)
+        try:
+            write(staged)
+            parallel.exchange()
+            parallel.from_first(finish)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+    except OSError as error:
+        raise InputError(f"Cannot write the checkpoint {path}: {cause(error)}.") from None
+
+
+def _refuse_taken(path: Path) -> None:
+    """An earlier checkpoint may be replaced, if it holds nothing else and is not one of a run's own."""
+    if path.parent.name == "checkpoints" and is_run(path.parent.parent):
+        raise InputError(f"{path.parent} belongs to a run, which tidies it. Choose another folder.")
+    listed: set[str] = set()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((path / MANIFEST).read_bytes())
+        listed = {MANIFEST, *manifest["files"]} if "run_id" in manifest else set()
+    if path.is_file() or (path.is_dir() and {item.name for item in path.iterdir()} - listed):
+        raise InputError(f"{path} exists, and is more than a checkpoint. Choose a new or empty folder.")
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]

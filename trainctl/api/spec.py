@@ -1,0 +1,121 @@
+"""What a trainer was given, as a job for the engine and as the config that records it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from trainctl.algorithms.freeze import Freeze
+from trainctl.api import blueprint, parts
+from trainctl.api.nodes import function_node, object_node
+from trainctl.api.optimizers import ReadyOptimizers
+from trainctl.api.options import defaults, with_options
+from trainctl.config.finetuning import Finetuning
+from trainctl.config.groups import Config
+from trainctl.config.optimization import optimization
+from trainctl.config.validate import section
+from trainctl.core.averages import Averages
+from trainctl.core.data import DataModule
+from trainctl.core.errors import InputError
+from trainctl.core.hooks import Algorithm, Callback, Logger, Schedule, overriding
+from trainctl.core.settings import Settings
+from trainctl.core.task import Task
+from trainctl.engine.job import Job, in_rank_order
+from trainctl.engine.weights import operate
+
+_OWN_ARGUMENTS = ("train_data", "eval_data", "test_data", "loss", "optimizer", "scheduler", "algorithms", "callbacks")
+_GROUPING = ("param_groups", "layer_decay", "decay_norm_and_bias")
+
+
+@dataclass(frozen=True)
+class Spec:
+    task: Task
+    data_node: Config
+    optimizer: Callable[..., Optimizer] | ReadyOptimizers
+    schedule: Schedule
+    algorithms: dict[str, Algorithm]
+    callbacks: dict[str, Callback]
+    loggers: dict[str, Logger]
+    options: Mapping[str, Any]
+    """As given, with the objects in them."""
+
+    def __post_init__(self) -> None:
+        section(Settings, self._keys), section(Finetuning, self._keys)
+        given = [key for key in _GROUPING if self._keys[key] != defaults()[key]]
+        if given and isinstance(self.optimizer, ReadyOptimizers):
+            raise InputError(
+                f"'{given[0]}' cannot regroup a ready optimizer. Pass it unbuilt, as functools.partial(SGD, lr=0.1)."
+            )
+
+    @cached_property
+    def settings(self) -> Settings:
+        return section(Settings, self._keys)
+
+    def changed(self, options: Mapping[str, Any]) -> Spec:
+        """A group of keys, such as `checkpoint`, keeps those that `options` does not name."""
+        merged = dict(self.options)
+        for key, value in options.items():
+            grouped = isinstance(defaults().get(key), dict) and isinstance(value, Mapping)
+            merged[key] = {**merged.get(key, {}), **value} if grouped else value
+        return replace(self, options=merged)
+
+    def config(self) -> Config:
+        """From the objects as they are now, so that a change to one shows at the next fit."""
+        ready = isinstance(self.optimizer, ReadyOptimizers)
+        paths = {key: getattr(self.settings, key) for key in ("output_dir", "project_dir")}
+        return {
+            **self._keys,
+            **{key: path and str(path) for key, path in paths.items()},
+            "task": parts.task_node(self.task),
+            "model": blueprint.model_node(self.task.model, self._surgery()),
+            "data": self.data_node,
+            "optimizer": self.optimizer.node() if ready else function_node(self.optimizer),  # type: ignore[union-attr]
+            "scheduler": object_node(self.schedule),
+            "algorithm": {name: object_node(part) for name, part in self.algorithms.items()},
+            "callback": {name: parts.observer_node(part) for name, part in self.callbacks.items()},
+            "logger": {name: parts.observer_node(part) for name, part in self.loggers.items()},
+        }
+
+    @contextmanager
+    def job(self, data: DataModule, fresh: bool, trains: bool = False, **changes: Any) -> Iterator[Job]:
+        """With `changes` to the settings. If `fresh`, the model has yet to get the weights of `load_weights`."""
+        config, task = self.config(), self.task
+        ready = self.optimizer if isinstance(self.optimizer, ReadyOptimizers) else None
+        finetuning = {key: self.options[key] for key in Finetuning.__annotations__ if key in self.options}
+        unbuilt = parts.default_part("optimizer", "adamw") if ready else self.optimizer
+        plan, implied, initialise = optimization(config | finetuning, fresh, unbuilt, self.schedule)  # type: ignore[arg-type]
+        task.averages = Averages()
+        with ExitStack() as stack:
+            stack.callback(blueprint.remember, task.model, config["model"], self._surgery())
+            stack.callback(task.zero_grad)
+            if self.settings.strategy == "fsdp":  # sharding cannot be undone, so it is done to a copy
+                operate(task.model, in_rank_order(self.algorithms), self.settings.seed)
+                task = copy.deepcopy(task)
+            settings = replace(self.settings, **changes)
+            job = Job(settings, task, data, ready or plan, self.algorithms, initialise=initialise, config=config)
+            if trains:
+                job = replace(job, algorithms=self.algorithms | implied, callbacks=self.callbacks, loggers=self.loggers)
+                if isinstance(freeze := implied.get("freeze"), Freeze):
+                    stack.callback(freeze.release)
+                    freeze.modify_model(task.model)  # the engine does surgery once, but this is undone after each fit
+                if ready:
+                    stack.callback(ready.release)
+            yield job
+
+    @cached_property
+    def _keys(self) -> Config:
+        start = defaults() | {"name": type(self.task.model).__name__.lower(), "project_dir": str(Path.cwd())}
+        return with_options(start, self.options, _OWN_ARGUMENTS)
+
+    def _surgery(self) -> Config:
+        operating = {
+            name: each for name, each in self.algorithms.items() if overriding([each], Algorithm, "modify_model")
+        }
+        return {name: object_node(each) for name, each in operating.items()}

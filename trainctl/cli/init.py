@@ -1,0 +1,48 @@
+"""`trainctl init`."""
+
+import shlex
+from pathlib import Path
+
+from trainctl.cli.arguments import Parser
+from trainctl.core.errors import InputError
+from trainctl.core.messages import log
+from trainctl.core.schema import absolute
+from trainctl.storage.files import cause
+
+_STARTER = Path(__file__).with_name("starter")
+_COMMANDS = ("trainctl fit +recipe=my_recipe output_dir=runs/first", "trainctl eval runs/first")
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(
+        "init", "Write a small working project. A file that is already there is kept.", "  trainctl init demo"
+    )
+    parser.add_argument("folder", metavar="DIR", help="a new or existing folder")
+    folder = absolute(parser.parse(arguments).folder)
+
+    # An installer may have put compiled files beside the templates.
+    templates = sorted(path for path in _STARTER.rglob("*") if path.suffix in (".py", ".yaml", ".md"))
+    names = [template.relative_to(_STARTER) for template in templates]
+    for parent in sorted({parent for name in names for parent in (folder / name).parents}):
+        if parent.is_file():
+            raise InputError(f"{parent} is a file, so the project cannot be written there. Choose another folder.")
+    for template, name in zip(templates, names, strict=True):
+        log.info(f"wrote {name}" if _create(folder / name, template) else f"kept  {name}, which was already there")
+
+    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+    enter = [] if folder == Path.cwd() else [f"cd {shlex.quote(f'./{shown}' if str(shown)[0] == '-' else str(shown))}"]
+    log.info("\nTo train it:")
+    print("\n".join(f"  {command}" for command in (*enter, *_COMMANDS)))
+    return 0
+
+
+def _create(path: Path, template: Path) -> bool:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.exists() or path.is_symlink():
+            return False
+        with path.open("xb") as file:
+            file.write(template.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {cause(error)}.") from None
+    return True

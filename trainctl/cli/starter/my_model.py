@@ -1,0 +1,21 @@
+"""A model is any function or class that makes an `nn.Module`."""
+
+import torch
+from torch import nn
+
+
+class MyModel(nn.Module):
+    """`num_classes` and `in_channels` are filled in from the data. The annotations check the config's values."""
+
+    def __init__(self, num_classes: int, in_channels: int, width: int = 16) -> None:
+        super().__init__()
+        self.features = nn.Sequential(
+            nn.Conv2d(in_channels, width, 3, padding=1),
+            nn.ReLU(),
+            nn.Conv2d(width, 2 * width, 3, stride=2, padding=1),
+            nn.ReLU(),
+        )
+        self.head = nn.Linear(2 * width, num_classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.head(self.features(images).amax((2, 3)))
