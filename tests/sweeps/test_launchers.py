@@ -38,15 +38,15 @@ def mock_slurm(project, monkeypatch, **changed):
     monkeypatch.setenv("PATH", f"{project / 'bin'}{os.pathsep}{os.environ['PATH']}")
 
 
-def waiting_trial(sweep):
-    mark = Path("trial-000.troubled")
+def waiting_trial(sweep, name="trial-000"):
+    mark = Path(f"{name}.troubled")
     sweep.until(lambda: mark.exists() and mark.read_text())
     return psutil.Process(int(mark.read_text()))
 
 
-def assert_ends_as_if_alone():
+def assert_ends_as_if_alone(name="trial-000"):
     cli("fit", *TINY, "output_dir=alone")
-    runs.assert_close(runs.tensors("alone"), runs.tensors("sweep/trial-000"))
+    runs.assert_close(runs.tensors("alone"), runs.tensors(f"sweep/{name}"))
 
 
 @pytest.mark.slow
@@ -54,25 +54,30 @@ def test_joblib_survives_a_killed_trial_and_stops_on_a_signal():
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text(
         "defaults: [{override /hydra/launcher: joblib}]\n"
-        "hydra: {launcher: {n_jobs: 2}, sweeper: {params: {+callback.trouble.action: 'none,kill,stop'}}}"
+        "hydra: {launcher: {n_jobs: 1}, sweeper: {params: {+callback.trouble.action: 'kill,stop'}}}"
     )
     done = cli(*SWEEP, "+recipe=mine", *trouble(pid=os.getpid())[::2], status=143)
     assert "killed by SIGKILL" in done.err
-    assert statuses()[1:] == ["failed", "stopped"]
+    assert statuses() == ["failed", "stopped"]
     cli("resume", "sweep", "hydra/launcher=basic")
-    assert ("trial-002", 4) in starts()
+    assert ("trial-001", 4) in starts()
     assert_ends_as_if_alone()
 
 
 @pytest.mark.slow
-def test_the_preset_saves_and_requeues_under_the_local_executor():
-    sweep = Process(*SWEEP, *trouble("wait"), "hydra/launcher=slurm_local")
-    job = next(each for each in waiting_trial(sweep).parents() if "submitit.core._submit" in each.cmdline())
-    job.send_signal(signal.SIGUSR2)
-    sweep.wait()
-    assert starts() == [("trial-000", 0), ("trial-000", 4)]
-    assert "Requeued job" in next(Path("sweep/logs/.submitit").glob("*/*.out")).read_text()
-    assert_ends_as_if_alone()
+def test_the_preset_saves_and_requeues_under_the_local_executor_and_outlives_a_lost_job():
+    sweep = Process(*SWEEP, *trouble("wait"), "seed=1,0", "hydra/launcher=slurm_local")
+    lost, preempted = (
+        next(each for each in waiting_trial(sweep, name).parents() if "submitit.core._submit" in each.cmdline())
+        for name in ("trial-000", "trial-001")
+    )
+    lost.kill()
+    sweep.until(lambda: "trial-000  seed=1  failed: Its job" in sweep.err)
+    preempted.send_signal(signal.SIGUSR2)
+    sweep.wait(1)
+    assert statuses() == ["failed", "finished"] and starts()[2:] == [("trial-001", 4)]
+    assert any("Requeued job" in path.read_text() for path in Path("sweep/logs/.submitit").glob("*/*.out"))
+    assert_ends_as_if_alone("trial-001")
 
 
 @pytest.mark.slow

@@ -5,20 +5,21 @@ from typing import Annotated, Any, Literal
 
 from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError
-from trainctl.core.schema import PositiveInt, Range
+from trainctl.core.schema import Range
 
 MAX_TRIALS = 1000
+TrialCount = Annotated[int, Range(1, MAX_TRIALS)]
 
 
 @dataclass(frozen=True)
 class Sweep:
     """`configs/sweep.yaml` explains each key."""
 
-    parallel: PositiveInt = 1
+    parallel: TrialCount = 1
     fail_fast: bool = False
     paired: bool | list[str] = False
     space: dict[str, Any] = field(default_factory=dict)
-    trials: Annotated[int, Range(1, MAX_TRIALS)] | None = None
+    trials: TrialCount | None = None
     timeout: Duration | None = None
     sampler: Literal["tpe", "random"] = "tpe"
     prune: bool = True

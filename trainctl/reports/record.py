@@ -73,7 +73,7 @@ def read_record(folder: Path) -> Record:
 
 def job_of(folder: Path, trial: Trial) -> Config:
     """The trial's config, with its own places."""
-    config = copy.deepcopy(trial.config) | {"output_dir": str(folder / trial.name)}
+    config: Config = copy.deepcopy(trial.config) | {"output_dir": str(folder / trial.name)}
     if shared := config["checkpoint"]["dir"]:
         config["checkpoint"]["dir"] = f"{shared.rstrip('/')}/{trial.name}"
     return config

@@ -149,12 +149,13 @@ def _span(sweep: Any, text: str) -> Span:
     log = "log" in sweep.tags
     if strays := sweep.tags - {"log"}:
         raise InputError(f"'{text}': the only tag is 'log', not '{min(strays)}'.")
-    numbers = (sweep.start, sweep.end) if isinstance(sweep, IntervalSweep) else (sweep.start, sweep.stop, sweep.step)
+    interval = isinstance(sweep, IntervalSweep)
+    numbers = (sweep.start, sweep.end) if interval else (sweep.start, sweep.stop, sweep.step)
     if not all(math.isfinite(number) for number in numbers):
         raise InputError(f"'{text}' needs finite bounds.")
     whole = all(isinstance(number, int) for number in numbers)
-    if isinstance(sweep, IntervalSweep):
-        if sweep.start >= sweep.end:  # type: ignore[operator]
+    if interval:
+        if sweep.start >= sweep.end:
             raise InputError(f"'{text}' is empty: its start must be below its end.")
         span = Span(numbers[0], numbers[1], 1 if whole else None, whole, log)
     else:

@@ -1,12 +1,15 @@
 """`trainctl fit -m`: every point of a grid as a trial."""
 
+import copy
 from collections import defaultdict
 from contextlib import closing, suppress
 from pathlib import Path
 
 from trainctl.config import changes, overrides
+from trainctl.config.compose import recompose
 from trainctl.config.groups import flatten
 from trainctl.config.imports import use_project
+from trainctl.config.layers import merge
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
 from trainctl.reports.record import Record, Trial
@@ -25,9 +28,9 @@ from trainctl.sweeps.slots import prepare_slots
 from trainctl.sweeps.trial import Slot
 
 
-def run_grid(arguments: list[str]) -> int:
+def run_grid(arguments: list[str], with_space: bool) -> int:
     use_project(Path.cwd())
-    request = read_request(arguments)
+    request = read_request(arguments, with_space)
     trials = _trials(request)
     blank = Record("grid", str(Path.cwd()), request.settings, request.launcher)
     slots = resources(blank, trials)
@@ -90,8 +93,9 @@ def _trials(request: Request) -> list[Trial]:
 
 def _enter(record: Record, trials: list[Trial]) -> list[Trial]:
     """Add the trials that the record lacks. Those that it has already keep their folders, and none is dropped."""
-    unmatched = defaultdict(list)
+    unmatched, defaults = defaultdict(list), recompose({}, []).config
     for old in record.trials:
+        old.config = merge(copy.deepcopy(defaults), old.config)  # it may be older than some keys
         unmatched[_identity(old)].append(old)
     for trial in trials:
         # A key that cannot change the result still tells trials apart when it is swept.

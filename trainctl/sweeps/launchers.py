@@ -21,7 +21,7 @@ from trainctl.core.extras import require
 from trainctl.sweeps.axes import spelled
 
 _GROUP = "hydra/launcher"
-_SUBMITIT = "hydra_plugins.hydra_submitit_launcher"
+SUBMITIT = "hydra_plugins.hydra_submitit_launcher"
 _OUR_NAMES = {
     "sweep.dir": "Did you mean 'output_dir'?",
     "run.dir": "Did you mean 'output_dir'?",
@@ -64,7 +64,8 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
     """The plugin, set up to call `task` with each job's config. It keeps its own files in `scratch`."""
     library, name = Library(), launcher["name"]
     if name.startswith(("slurm", "submitit")):
-        require("hydra_plugins.hydra_submitit_launcher", "slurm")
+        require("submitit", "slurm")
+        require(SUBMITIT, "slurm")
     if name not in library.options(_GROUP):
         hint = "pip install hydra-joblib-launcher" if name == "joblib" else suggest(name, library.options(_GROUP))
         raise InputError(f"Unknown launcher '{name}'. {hint}")
@@ -82,7 +83,7 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
     except (HydraException, OmegaConfBaseException, ImportError, RuntimeError) as error:
         key = f"'{error.full_key}'" if getattr(error, "full_key", None) else f"{_GROUP}={name}"  # type: ignore[union-attr]
         raise InputError(f"{key}: {str(error).strip().splitlines()[0]}") from None
-    if config.hydra.launcher[TARGET] == f"{_SUBMITIT}.submitit_launcher.LocalLauncher":
+    if config.hydra.launcher[TARGET] == f"{SUBMITIT}.submitit_launcher.LocalLauncher":
         _rehearse(plugin)
     return plugin
 
@@ -115,5 +116,5 @@ def _gpus(jobs: list[Config], settings: Config) -> int | None:
 
 def _rehearse(plugin: Any) -> None:
     """Let submitit's local executor run a Slurm preset, by dropping the settings that only Slurm knows."""
-    known = {*require(f"{_SUBMITIT}.config", "slurm").BaseQueueConf.__annotations__, "max_num_timeout"}
+    known = {*require(f"{SUBMITIT}.config", "slurm").BaseQueueConf.__annotations__, "max_num_timeout"}
     plugin.params = {key: value for key, value in plugin.params.items() if key in known}

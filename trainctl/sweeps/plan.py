@@ -73,7 +73,8 @@ class Request:
     output_dir: Path | None
 
 
-def read_request(arguments: list[str]) -> Request:
+def read_request(arguments: list[str], with_space: bool = True) -> Request:
+    """`with_space` also sweeps what the config's `sweep.space` names."""
     library, own = RememberingLibrary(), []
     plan = Plan(library, [], [])
     for argument in arguments:
@@ -92,7 +93,7 @@ def read_request(arguments: list[str]) -> Request:
     composed = whole()
     typed = {overrides.split(text)[1] for text in plan.overrides}
     spaces = [sweep_settings(composed.config["sweep"]).space, composed.hydra.get("sweeper", {}).get("params") or {}]
-    for key, value in (item for space in spaces if space for item in flatten(space).items()):
+    for key, value in (item for space in spaces if space and with_space for item in flatten(space).items()):
         argument = f"{key}={f'choice({spelled(value)[1:-1]})' if isinstance(value, list) else shown(value)}"
         if (bare := overrides.split(argument)[1]) not in typed:  # what is typed wins over a recipe's space
             if (axis := read_axis(argument, library)) is None or is_the_sweeps(bare):

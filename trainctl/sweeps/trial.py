@@ -50,14 +50,16 @@ class TrialProcess:
             if self._stopping and status == -signal.SIGTERM:  # it had not begun to train
                 _note(self.folder, self.name, "stopped")
             else:
-                self._record_death(f"It {processes.fate(status)}.")
+                record_death(self.folder, self.name, f"It {processes.fate(status)}.")
         return True
 
-    def _record_death(self, error: str) -> None:
-        if (read_summary(self.folder / self.name) or {}).get("status") == "running":
-            with suppress(TrainctlError), closing(RunFolder(self.folder / self.name)) as run:
-                run.update(retries=0, status="failed", error=error)
-        _note(self.folder, self.name, "failed", error)
+
+def record_death(folder: Path, name: str, error: str) -> None:
+    """For a trial that had no chance to say so itself."""
+    if (read_summary(folder / name) or {}).get("status") == "running":
+        with suppress(TrainctlError), closing(RunFolder(folder / name)) as run:
+            run.update(retries=0, status="failed", error=error)
+    _note(folder, name, "failed", error)
 
 
 def print_to(path: Path) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config import changes, overrides
+from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
 from trainctl.config.imports import use_project
 from trainctl.config.sweep import MAX_TRIALS
@@ -69,7 +70,8 @@ def checked_space(plan: Plan, make: MakeTrial) -> list[Config]:
 
 def refuse_other_search(folder: Path, record: Record, space: list[str], sample: Config) -> None:
     """Scores from another job or another space would mislead the sampler and the ranking."""
-    found = [str(each) for each in changes.differences(record.sample, sample) if not each.under(*changes.HARMLESS)]
+    stored = recompose(record.sample, []).config  # it may be older than some keys
+    found = [str(each) for each in changes.differences(stored, sample) if not each.under(*changes.HARMLESS)]
     if _canonical(space) != _canonical(record.space):
         found = [f"the space: {' '.join(record.space)} -> {' '.join(space)}"]
     if found:
