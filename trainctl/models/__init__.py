@@ -10,6 +10,8 @@ __getattr__, __all__ = exports(
         "DCGAN": "dcgan",
         "SmallText": "small_text",
         "SmallCNN": "small_cnn",
+        "hf_causal_lm": "hf_text",
+        "hf_classifier": "hf_text",
         "timm_model": "timm_models",
         "torchvision_model": "torchvision_models",
     },
