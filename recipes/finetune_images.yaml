@@ -18,14 +18,15 @@ data:
   augment:
     crop: true # a random part of each photo
     flip: true # turn this off if left and right matter, as in text
+    min_area: 0.5 # mild, for a short run
 
 freeze: {backbone: 1ep} # the new head settles first, so that its early gradients do not disturb the features
 param_groups:
-  backbone: {lr_scale: 0.25} # pretrained layers move more slowly than the head
+  backbone: {lr_scale: 0.15} # pretrained layers move more slowly than the head
 decay_norm_and_bias: false # weight decay on weights only
 
 optimizer:
-  lr: 0.003 # the head's
+  lr: 0.01 # the head's
   weight_decay: 0.05 # the usual for fine-tuning with AdamW
 
 scheduler:

@@ -15,7 +15,7 @@ _MARKS = (
     (codecs.BOM_UTF8, "utf-8-sig"),
 )
 _WESTERN = ("cp1252", "mac_roman", "cp850")  # Excel's "CSV", "CSV (Macintosh)" and "CSV (MS-DOS)"
-_OTHERS = ["cp1251", "cp932", "gb18030", "cp949", "cp950", "cp1253", "cp1255", "cp1256", "cp874"]
+_OTHERS = ["cp1251", "cp932", "gb18030", "euc_kr", "cp950", "cp1253", "cp1255", "cp1256", "cp874"]
 _USUAL = set("àáâãäåæçèéêëìíîïñòóôõöøùúûüßœ‘’“”„–—…€£°«»¿¡\xa0")
 _CHUNK = 1 << 20
 

@@ -91,7 +91,10 @@ class HoldOutOptions:
             else:
                 held = hold_out_groups(groups[1], strata, self.val_fraction, seed)
             how = "whole groups" if groups else "stratified"
-            log.info(f"Holding out {held.sum():,} of the {len(held):,} training samples for validation ({how}).")
+            if held.any():
+                log.info(f"Holding out {held.sum():,} of the {len(held):,} training samples for validation ({how}).")
+            else:
+                log.warning("No class has a second sample to hold out, so there is no validation.")
         return held
 
 

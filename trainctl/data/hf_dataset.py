@@ -86,7 +86,8 @@ class HFDataset(ImageOptions, TextOptions, Columns):
             ):
                 raise InputError(f"'data.path': {path} does not exist.")
             if datasets.load_dataset_builder(source, self.name, **options).name == "csv":
-                options["converters"] = dict.fromkeys(range(_MAX_COLUMNS), str)  # or NA would be null, and 007 be 7
+                # Or NA would be null, and 007 would be 7.
+                options |= {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), "na_filter": False}
             return dict(datasets.load_dataset(source, self.name, **options))
 
     @contextmanager

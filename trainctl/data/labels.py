@@ -266,7 +266,8 @@ def _listed(raw: RawLabel, separator: str | None) -> list[str]:
 
 
 def _tidy(name: str) -> str:
-    return unicodedata.normalize("NFC", name.strip())
+    """Without the differences that cannot be seen."""
+    return unicodedata.normalize("NFC", name.replace("\xa0", " ").strip().strip("\0\u200b"))
 
 
 def _fault(samples: Samples, raw: RawLabel, what: str) -> InputError:

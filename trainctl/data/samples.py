@@ -95,7 +95,7 @@ class Samples:
         self.label_columns: list[str] = []  # if there are several, or the label is a number
         self.classes: list[str] | None = None  # if the source gives them an order of its own
         self.only_for_training = False
-        self._count, self._digest = 0, hashlib.sha256()
+        self._count, self._digest = 0, b""
 
     def __len__(self) -> int:
         return self._count
@@ -115,7 +115,8 @@ class Samples:
         if line is not None:
             self.lines.append(line)
         entry = unicodedata.normalize("NFC", f"{name}\0{text}\0{label}\0")
-        self._digest.update(entry.encode(errors="surrogatepass"))
+        # Chained, since a hash object could not be pickled for a spawned worker.
+        self._digest = hashlib.blake2b(self._digest + entry.encode(errors="surrogatepass"), digest_size=8).digest()
 
     def place(self, index: int) -> str:
         if not self.lines:
@@ -125,7 +126,7 @@ class Samples:
 
     def fingerprint(self) -> str:
         """Of relative names, texts and labels, so it survives a move."""
-        return self._digest.hexdigest()[:16]
+        return self._digest.hex()
 
     def probes(self) -> list[int]:
         """A few samples spread over the whole."""

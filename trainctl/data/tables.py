@@ -148,7 +148,7 @@ def _delimited(lines: Iterator[str], wanted: _Wanted, header: bool | None) -> It
     if header is None:
         usual = (_folded(names[at]) in _USUAL_NAMES.get(key.partition(":")[0], ()) for key, at in positions.items())
         header = bool(found) or any(usual)
-    if not found and (titles := [number for number, _ in readings[delimiter] if number < first]):
+    if not found and (titles := [number for number, _ in readings.get(delimiter, ()) if number < first]):
         log.warning(f"{place(path, titles[0])} is taken as a title and left out.")
 
     body = chain(["\n"] * (first - 1), sample[first - 1 :], lines)

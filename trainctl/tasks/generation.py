@@ -1,0 +1,72 @@
+"""Continuing a text, one token at a time."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainctl.core.extras import require
+from trainctl.core.schema import Fraction, NonNegative, PositiveInt
+
+
+@dataclass(frozen=True)
+class Generation:
+    max_new_tokens: PositiveInt = 48
+    temperature: NonNegative = 0.0
+    """0 always takes the likeliest token."""
+    top_p: Fraction = 0.95
+    """Draw only among the likeliest tokens that together have this probability."""
+    seed: int = 0
+
+
+class Codec:
+    """Between text and tokens, by a run's preprocessing."""
+
+    def __init__(self, preprocessing: Mapping[str, Any]) -> None:
+        tokenizer, self._characters = preprocessing.get("tokenizer", {}), preprocessing.get("vocabulary")
+        self.end: int | None = tokenizer.get("end_id")
+        self.separator: list[int] = tokenizer["separator"] if preprocessing.get("pairs") else []
+        self.size: int = tokenizer.get("vocab_size") or len(self._characters or "")
+        self._backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"]) if tokenizer else None
+
+    def encode(self, text: str) -> list[int]:
+        if self._backend is not None:
+            return self._backend.encode(text).ids
+        return [at if (at := self._characters.find(each)) >= 0 else self.size for each in text]  # type: ignore[union-attr]
+
+    def decode(self, tokens: list[int]) -> str:
+        if self._backend is not None:
+            return self._backend.decode(tokens)
+        return "".join(self._characters[token : token + 1] for token in tokens)  # type: ignore[index]
+
+
+@torch.no_grad()
+def continuation(model: nn.Module, prompt: list[int], how: Generation, codec: Codec, context: int) -> Iterator[int]:
+    """New tokens, up to the end of text. It draws from a generator of its own, and so disturbs no training."""
+    device, generator = next(model.parameters()).device, torch.Generator().manual_seed(how.seed)
+    tokens, cache = list(prompt) or [codec.end or 0], None
+    for _ in range(how.max_new_tokens):
+        if len(tokens) > context:  # the cache is only good while the positions stay put, so room is made in strides
+            tokens, cache = tokens[-max(1, context * 3 // 4) :], None
+        ids = torch.tensor([tokens if cache is None else tokens[-1:]], device=device)
+        outputs = model(input_ids=ids, past_key_values=cache, use_cache=True) if is_hugging_face(model) else model(ids)
+        cache = getattr(outputs, "past_key_values", None)
+        token = _draw(getattr(outputs, "logits", outputs)[0, -1, : codec.size].float().cpu(), how, generator)
+        if token == codec.end:
+            return
+        tokens.append(token)
+        yield token
+
+
+def is_hugging_face(model: nn.Module) -> bool:
+    return hasattr(model, "save_pretrained")
+
+
+def _draw(logits: torch.Tensor, how: Generation, generator: torch.Generator) -> int:
+    if not how.temperature:
+        return int(logits.argmax())
+    chances, tokens = (logits.nan_to_num() / how.temperature).softmax(0).nan_to_num(1).sort(descending=True)
+    chances[1:][chances.cumsum(0)[:-1] >= how.top_p] = 0
+    return int(tokens[torch.multinomial(chances, 1, generator=generator)])

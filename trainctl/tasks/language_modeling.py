@@ -1,0 +1,136 @@
+"""Next-token prediction by a causal model."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trainctl.core.batch import Batch
+from trainctl.core.errors import InputError
+from trainctl.core.hooks import Callback
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.core.state import State
+from trainctl.core.task import Loss, Task
+from trainctl.storage.files import retrying
+from trainctl.tasks.generation import Codec, Generation, continuation, is_hugging_face
+
+_IGNORED = -100
+_OWN_PROMPT = 16  # tokens
+
+
+class LanguageModeling(Task):
+    """The model maps tokens (batch, time) to logits (batch, time, vocabulary), and must not look ahead.
+
+    A batch is `(tokens, targets)`, where a target of -100 does not count. The tokens may come as `input_ids` with an
+    `attention_mask`. Padding is on the right, where a causal model never sees it.
+    """
+
+    def __init__(
+        self, model: nn.Module, prompts: list[str] | None = None, generation: Generation | None = None
+    ) -> None:
+        super().__init__(model)
+        self.prompts, self.generation = prompts, generation or Generation()
+
+    def setup(self, info: DataInfo, outputs: Any) -> None:
+        if outputs is not None and outputs.shape[-1] < (needed := info.extra.get("vocab_size", 0)):
+            raise InputError(f"The model has {outputs.shape[-1]} outputs, but the data has {needed} tokens.")
+        self.codec = Codec(info.preprocessing)
+        self._context = self._positions() or (info.input_shape or [1024])[0]
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        tokens = _tokens(batch)
+        if tokens.shape[1] > (limit := self._positions() or math.inf):
+            raise InputError(
+                f"A sample has {tokens.shape[1]} tokens, but the model has {limit} positions. Lower data.sequence_length."
+            )
+        outputs = self.model(input_ids=tokens, use_cache=False) if is_hugging_face(self.model) else self.model(tokens)
+        logits = getattr(outputs, "logits", outputs)
+        if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != tokens.shape:
+            raise InputError("The model must return logits (batch, time, vocabulary), as model=hf_causal_lm does.")
+        return logits
+
+    def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
+        if getattr(batch[1], "shape", None) != outputs.shape[:-1]:
+            raise InputError("A language model needs a target for each token, as data=text_corpus gives.")
+        total = F.cross_entropy(outputs.flatten(0, 1), batch[1].flatten(), reduction="sum")
+        return Loss(total, (batch[1] != _IGNORED).sum())
+
+    def derived(self, means: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(means["loss"], 700))} if "loss" in means else {}
+
+    def count_tokens(self, batch: Batch) -> int:
+        return int(batch[0]["attention_mask"].sum()) if isinstance(batch[0], Mapping) else batch[0].numel()
+
+    def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
+        """What follows each prompt. They go one at a time, so that an answer does not depend on its neighbours."""
+        prompts = _tokens((inputs,)).tolist()
+        if isinstance(inputs, Mapping):
+            prompts = [row[:size] for row, size in zip(prompts, inputs["attention_mask"].sum(1).tolist(), strict=True)]
+        return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts]
+
+    def generate(self, prompt: list[int]) -> str:
+        new = list(continuation(self.model, prompt, self.generation, self.codec, self._context))
+        # Some tokenizers drop the space that starts a text, so the new tokens are decoded behind the old ones.
+        before, whole = self.codec.decode(prompt), self.codec.decode(prompt + new)
+        return (
+            whole.removeprefix(before)
+            if whole.startswith(before) and not self.codec.separator
+            else self.codec.decode(new)
+        )
+
+    def callbacks(self) -> dict[str, Callback]:
+        return {"samples": _Samples(self)}
+
+    def _positions(self) -> int | None:
+        return getattr(getattr(self.model, "config", None), "max_position_embeddings", None)
+
+
+class _Samples(Callback):
+    """What the model makes of a few prompts, shown and written to the run's `samples/` at each evaluation."""
+
+    def __init__(self, task: LanguageModeling) -> None:
+        self._task = task
+
+    def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
+        task, codec = self._task, self._task.codec
+        if not codec.size or task.prompts == [] or state.folder is None:
+            return
+        prompts = [codec.encode(text) + codec.separator for text in task.prompts or ()] or [
+            _first_prompt(state.example)
+        ]
+        task.eval()
+        try:
+            with state.autocast():
+                answers = [state.ranks.forward(partial(task.generate, prompt)) for prompt in prompts]
+        finally:
+            task.train()
+        shown = list(zip(map(codec.decode, prompts), answers, strict=True))
+        path = state.folder / "samples" / f"step-{state.clock.step:06}.txt"
+
+        def write() -> None:
+            path.parent.mkdir(exist_ok=True)
+            path.write_text("\n\n-----\n\n".join(map("".join, shown)) + "\n", encoding="utf-8")
+
+        if state.ranks.rank == 0:
+            retrying(write, path)
+            if state.settings.display != "none":
+                log.info(f"  {shown[0][0][-60:]!r} -> {shown[0][1][:200]!r}")
+
+
+def _tokens(batch: Batch) -> torch.Tensor:
+    inputs = batch[0] if isinstance(batch, tuple | list) else None
+    tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    if not isinstance(tokens, torch.Tensor) or tokens.ndim != 2 or tokens.is_floating_point():
+        raise InputError("A language model needs token numbers and their successors, as data=text_corpus gives.")
+    return tokens
+
+
+def _first_prompt(example: Batch) -> list[int]:
+    """The first training sample up to its response, or else its start."""
+    first_target = int((example[1][0] != _IGNORED).int().argmax())
+    return _tokens(example)[0, : first_target + 1 if first_target else _OWN_PROMPT].tolist()
