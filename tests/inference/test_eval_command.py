@@ -149,6 +149,7 @@ def test_new_metrics_and_batch_sizes_can_be_asked_for(photo_run):
 def test_a_run_without_held_out_data_says_so():
     cli("fit", *job(val=0), "output_dir=run")
     assert "no validation or test split" in refused("eval", "run")
+    assert "data=image_folder" in refused("eval", "run", "data.root=.")
 
 
 def test_a_thousand_classes_fit_on_a_screen():

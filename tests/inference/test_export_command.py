@@ -140,6 +140,7 @@ def test_regression_is_exported_in_the_units_of_the_table(number_run):
     (row,) = predicted(number_run, "warm funny")
     wanted = [float(row[f"prediction_{name}"]) for name in about["targets"]]
     assert torch.jit.load(path)(ids, torch.ones_like(ids))[0].tolist() == pytest.approx(wanted, rel=1e-5)
+    assert load(number_run)(ids)[0].tolist() == pytest.approx(wanted, rel=1e-5)
 
 
 def test_a_model_of_tokens_gets_whole_numbers():
@@ -250,6 +251,6 @@ def test_a_hugging_face_model_opens_with_from_pretrained():
         cli("export", "run", "--format=hf").out.strip()
     )
     ids = torch.from_numpy(np.array([[2, 3, 4]]))
-    runs.assert_close(model(ids).logits, load("run")(ids).logits, 1e-6)
+    runs.assert_close(model(ids).logits, load("run")(ids), 1e-6)
     assert model.config.id2label == {0: "bad", 1: "good"}
     assert exported("run", "pt2")[1]["inputs"][0]["shape"] == ["batch", "sequence"]

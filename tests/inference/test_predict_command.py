@@ -55,6 +55,7 @@ def test_image_paths_are_relative_to_their_table_or_list(photo_run, monkeypatch)
     Path("set/list.txt").write_text("img/b.png\n\nimg/a.png\n")
     monkeypatch.setattr("sys.stdin", io.StringIO("set/img/a.png\n"))
     assert labels(photo_run, "set/t.csv", "set/list.txt", "-") == ["red", "blue", "blue", "red", "red"]
+    assert labels(photo_run, table("ids.csv", [("image",), ("b",)]), "data.root=set/img") == ["blue"]
 
 
 def test_a_damaged_image_is_named_and_the_earlier_output_is_kept(photo_run):
@@ -112,6 +113,7 @@ def test_unlabelled_tables_in_every_form_keep_their_rows(text_run):
         "f.parquet",
     ):
         assert predicted(text_run, *arguments.split()) == wanted, arguments
+    assert "1 of the 5 rows have an empty text" in cli("predict", text_run, "e.jsonl").err
     assert "no column 'review'" in (message := refused("predict", text_run, "c.csv")) and "data.text_column" in message
 
 

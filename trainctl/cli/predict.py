@@ -16,7 +16,7 @@ _EXAMPLES = """\
   trainctl predict RUN "A warm, funny film."
   trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name"""
 _INPUTS = "images, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
-_TABLE_KEYS = ("text_column", "image_column", "header", "encoding")
+_TABLE_KEYS = ("text_column", "image_column", "root", "header", "encoding")
 
 
 def run(arguments: list[str]) -> int:
@@ -79,6 +79,8 @@ def _value(key: str, text: str) -> Any:
         if text.lower() not in ("true", "false"):
             raise InputError(f"'data.header' must be true or false, not '{text}'.")
         return text.lower() == "true"
+    if key == "root":
+        return os.path.expanduser(text)  # noqa: PTH111  (it never raises)
     if key == "encoding":
         try:
             "".encode(codecs.lookup(text).name)

@@ -38,11 +38,13 @@ def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
             with writing(output or "the output"):
                 if form == "jsonl":
                     file.write(_encodable(json.dumps(_plain(row), ensure_ascii=False, default=str)) + "\n")
-                    continue
-                if count == 1:
-                    names = list(row)
-                    _write_cells(file, names, form)
-                _write_cells(file, [row.get(name) for name in names], form)
+                else:
+                    if count == 1:
+                        names = list(row)
+                        _write_cells(file, names, form)
+                    _write_cells(file, [row.get(name) for name in names], form)
+                if output is None:  # a program at the other end of a pipe may be waiting for it
+                    file.flush()
     return count
 
 
@@ -78,7 +80,7 @@ def _write_cells(file: TextIO, values: list[Any], form: str) -> None:
     cells = [_cell(value) for value in values]
     # Where Excel splits at semicolons, what follows an unquoted one would be a cell of its own.
     risky = any(isinstance(cell, str) and re.search("[;\t\r]", cell) for cell in cells)
-    quoting = csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL
+    quoting: Any = csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL
     csv.writer(file, delimiter="\t" if form == "tsv" else ",", lineterminator="\n", quoting=quoting).writerow(cells)
 
 

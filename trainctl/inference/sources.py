@@ -44,7 +44,7 @@ class Sources:
     shape: list[int] | None = None
     """Of one array."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """`text_column`, `image_column`, `header` and `encoding`, as far as the user gave them."""
+    """`text_column`, `image_column`, `root`, `header` and `encoding`, as far as the user gave them."""
     caption: str | None = None
     """The text for image files, where the model takes both."""
     output: Path | None = None
@@ -138,14 +138,14 @@ class Sources:
             names = {str(name).casefold() for name in (*self.fields, *self.columns.values()) if isinstance(name, str)}
             has_header = names & {cell.strip(' "\n\ufeff').casefold() for cell in re.split("[,;\t]", first)}
             numbered = "\t" in first and any(isinstance(column, int) for column in self.columns.values())
-            if has_header or numbered or self.options.keys() - {"encoding"}:
+            if has_header or numbered or self.options.keys() - {"encoding", "root"}:
                 yield from self._table(path, file.encoding)
             else:
                 file.seek(0)
                 yield from self._lines(file, path)
 
     def _lines(self, lines: Iterable[str], path: Path | None) -> Iterator[Item]:
-        paths = ImagePaths(path) if path else None
+        paths = ImagePaths(path, self.options.get("root")) if path else None
         for number, line in enumerate(lines, start=1):
             if not (text := line.removeprefix("\ufeff").strip()):
                 continue
@@ -158,7 +158,7 @@ class Sources:
                 yield from self._file(text)
 
     def _table(self, path: Path, encoding: str | None = None) -> Iterator[Item]:
-        paths, count = ImagePaths(path), 0
+        paths, count, empty, first_empty = ImagePaths(path, self.options.get("root")), 0, 0, ""
         for count, row in enumerate(self._rows(path, encoding), start=1):  # noqa: B007
             raw: dict[str, Any] = dict(row.cells)
             for name, cell in row.cells.items():
@@ -169,7 +169,11 @@ class Sources:
                 shown["text"] = raw["text"]
             if isinstance(image := raw.get("image"), str):
                 raw["image"] = self._find(paths, image) if image else None
+            if raw.get("text") == "":
+                empty, first_empty = empty + 1, first_empty or row.place
             yield Item(shown, raw, row.place)
+        if empty:
+            log.warning(f"{empty:,} of the {count:,} rows have an empty text. The first is {first_empty}.")
         if not count:
             log.warning(f"{path} has no rows.")
 

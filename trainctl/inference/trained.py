@@ -49,7 +49,11 @@ class TrainedModel:
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        return self.model(*to_device(inputs, self.device), **to_device(named, self.device))
+        """The outputs that an exported file gives: logits, or a regression's values in the labels' own units."""
+        inputs, named = to_device(inputs, self.device), to_device(named, self.device)
+        if is_task(self.task, "Supervised") and len(inputs) + bool(named) == 1:
+            return self.task((named or inputs[0], None))
+        return self.model(*inputs, **named)
 
     def predict(self, inputs: Any, top_k: int = 1, batch_size: int = BATCH_SIZE) -> list[Row]:
         """One row per input, with `prediction` and, where it has a meaning, `confidence`.

@@ -64,7 +64,8 @@ def score(
     checkpoint = best_checkpoint(run)
     replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]
     groups = [group for group in ("data", "model", "task", "algorithm") if group not in replaced]
-    stored = checkpoint.config | {group: {} for group in replaced} | admitted(checkpoint, groups, origin_of(run), trust)
+    stored = checkpoint.config | admitted(checkpoint, groups, origin_of(run), trust)
+    stored.update({group: {} for group in replaced})
     composed = recompose(stored, arguments)
     config, trained = composed.config, checkpoint.info
     settings, device = _on_one_device(check_settings(config), checkpoint, keys)
@@ -75,6 +76,8 @@ def score(
             f"score without it: task.{lost[0]}=null."
         )
     typed = [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
+    if "data.root" in composed.invented and "data" not in replaced:
+        raise InputError("The run's data has no 'data.root'. To score class folders, add data=image_folder.")
     _narrow(config["data"], keys, typed, split)
     targets.check(config["task"], "task", None, composed.invented)
     targets.check(config["data"], "data", (), composed.invented)

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -55,22 +56,20 @@ def restore(
     supplied = ("model", "task") if isinstance(model, Task) else ("model",) if model is not None else ()
     groups = [group for group in ("model", "task", "algorithm") if group not in supplied]
     config = admitted(checkpoint, groups, origin, trust)
-    seed = checkpoint.config.get("seed", 0)
+    seed, source = checkpoint.config.get("seed", 0), checkpoint
     for key in made_in_python(config.get("task") or {}):
         if key not in ("loss", "metrics"):
             raise _unnamed("task")
         config["task"] |= {key: None}  # predicting needs neither
         if key == "loss":
-            checkpoint = _WithoutLoss(
-                checkpoint.path, checkpoint.location, checkpoint.files, checkpoint.run_id, checkpoint
-            )
+            source = _WithoutLoss(**{each.name: getattr(checkpoint, each.name) for each in fields(checkpoint)})
     with callers_draws_kept():
         task = rebuild_task(config, seed, info, model)
         algorithms = in_rank_order(build_entries(config, "algorithm", Algorithm))
         surgery = {name: each for name, each in algorithms.items() if overriding([each], Algorithm, "modify_model")}
         operate(task.model, surgery, seed)
         task.setup(info, None)
-    load_trained(task, checkpoint)
+    load_trained(task, source)
     return TrainedModel(task, info, chosen, surgery)
 
 
