@@ -45,6 +45,8 @@ def resumed_config(run: str, arguments: list[str], trust: bool) -> tuple[Config,
         # Checkpoints that have outlived their run's folder carry on where they are. A branch keeps its own.
         config["checkpoint"]["dir"] = found.location if isinstance(found, Store) and not folder else None
     checkpoint = checkpoint or _newest_full(found, run)
+    if config["output_dir"] and (read_summary(Path(config["output_dir"])) or {}).get("run_id") == checkpoint.run_id:
+        raise InputError(f"Going on from {checkpoint.location} starts a new run, which needs a new 'output_dir'.")
     if not checkpoint.full:
         raise InputError(f"{checkpoint.location} holds weights only. To train on from them, use load_weights.")
     return config, checkpoint.location

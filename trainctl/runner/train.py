@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from trainctl.config.groups import Config
 from trainctl.config.trust import untrusted
 from trainctl.config.validate import check_settings
 from trainctl.core.errors import RunError, Stopped
+from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
 from trainctl.engine.fit import fit
 from trainctl.engine.session import Session, opened
@@ -26,8 +28,13 @@ from trainctl.storage.locate import read_config
 from trainctl.storage.run import read_summary
 
 
-def train_rank(config: Config, parallel: Parallel, branch_from: str | None = None) -> dict[str, Any]:
-    """This process's part in a validated job. Returns the run's summary, and fills in `config["output_dir"]`."""
+def train_rank(
+    config: Config, parallel: Parallel, branch_from: str | None = None, callbacks: Mapping[str, Callback] | None = None
+) -> dict[str, Any]:
+    """This process's part in a validated job. Returns the run's summary, and fills in `config["output_dir"]`.
+
+    `callbacks` are objects that are no part of the config, such as a search's pruner.
+    """
     with signals.watching(quiet=parallel.rank > 0):
         with ExitStack() as stack:
             # A signal waits for the review, since only settings that have passed it may be kept for the resume.
@@ -37,7 +44,7 @@ def train_rank(config: Config, parallel: Parallel, branch_from: str | None = Non
                 work_left = _review(config, session, checkpoint)
                 stack.push(lambda kind, error, traceback: _on_stop(config, session, error))
             if work_left:
-                _train(config, session, checkpoint)
+                _train(config, session, checkpoint, callbacks or {})
         return parallel.from_first(lambda: read_summary(session.folder) or {})
 
 
@@ -54,12 +61,13 @@ def _review(config: Config, session: Session, checkpoint: Checkpoint | None) -> 
     return True
 
 
-def _train(config: Config, session: Session, checkpoint: Checkpoint | None) -> None:
+def _train(config: Config, session: Session, checkpoint: Checkpoint | None, callbacks: Mapping[str, Callback]) -> None:
     try:
         session.stop_if_signalled()
         job = build_job(config, check_settings(config), session.parallel, checkpoint.info if checkpoint else None)
         if checkpoint is not None:
             require_same_data(checkpoint.info, job.data.info)
+        job.callbacks |= callbacks
         if session.parallel.rank == 0:
             job.callbacks["_display"] = Display(config)
         fit(job, session, checkpoint)
