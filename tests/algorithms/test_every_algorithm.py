@@ -7,13 +7,16 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import trainctl.algorithms
 from tests.algorithms.cases import CASES, JOBS, PICTURES, POINTS, RESNET, STACK, TOKENS, tuned, use
-from tests.support import runs
+from tests.support import runs, toys
 from tests.support.commands import cli, job, refused, sabotage
 from tests.support.meta import meta_steps
+from trainctl.config.build import build_entries
+from trainctl.config.compose import compose
 
 ROOT = Path(__file__).parents[2]
 
@@ -31,8 +34,14 @@ def test_every_bundled_algorithm_has_a_case_and_a_card():
         assert card and all(f"`{key}`" in card for key in settings), name
 
 
+@pytest.fixture(scope="module")
+def plain_losses():
+    """Of each job without algorithms, which several cases share."""
+    return {}
+
+
 @pytest.mark.parametrize("name", CASES)
-def test_it_trains_resumes_bit_for_bit_and_is_scored_from_its_checkpoint(name):
+def test_it_trains_resumes_bit_for_bit_and_is_scored_from_its_checkpoint(name, plain_losses):
     cli("fit", *CASES[name], "output_dir=whole")
     cli("fit", *CASES[name], *sabotage("SIGTERM", 8), "output_dir=parts", status=128 + signal.SIGTERM)
     assert runs.summary("parts")["step"] == 8
@@ -42,8 +51,10 @@ def test_it_trains_resumes_bit_for_bit_and_is_scored_from_its_checkpoint(name):
     scores, step = json.loads(cli("eval", "whole", "--json").out), runs.summary("whole")["best"]["step"]
     assert scores["val/loss"] == pytest.approx(runs.column("whole", "val/loss")[step], abs=1e-5)
 
-    cli("fit", *JOBS.get(name, RESNET), "output_dir=plain")
-    changed = runs.column("plain", "val/loss") != runs.column("whole", "val/loss")
+    if (plain := tuple(JOBS.get(name, RESNET))) not in plain_losses:
+        cli("fit", *plain, "output_dir=plain")
+        plain_losses[plain] = runs.column("plain", "val/loss")
+    changed = plain_losses[plain] != runs.column("whole", "val/loss")
     assert changed == (name != "channels_last")  # the plain job has that layout too
 
 
@@ -71,12 +82,14 @@ def test_the_manuals_example_runs(project):
     assert runs.column("noisy", "train/loss") != runs.column("plain", "train/loss")
 
 
+@pytest.mark.slow
 def test_the_typed_order_does_not_matter():
     cli("fit", *RESNET, *tuned(*STACK), "output_dir=forwards")
     cli("fit", *RESNET, *tuned(*reversed(STACK)), "output_dir=backwards")
     runs.assert_same_ending("forwards", "backwards")
 
 
+@pytest.mark.slow
 def test_microbatches_do_not_change_what_the_algorithms_do():
     free = ["randaugment", "progressive_resizing", "colout", "cutout", "selective_backprop", "mixup", "cutmix"]
     stack = [*PICTURES, *tuned(*free, "label_smoothing", "sam", "swa", "ema")]
@@ -92,6 +105,43 @@ def test_the_stack_trains_in_mixed_precision(precision):
     assert runs.summary("run")["status"] == "finished"
 
 
+@pytest.mark.parametrize("name", ["selective_backprop", "seq_length_warmup", "progressive_resizing"])
+def test_the_cheaper_steps_of_a_run_against_the_clock_are_known_to_the_time_estimate(name):
+    timed = ["max_duration=1hr", *(["algorithm.selective_backprop.start=0dur"] if name == "selective_backprop" else [])]
+    state = meta_steps([*CASES[name], *timed], steps=0)
+    (algorithm,) = build_entries(compose([*CASES[name], *timed]).config, "algorithm", trainctl.Algorithm).values()
+    algorithm.start(state)
+    assert algorithm.cost(0.0) < algorithm.cost(0.95) == 1
+
+
+@pytest.mark.slow
+def test_an_export_has_the_surgery_and_the_average():
+    surgery = tuned("blurpool", "squeeze_excite", "stochastic_depth", "ghost_batchnorm", "multi_sample_dropout", "ema")
+    cli("fit", *RESNET, *surgery, "output_dir=run")
+    cli("export", "run", "--format", "pt2", "--output", "model.pt2")
+    inputs, labels = toys.pictures(21, seed=1).tensors
+    loss = torch.nn.functional.cross_entropy(torch.export.load("model.pt2").module()(inputs), labels)
+    assert loss.item() == pytest.approx(runs.column("run", "val/loss")[runs.summary("run")["best"]["step"]], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_trains_the_same_and_is_not_compiled_anew_in_each_step(monkeypatch):
+    graphs, compile_ = [], torch.nn.Module.compile
+
+    def backend(graph, inputs):  # captures as the real one does, but needs no C++ compiler
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda model, mode: compile_(model, backend=backend))
+    hooked = tuned("blurpool", "squeeze_excite", "stochastic_depth", "ghost_batchnorm", "multi_sample_dropout")
+    stack = [*RESNET, *hooked, "algorithm.stochastic_depth.stochastic_method=sample", "data.train.size=32"]
+    cli("fit", *stack, "compile=true", "output_dir=compiled")
+    cli("fit", *stack, "output_dir=eager")
+    runs.assert_close(runs.tensors("compiled"), runs.tensors("eager"), 1e-5)
+    assert 2 <= len(graphs) <= 4
+
+
+@pytest.mark.slow
 def test_a_fast_dev_run_is_not_refused_for_being_short():
     assert cli("fit", *CASES["stack"], "debug.fast_dev_run=true").status == 0
 
@@ -135,6 +185,7 @@ def by_index(logits, labels):
 FIXED = [*PICTURES, "model._target_=own.fixed"]
 HEADLESS = [*PICTURES, "model._target_=own.headless"]
 REFUSALS = [
+    ([*POINTS, *use("mixup"), "batch_size=1"], "at least two samples"),
     ([*TOKENS, *use("selective_backprop"), "task._target_=own.Stepping"], "a train_step of its own"),
     ([*TOKENS, *use("multi_sample_dropout"), "task._target_=own.Stepping"], "a train_step of its own"),
     ([*TOKENS, *use("selective_backprop"), "task._target_=own.Carrying"], "carries state"),

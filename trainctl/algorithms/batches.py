@@ -40,6 +40,16 @@ def require_one_input(state: State, name: str) -> None:
         raise InputError(f"{name} needs samples (input, label) with a floating-point input, not token ids or a dict.")
 
 
+def require_company(state: State, name: str) -> None:
+    """For an algorithm that works among the samples of one rank."""
+    if largest_batch(state) <= state.ranks.size:
+        raise InputError(f"{name} needs at least two samples on each device. Raise 'batch_size'.")
+
+
+def largest_batch(state: State) -> int:
+    return max([state.clock.batch_size, *(size for _, size in state.clock.batch_schedule)])
+
+
 def is_aligned(column: Any, images: torch.Tensor) -> bool:
     """Whether `column` has a value for each pixel, as the images themselves and a segmentation mask do."""
     return isinstance(column, torch.Tensor) and column.ndim >= 3 and column.shape[-2:] == images.shape[-2:]

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from trainctl.algorithms.batches import beside, is_aligned, require_images, require_one_input
+from trainctl.algorithms.batches import beside, is_aligned, require_company, require_images, require_one_input
 from trainctl.algorithms.boxes import draw_span
 from trainctl.algorithms.targets import SoftTargets
 from trainctl.core.batch import Batch
@@ -25,6 +25,7 @@ class CutMix(Algorithm):
     def start(self, state: State) -> None:
         require_images(state, "cutmix")
         require_one_input(state, "cutmix")
+        require_company(state, "cutmix")
         self._soft = SoftTargets(state, "cutmix")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:

@@ -7,6 +7,7 @@ from typing import Annotated
 import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from trainctl.algorithms.batches import largest_batch
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm
 from trainctl.core.schema import Range
@@ -27,8 +28,7 @@ class GhostBatchNorm(Algorithm):
             raise InputError(f"ghost_batchnorm finds no BatchNorm layer in {type(state.model).__name__}.")
         if state.settings.distributed.sync_batchnorm:
             raise InputError("ghost_batchnorm splits batches and 'distributed.sync_batchnorm' joins them. Keep one.")
-        largest = max([state.clock.batch_size, *(size for _, size in state.clock.batch_schedule)])
-        if largest <= self.ghost_batch_size:
+        if (largest := largest_batch(state)) <= self.ghost_batch_size:
             raise InputError(
                 f"ghost_batchnorm would not split a batch of {largest}. Lower "
                 f"'algorithm.ghost_batchnorm.ghost_batch_size' from {self.ghost_batch_size}, or raise 'batch_size'."

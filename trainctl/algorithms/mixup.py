@@ -1,6 +1,6 @@
 """MixUp (arXiv 1710.09412)."""
 
-from trainctl.algorithms.batches import beside, require_one_input
+from trainctl.algorithms.batches import beside, require_company, require_one_input
 from trainctl.algorithms.targets import SoftTargets
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
@@ -19,6 +19,7 @@ class MixUp(Algorithm):
 
     def start(self, state: State) -> None:
         require_one_input(state, "mixup")
+        require_company(state, "mixup")
         self._soft = SoftTargets(state, "mixup")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:

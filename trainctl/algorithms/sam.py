@@ -88,4 +88,5 @@ def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     """One kernel for each type. A mixed list would take one for each tensor."""
     pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].shape == pair[1].shape]
     for dtype in {target.dtype for target, _ in pairs}:
-        torch._foreach_copy_(*zip(*(pair for pair in pairs if pair[0].dtype == dtype), strict=True))
+        alike = [pair for pair in pairs if pair[0].dtype == dtype]
+        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from trainctl.algorithms.batches import (
     beside,
     images_in,
+    require_company,
     require_images,
     require_independent_batches,
     require_plain_step,
@@ -53,6 +54,7 @@ class SelectiveBackprop(Algorithm):
     def start(self, state: State) -> None:
         name, self._clock = "selective_backprop", state.clock
         require_plain_step(state, name)
+        require_company(state, name)
         require_independent_batches(state, name)
         require_countable(state, name, start=self._start, end=self.end)
         if (plan := planned(state, self._start, self.end)) and plan[0] >= min(plan[1:]):

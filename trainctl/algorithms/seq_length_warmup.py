@@ -60,7 +60,8 @@ class SeqLengthWarmup(Algorithm):
         try_batch(state, shortest, f"{name} needs a model that takes sequences of {self.min_seq_length} tokens too")
 
     def cost(self, progress: float) -> float:
-        done = min(1.0, progress / share_of_run(self._clock, self.duration)) if self.truncate else 1.0
+        end = share_of_run(self._clock, self.duration)
+        done = progress / end if self.truncate and progress < end else 1.0
         return done + (1 - done) * self.min_seq_length / self._full
 
     def length(self, clock: Clock) -> int | None:
