@@ -18,7 +18,11 @@ from tests.api.support import SGD, Crash, mlp, trainer
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
 from trainctl.algorithms import EMA, BlurPool, CutMix, MixUp, SqueezeExcite
+from trainctl.api.nodes import object_node
 from trainctl.api.options import Options, defaults
+from trainctl.api.parts import named
+from trainctl.config import targets
+from trainctl.config.groups import bundled
 from trainctl.data import FashionSample
 from trainctl.data.augment import Augment
 from trainctl.models import SmallCNN
@@ -149,6 +153,22 @@ def test_a_run_goes_on_exactly_in_the_same_trainer_and_in_new_ones():
     runs.assert_close(dict(trainctl.load("parts").model.state_dict()), runs.tensors("whole", which="best"))
 
 
+class Deepen(trainctl.Algorithm):
+    def __init__(self, layers):
+        self.layers = layers
+
+    def modify_model(self, model):
+        model.extend(nn.Linear(3, 3) for _ in range(self.layers))
+
+
+def test_surgery_is_done_once_however_often_the_model_is_used():
+    made = trainer(algorithms=[Deepen(1)])
+    made.evaluate(), made.fit(), made.fit(max_duration="3ep"), made.predict("val")
+    assert len(made.model) == len(mlp()) + 1
+    with pytest.raises(trainctl.InputError, match="'deepen' has already changed this model, with other arguments"):
+        trainer(made.model, algorithms=[Deepen(2)], output_dir="other").fit()
+
+
 def test_changes_are_shown_or_refused(capsys):
     trainer(algorithms=[MixUp(alpha=0.2)]).fit()
     longer = {"max_duration": "3ep", "algorithms": [MixUp(alpha=0.2)]}
@@ -250,6 +270,22 @@ def test_a_loggers_attributes_stay_out_of_the_run():
 
     trainer(loggers=[logger := Remote("hunter2")]).fit()
     assert logger.steps == [1, 2, 3, 4, 5, 6] and "hunter2" not in Path("run/config.yaml").read_text()
+
+
+@pytest.mark.parametrize("group", ["algorithm", "scheduler", "callback", "logger"])
+def test_each_bundled_part_is_recorded_as_its_config_has_it(group):
+    for path in (bundled() / "configs" / group).glob("*.yaml"):
+        node = yaml.safe_load(path.read_text())
+        if "???" in node.values():
+            continue
+        part = targets.build(node, group)
+        assert {key: object_node(part).get(key, "missing") for key in node} == node
+        assert group == "scheduler" or list(named([part], object, group)) == [path.stem]
+
+
+def test_a_lazy_model_and_a_small_loader_work():
+    (made := trainer(nn.LazyLinear(3), DataLoader(toys.points(), 10), loggers=[])).fit()
+    assert made.fit(max_duration="3ep")["step"] == 12
 
 
 def test_every_config_key_is_a_typed_option():

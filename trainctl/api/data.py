@@ -77,7 +77,7 @@ def set_up(data: DataModule, seed: int, parallel: Parallel, trained: DataInfo | 
         # No config says where tensors came from, so a resume can tell them apart only by their contents.
         digest, stride = hashlib.sha256(), max(1, len(tensors[0]) // _FINGERPRINT_ROWS)
         for tensor in tensors:
-            digest.update(tensor[::stride].detach().cpu().flatten().contiguous().view(torch.uint8).numpy())
+            digest.update(tensor[::stride].detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
         data.info.fingerprint = digest.hexdigest()[:16]
     if trained:
         data.info = replace(trained, sizes=data.info.sizes, classes=data.info.classes)

@@ -47,7 +47,8 @@ class Spec:
     """As given, with the objects in them."""
 
     def __post_init__(self) -> None:
-        section(Settings, self._keys), section(Finetuning, self._keys)
+        for keys in (Settings, Finetuning):
+            section(keys, self._keys)
         given = [key for key in _GROUPING if self._keys[key] != defaults()[key]]
         if given and isinstance(self.optimizer, ReadyOptimizers):
             raise InputError(

@@ -86,7 +86,7 @@ class Trainer:
             options,
         )
         self._data_seed: int | None = None  # that the data was set up with
-        self._last: tuple[Session, int] | None = None  # the run and the step at which a fit left the model
+        self._last: tuple[Session, int | None] | None = None  # the newest fit's run, and its step if it ended well
         self._begun_in: Path | None = None  # the folder of the newest fit that got as far as the model
         self._busy = False
 
@@ -125,10 +125,10 @@ class Trainer:
             if isinstance(data, str):
                 module, splits = self._own_splits(data)
             else:
-                module = data if isinstance(data, DataModule) else given_data.as_module(None, data, None, self._classes)
-                if module is None:
+                given = data if isinstance(data, DataModule) else given_data.as_module(None, data, None, self._classes)
+                if given is None:
                     raise InputError("'data' must be val, test or the data to score, not None.")
-                given_data.set_up(module, settings.seed, parallel, self._data and self._data.info)
+                given_data.set_up(module := given, settings.seed, parallel, self._data.info if self._data else None)
                 splits = [name for name in module.datasets if name != "train"]
             if not splits:
                 raise InputError("The data module has no val or test split to score.")
@@ -147,7 +147,7 @@ class Trainer:
                 if size_of(module.datasets["test"]) == 0:
                     return []
             size = settings.microbatch_size if isinstance(settings.microbatch_size, int) else None
-            changes = {"debug": Debug(), "eval_batch_size": settings.eval_batch_size or size}
+            changes: dict[str, Any] = {"debug": Debug(), "eval_batch_size": settings.eval_batch_size or size}
             with self._spec.job(module, not self._begun_in, **changes) as job, rigged(job, parallel, splits[0]) as rig:
                 return [row for split in splits for row in predict(rig, split, top_k)]
 
@@ -191,7 +191,7 @@ class Trainer:
                             pass  # for the surgery that the saved weights need
             finally:
                 if session.begun:
-                    self._begun_in, self._last = session.folder, None
+                    self._begun_in, self._last = session.folder, (session, None)
             if checkpoint:
                 load_trained(self.task, checkpoint)
                 self._begun_in, self._last = session.folder, (session, checkpoint.step)

@@ -70,7 +70,7 @@ class TextCorpus(DataModule):
             self._lines.append(f"{name}: {len(tokens):,} characters in {len(self.datasets[name]):,} windows")
             if name == "train":
                 digest = hashlib.sha256(vocabulary.encode())
-                digest.update(tokens.numpy())
+                digest.update(tokens.numpy().data)
                 fingerprint = digest.hexdigest()[:16]
             if unknown := int((tokens == len(vocabulary)).sum()):
                 shown = abridge(map(repr, sorted(set(text) - set(vocabulary))))
