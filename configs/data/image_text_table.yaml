@@ -1,17 +1,18 @@
-# Pairs of an image and a text, with their labels, in a table. Use it with model=small_text.
+# Pairs of an image and a text, with their labels, in a table. Use it with model=vilt or small_text.
 _target_: trainctl.data.ImageTextTable
 train: ??? # a CSV, TSV, JSON Lines or Parquet file
 val: null # likewise, or several by name
 test: null # likewise; scored at the end with the best weights
 header: null # with all columns given by number, whether the first row is a header; null tells by its words
 encoding: null # such as cp1251; null detects it
-image_column: image # a name, or a position from 0
+image_column: image # a name, or a position from 0; an empty cell is a missing image
 root: null # the folder that image paths start from; null is the table's
 text_column: text # a name, or a position from 0
-label_column: label # or a list: one column per class (0 or 1) or per number
+label_column: label # or a list: one column per class (0 or 1) or per number; null for task=pretraining
 label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
 label_type: null # single | multi | number; null follows the task
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
+keep_aspect: false # for model=vilt: image_size is the short side, and images keep their shapes
 channels: 3 # 3 for colour, 1 for grey
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 augment: # of training images; or any transform of a uint8 image, by _target_
@@ -20,6 +21,14 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   min_area: 0.35 # a crop keeps at least this share of the largest one that fits
 tokenizer: null # a Hugging Face tokenizer's name or folder; null makes a vocabulary of the training words
 max_length: 256 # tokens; a longer text is cut
+missing: # which samples lose their text or their image; drawn once, from the seed
+  ratio: 0.0 # the share of each split, counting those that lack one in the files
+  type: both # both | text | image
+  image_share: 0.5 # with both, the share of them that lose the image
+  simulate: false # each time a complete training sample is read, drop nothing, its text or its image at random
+  train: {ratio: null, type: null} # for this split alone; null follows the above
+  val: {ratio: null, type: null} # likewise
+  test: {ratio: null, type: null} # likewise
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
 folds: 5 # how many, or groups for one per group

@@ -13,9 +13,12 @@ __getattr__, __all__ = exports(
         "HFDataset": "hf_dataset",
         "ImageFolder": "image_folder",
         "ImageTable": "table_data",
-        "ImageTextTable": "table_data",
+        "ImageTextTable": "pairs.table",
         "TextCorpus": "text_corpus",
         "TextTable": "table_data",
         "TorchDataset": "torch_dataset",
+        "HatefulMemes": "pairs.memes",
+        "MMIMDb": "pairs.mmimdb",
+        "UPMCFood101": "pairs.food",
     },
 )

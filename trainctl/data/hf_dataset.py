@@ -57,7 +57,7 @@ class HFDataset(ImageOptions, TextOptions, Columns):
         given = {"image": self.image_column, "text": self.text_column}
         if any(given.values()):
             return {field: column for field, column in given.items() if column}
-        features = self._splits.get(self.train, next(iter(self._splits.values()))).features
+        features = self._splits.get(self.train or "", next(iter(self._splits.values()))).features
         taken = [*self.label_columns().values(), self.group_column]
         images = [name for name, feature in features.items() if type(feature).__name__ == "Image"]
         texts = [

@@ -77,6 +77,12 @@ class Labelled(HoldOutOptions, DataModule):
         """What stands between a sample's labels."""
         return None
 
+    def labels(self, train: Samples | None, trained: DataInfo | None) -> Labels:
+        if trained is not None:
+            return trained_labels(trained, self.separator())
+        assert train is not None
+        return learn_labels(train, self.label_type, self.separator())
+
     def fold_names(self) -> list[str]:
         """A name for each value of `fold`. It needs no `setup`, and decodes no image."""
         train = self._training(self.sources(False))
@@ -87,11 +93,7 @@ class Labelled(HoldOutOptions, DataModule):
             raise InputError("data.fold=all is a sweep over the folds, for `trainctl fit`. Here, give a fold's index.")
         sources, self._trained = self.sources(trained is not None), trained is not None
         train = self._training(sources) if trained is None else self._own_training(sources, trained)
-        if trained is None:
-            assert train is not None
-            self._labels = learn_labels(train, self.label_type, self.separator())
-        else:
-            self._labels = trained_labels(trained, self.separator())
+        self._labels = self.labels(train, trained)
         splits = {name: Split(samples, self._labels) for name, samples in _others(sources).items()}
         if train is not None:
             splits = self._divided(Split(train, self._labels), splits, seed)

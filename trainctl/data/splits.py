@@ -13,7 +13,7 @@ ValFraction = Annotated[float, Range(0, 0.9, above=True)]
 
 def named_splits(val: Any, test: Any) -> dict[str, Any]:
     """`val` is one source, or several by name, which become `val_NAME`; likewise `test`."""
-    found = {}
+    found: dict[str, Any] = {}
     for kind, given in (("val", val), ("test", test)):
         found |= {f"{kind}_{name}": each for name, each in given.items()} if isinstance(given, dict) else {kind: given}
     return {name: each for name, each in found.items() if each is not None}

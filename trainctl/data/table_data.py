@@ -4,7 +4,7 @@ import zlib
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
@@ -43,6 +43,8 @@ class Table(Columns):
     test: SplitPaths = None
     header: bool | None = None
     encoding: str | None = None
+    optional_images: ClassVar[bool] = False
+    """Whether an empty image cell is allowed, in a row that has a text."""
 
     @staticmethod
     def check_config(**options: Any) -> None:
@@ -62,17 +64,17 @@ class Table(Columns):
         labels, samples = self.label_columns(), Samples(table)
         columns = self.columns() | labels | ({} if self.group_column is None else {"group": self.group_column})
         optional = [] if split == "train" else ["group", *labels] if split.startswith("test") else ["group"]
-        images = _ImageCells(samples, ImagePaths(table, getattr(self, "root", None)))
+        images = _ImageCells(samples, ImagePaths(table, getattr(self, "root", None)), self.optional_images)
         for row in read_table(table, columns, optional, self.header, self.encoding):
             cells = row.cells
-            label = raw_label([cells.get(key, "") for key in labels])
+            label = raw_label([cells.get(key, "") for key in labels]) if labels else ""
             name = images.add(row) if "image" in cells else None
             samples.add(label, name, _text(row, "text") if "text" in cells else None, row.line)
             if "group" in cells:
                 samples.groups.append(_text(row, "group"))
         if not len(samples):
             raise InputError(f"{table} has no rows.")
-        if split.startswith("test") and not any(any(label) for label in samples.labels.values):
+        if labels and split.startswith("test") and not any(any(label) for label in samples.labels.values):
             return None
         samples.label_columns = [str(column) for column in labels.values()]
         self._refuse_unsure_header(samples, columns)
@@ -118,12 +120,6 @@ class TextTable(TextOptions, Table):
         return {"text": self.text_column}
 
 
-@dataclass(kw_only=True, eq=False)
-class ImageTextTable(ImageTable, TextTable):
-    def columns(self) -> dict[str, Column]:
-        return {"image": self.image_column, "text": self.text_column}
-
-
 def raw_label(cells: list[Cell]) -> RawLabel:
     if len(cells) > 1:
         return tuple(map(str, cells))
@@ -140,7 +136,8 @@ def _text(row: Row, key: str) -> str:
 class _ImageCells:
     """A table's images, which are all files or all in the table."""
 
-    def __init__(self, samples: Samples, paths: ImagePaths) -> None:
+    def __init__(self, samples: Samples, paths: ImagePaths, optional: bool) -> None:
+        self._optional, self._empty = optional, 0
         self._samples, self._paths, self._blobs = samples, paths, Blobs()
         self._missing: list[str] = []
         self._missing_count = 0
@@ -148,8 +145,15 @@ class _ImageCells:
     def add(self, row: Row) -> str:
         """The image's name."""
         cell = row.cells["image"]
-        if isinstance(cell, bytes) and len(self._blobs) == len(self._samples):
-            self._blobs.append(cell)
+        if self._optional and not cell:
+            if not _text(row, "text").strip():
+                raise InputError(f"{row.place} has neither an image nor a text. Give it one, or remove the row.")
+            self._empty += 1
+            return ""
+        if isinstance(cell, bytes) and len(self._blobs) + self._empty == len(self._samples):
+            for each in (*[b""] * self._empty, cell):
+                self._blobs.append(each)
+            self._empty = 0
             return f"#{zlib.crc32(cell):08x}"
         if self._blobs:
             raise InputError(f"{row.place} holds no image, though the rows before it do.")
@@ -161,6 +165,8 @@ class _ImageCells:
 
     def finish(self, skip_damaged: bool) -> None:
         samples, count = self._samples, self._missing_count
+        for _ in range(self._empty if self._blobs else 0):
+            self._blobs.append(b"")
         samples.images = self._blobs or Files(self._paths.folder, samples.names)
         if count and not skip_damaged:
             lines = "".join(f"\n  {line}" for line in self._missing) + "\n  ..." * (count > _LISTED)

@@ -11,5 +11,10 @@ __getattr__, __all__ = exports(
         "RecurrentLanguageModeling": "recurrent",
         "Regression": "regression",
         "Supervised": "supervised",
+        "ImageTextMatching": "pretraining.objectives",
+        "MaskedLanguage": "pretraining.objectives",
+        "Objective": "pretraining.objectives",
+        "Pretraining": "pretraining.task",
+        "SamplesF1": "samples_f1",
     },
 )

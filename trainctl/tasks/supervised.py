@@ -98,6 +98,7 @@ _TASKS = {
     "single": ("one class per sample", "classification"),
     "multi": ("any number of classes per sample", "multilabel"),
     "number": ("numbers", "regression"),
+    "none": ("left out", "pretraining"),
 }
 
 
