@@ -7,4 +7,4 @@ sweep: # these matter to `fit -m` and `tune`
   trials: null # tune: how many; null is 20, or as many as start before the timeout
   timeout: null # tune: start no trial after this long, such as 2hr
   sampler: tpe # tune: tpe | random
-  prune: true # tune: stop a trial whose best score is below the median of the finished ones at that evaluation
+  prune: true # tune: stop a trial whose best score so far is worse than the other trials' median at that evaluation

@@ -109,7 +109,7 @@ def test_names_stay_text_in_the_page_the_spreadsheet_and_the_terminal():
 
 
 def test_curves_follow_the_logged_values_whatever_those_are():
-    make_run("runs/a", 0.9, curve=[0.2, 0.4, "nan", 0.8])
+    make_run("runs/a", 0.9, "running", curve=[0.2, 0.4, "nan", 0.8])
     make_run("runs/b", 0.5, metric="val/loss", curve=[1e-3, 1e250, "inf"])
     make_run("runs/c", 0.5, metric="val/flat", curve=[0.0] * 5000)
     make_run("runs/d", 0.1)
@@ -121,6 +121,14 @@ def test_curves_follow_the_logged_values_whatever_those_are():
     assert (x4 - x1) / (x2 - x1) == pytest.approx(3, abs=0.01) == (y4 - y1) / (y2 - y1) and y4 < y1
     assert len(flat) <= 400 and len(blown) == 2
     assert all(0 <= x <= 520 and 0 <= y <= 300 for x, y in flat + blown)
+
+
+def test_metrics_that_a_spreadsheet_saved_again_give_the_same_curve():
+    make_run("a", 0.9, curve=[0.25, 0.5])
+    cli("compare", "a", "--html", "before.html")
+    Path("a/metrics.csv").write_bytes(b"\xef\xbb\xbfstep; epoch;val/accuracy\r\n1;1;0,25\r\n2;2;0,5")
+    cli("compare", "a", "--html", "after.html")
+    assert Page("after.html").curves() == Page("before.html").curves() != []
 
 
 def test_a_real_sweep_and_a_real_run_compare_without_torch():

@@ -135,6 +135,15 @@ def test_a_swept_key_that_cannot_change_the_result_still_makes_two_trials():
     assert sorted(row["name"] for row in results()) == ["'=cmd|calc", "<b>猫"]
 
 
+def test_an_edited_recipe_gets_a_column_and_a_plain_fit_ignores_its_space():
+    Path("recipes").mkdir()
+    for threshold in (1, 2):
+        Path("recipes/mine.yaml").write_text(f"grad_clip: {{threshold: {threshold}}}\nsweep: {{space: {{seed: [3]}}}}")
+        cli(*SWEEP, "+recipe=mine")
+    assert sorted((row["seed"], row["grad_clip.threshold"]) for row in results()) == [("3", "1"), ("3", "2")]
+    assert cli("fit", "+recipe=mine", "--cfg", "job", "-p", "seed").out == "0\n"
+
+
 def test_a_folder_that_holds_something_else_is_left_alone():
     Path("sweep").mkdir()
     Path("sweep/results.csv").write_text("mine")

@@ -33,11 +33,12 @@ def test_a_search_prunes_by_the_median_and_its_recipe_repeats_the_best():
         losses = list(runs.column(run, "val/loss").values())
         assert trial.intermediate_values == dict(enumerate(losses, start=1))
         assert yaml.safe_load(Path(run, "config.yaml").read_text())["optimizer"]["lr"] == trial.params["optimizer.lr"]
-        before = [each.intermediate_values for each in trials[:number] if each.state.name == "COMPLETE"]
+        before = [list(each.intermediate_values.values()) for each in trials[:number]]
         poor = [
             at
             for at in range(1, min(len(losses), 2) + 1)
-            if len(before) >= 3 and min(losses[:at]) > statistics.median(each[at] for each in before)
+            if len(rivals := [min(each[:at]) for each in before if len(each) >= at]) >= 3
+            and min(losses[:at]) > statistics.median(rivals)
         ]
         assert len(losses) == min(poor, default=3)
 

@@ -39,7 +39,7 @@ class Comparison:
         if apart:
             rows = [[key, *(shown(each.values.get(key, "")) for each in self.results)] for key in keys]
             tables.append(Table(["key", *(each.name for each in self.results)], rows))
-        return tables + ([means_table(groups)] if (groups := means(self.results)) else [])
+        return tables + ([means_table(groups, apart)] if (groups := means(self.results)) else [])
 
     def as_csv(self) -> str:
         return results_csv(self.results, self.metrics())
@@ -63,12 +63,13 @@ def compare(places: list[str]) -> Comparison:
     for place in places:
         if not absolute(place).is_dir():
             raise InputError(f"{place} is not a folder. Give the folders of runs or sweeps.")
-        count = 0
-        for count, (result, config) in enumerate(_runs_in(absolute(place), depth=2), start=1):  # noqa: B007
+        empty = True
+        for result, config in _runs_in(absolute(place), depth=2):
+            empty = False
             found.setdefault(result.folder.resolve(), (result, config))
             if len(found) > MAX_RUNS:
                 raise InputError(f"That is more than the {MAX_RUNS:,} runs that can be compared at once.")
-        if not count:
+        if empty:
             raise InputError(f"{place} is neither a run nor a sweep, and holds none.")
 
     results = [result for result, _ in found.values()]

@@ -27,29 +27,33 @@ class Line(NamedTuple):
     points: list[Point]
 
 
-def read_curves(run: Path) -> dict[str, list[Point]]:
+def read_curves(run: Path, finished: bool = True) -> dict[str, list[Point]]:
     """The finite values of each metric. A long curve is thinned by averaging neighbours."""
     curves, path = defaultdict(list), run / "metrics.csv"
     try:
         with path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
-            rows = csv.DictReader(line for line in file if line.endswith(("\n", "\r")))  # a kill can leave half a row
-            if "step" not in (rows.fieldnames or ()):
-                raise csv.Error("it has no column 'step'. Was it saved from a spreadsheet, with other separators?")
-            for row in rows:
-                numbers = {name: number for name, cell in row.items() if name and (number := _number(cell)) is not None}
+            header = file.readline()
+            delimiter = max(",;\t", key=header.count)  # a spreadsheet may have saved it again
+            names = [name.strip() for name in next(csv.reader([header], delimiter=delimiter), [])]
+            if "step" not in names:
+                raise csv.Error("its first line has no column 'step'")
+            whole = (line for line in file if finished or line.endswith("\n"))  # a kill can leave half a row
+            for row in csv.reader(whole, delimiter=delimiter):
+                cells = zip(names, row, strict=False)
+                numbers = {name: number for name, cell in cells if (number := _number(cell)) is not None}
                 if (step := numbers.pop("step", None)) is not None:
                     epoch = numbers.pop("epoch", 0.0)
                     for name, value in numbers.items():
                         curves[name].append(Point(step, epoch, value))
     except (OSError, csv.Error) as error:
-        log.warning(f"No curves from {path}: {cause(error)}")
+        log.warning(f"No curves from {path}: {cause(error)}.")
         return {}
     return {name: _thinned(points) for name, points in curves.items()}
 
 
 def chart(metric: str, lines: list[Line]) -> str:
     """Earlier lines are drawn on top. Epochs make runs with different batch sizes comparable, where all count them."""
-    axis = "epoch" if all(line.points[0].epoch for line in lines) else "step"
+    axis = "epoch" if all(point.epoch for line in lines for point in line.points) else "step"
     values = [point.value for line in lines for point in line.points]
     # One run that blows up would flatten the others.
     logarithmic = "loss" in metric and min(values) > 0 and max(values) > 100 * min(values)
@@ -77,10 +81,10 @@ def chart(metric: str, lines: list[Line]) -> str:
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(metric)}">{"".join(parts)}</svg>'
 
 
-def _number(cell: object) -> float | None:
+def _number(cell: str) -> float | None:
     try:
-        number = float(cell)  # type: ignore[arg-type]
-    except (TypeError, ValueError):
+        number = float(cell.replace(",", "."))
+    except ValueError:
         return None
     return number if abs(number) < 1e300 else None
 

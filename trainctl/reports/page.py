@@ -4,7 +4,7 @@ from html import escape
 
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.curves import Line, chart, read_curves
-from trainctl.reports.results import metrics_of
+from trainctl.reports.results import ENDED, metrics_of
 from trainctl.reports.tables import Table, printable
 
 MOST_CURVES, MOST_CHARTS = 100, 24
@@ -54,9 +54,11 @@ _PAGE = """<!doctype html>
 
 
 def page(comparison: Comparison) -> str:
-    results, lines = comparison.results, {metric: [] for metric in metrics_of(comparison.results)}  # type: ignore[var-annotated]
+    results = comparison.results
+    lines: dict[str, list[Line]] = {metric: [] for metric in metrics_of(results)}  # what is monitored comes first
     for place, result in enumerate(results[:MOST_CURVES]):
-        for metric, points in (read_curves(result.folder) if result.folder.exists() else {}).items():
+        curves = read_curves(result.folder, result.status in ENDED) if result.folder.exists() else {}
+        for metric, points in curves.items():
             if not metric.startswith("test"):  # it is scored once
                 lines.setdefault(metric, []).append(Line(printable(result.name), f"run r{place}", points))
     charts = [

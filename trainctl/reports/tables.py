@@ -69,7 +69,8 @@ def ranking_table(results: list[Result], label: str, keys: list[str], latest: Se
     return Table(["rank", label, *keys, *best, "at step", *map(_last, latest), "status"], rows)
 
 
-def means_table(means: list[Mean]) -> Table:
+def means_table(means: list[Mean], by_run: bool = False) -> Table:
+    """`by_run` names each mean after its best run, in place of its keys."""
     results = [result for mean in means for result in mean.results]
     keys = [key for key in columns_of(results) if any(key in mean.values for mean in means)]
     metrics = metrics_of(results)
@@ -78,8 +79,10 @@ def means_table(means: list[Mean]) -> Table:
         done, planned = len(mean.scores), len(mean.results)
         count = str(done) if done == planned else f"{done} of {planned}"
         named = f" {mean.results[0].metric}" if len(metrics) > 1 and done else ""
-        rows.append([*_cells(mean.values, keys), spread(mean) + named, count])
-    return Table([*keys, f"{metrics[0]} mean ± sd" if len(metrics) == 1 else "mean ± sd", "runs"], rows)
+        label = [mean.results[0].name] if by_run else _cells(mean.values, keys)
+        rows.append([*label, spread(mean) + named, count])
+    header = f"{metrics[0]} mean ± sd" if len(metrics) == 1 else "mean ± sd"
+    return Table([*(["repeats of"] if by_run else keys), header, "runs"], rows)
 
 
 def results_csv(results: list[Result], latest: Sequence[str] = ()) -> str:

@@ -47,7 +47,7 @@ def conclude(folder: Path, record: Record, asked: list[Trial], recipe: Path | No
     elif len(metrics_of(results)) > 1:
         rows.append(("best", "none, as the trials monitor different metrics"))
     if recipe:
-        rows.append(("recipe", shlex.join(["trainctl", "fit", f"+recipe={nearby(recipe)}"])))
+        rows.append(("recipe", shlex.join(["trainctl", "fit", f"+recipe={recipe}"])))
     rows += [("results", nearby(folder / RESULTS)), ("curves", f"trainctl compare {place} --html curves.html")]
     print("\n".join(f"{label:<12}{printable(text)}" for label, text in rows), flush=True)
 

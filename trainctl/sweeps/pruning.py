@@ -41,4 +41,4 @@ class Pruning(Callback):
         poor = json.loads(self._answer.read_bytes())
         self._answer.unlink()
         if poor and clock.progress >= GRACE - 1e-9 and not clock.finished and state.stop_reason is None:
-            state.request_stop(f"{PRUNED}, as {state.ranking.metric} was worse than the median of the finished trials")
+            state.request_stop(f"{PRUNED}, as {state.ranking.metric} was worse than the median of the other trials")

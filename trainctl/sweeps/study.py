@@ -2,6 +2,7 @@
 
 import math
 import sqlite3
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ optuna = require("optuna", "tune")
 DATABASE = "study.db"
 _NAME = "trainctl"
 _MOST_DRAWS = 2000
+_LEAST_RIVALS = 3
 
 
 class Study:
@@ -69,7 +71,7 @@ class Study:
         self._ensure(mode)
         if evaluation not in list(self._trials_of(run))[-1].intermediate_values:
             self._open[run].report(value, evaluation)
-        return self._settings.prune and self._open[run].should_prune()
+        return self._settings.prune and self._below_median(run, evaluation, 1 if mode == "max" else -1)
 
     def tell(self, result: Result, point: dict[str, str]) -> None:
         """Safe to repeat. It also catches up with a trial that ended after its search had been killed."""
@@ -91,6 +93,19 @@ class Study:
             self._storage.remove_session()
             self._storage.engine.dispose()
 
+    def _below_median(self, run: str, evaluation: int, sign: int) -> bool:
+        """The median stopping rule, on the best scores so far of all trials that came this far.
+
+        Optuna's `MedianPruner` counts only finished trials. Those are the survivors, so its bar soon stops nearly all.
+        """
+        best = {}
+        for trial in self._study.get_trials(deepcopy=False):
+            if evaluation in (scores := trial.intermediate_values) and trial.state != optuna.trial.TrialState.FAIL:
+                so_far = [sign * score for at, score in scores.items() if at <= evaluation and math.isfinite(score)]
+                best[trial.user_attrs.get("run")] = max(so_far, default=-math.inf)
+        own = best.pop(run)
+        return len(best) >= _LEAST_RIVALS and own < statistics.median(best.values())
+
     def _ensure(self, mode: str) -> None:
         if not self._study:
             self._connect("maximize" if mode == "max" else "minimize")
@@ -103,12 +118,11 @@ class Study:
     def _connect(self, direction: str | None) -> None:
         # The file is opened by a function, since a URL cannot hold every path.
         engine = {"creator": lambda: sqlite3.connect(self._path, timeout=60, check_same_thread=False)}
-        pruner = optuna.pruners.MedianPruner(n_startup_trials=3)
         try:
             self._storage = optuna.storages.RDBStorage(f"sqlite:///{DATABASE}", engine)
             if direction or optuna.get_all_study_names(self._storage):
                 self._study = optuna.create_study(
-                    storage=self._storage, pruner=pruner, study_name=_NAME, direction=direction, load_if_exists=True
+                    storage=self._storage, study_name=_NAME, direction=direction, load_if_exists=True
                 )
         except Exception as error:  # SQLAlchemy, Alembic and Optuna each have classes of their own
             kind = RunError if direction else InputError
