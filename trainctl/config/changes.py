@@ -19,6 +19,8 @@ _FIXED = {
     "data": "the position in the epoch is the old data's",
     "task._target_": "the saved state is the old task's",
     "optimizer._target_": "the saved state is the old optimizer's",
+    "task.python": "the saved state is the old task's",
+    "optimizer.python": "the saved state is the old optimizer's",
     "optimizer.amsgrad": "the saved state was made for the old setting",
     "optimizer.centered": "the saved state was made for the old setting",
     "monitor": "the checkpoints were ranked by the old one",

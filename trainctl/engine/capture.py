@@ -1,6 +1,7 @@
 """From a run in progress to the files of a checkpoint, and back."""
 
 import json
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,14 @@ from trainctl.core.messages import log
 from trainctl.engine.optimizer_state import OptimizerState
 from trainctl.engine.rig import Rig
 from trainctl.engine.step import Step
-from trainctl.engine.weights import eval_weights, load_trained
+from trainctl.engine.weights import eval_weights, fingerprint, load_trained
 from trainctl.runtime.shards import is_sharded, local, whole
 from trainctl.storage import tensors
 from trainctl.storage.checkpoint import Checkpoint, describe_data
 from trainctl.storage.files import to_yaml
+
+FROZEN_APART_BYTES = 16_000_000
+"""From this size, frozen parameters get files of their own, which checkpoints can then share."""
 
 
 @dataclass
@@ -55,6 +59,10 @@ class Capture:
         self._carries = type(state.task).get_extra_state is not torch.nn.Module.get_extra_state
         self._config = to_yaml(job.config)
         self._placeholders = {name for name, value in self._float_buffers() if local(value).isnan().any()}
+        # A model with adapters names what to save, and its config builds the rest again, unless load_weights gave it.
+        self._base: dict[str, str] = {}
+        if not job.initialise and (keys := getattr(state.model, "checkpoint_keys", lambda: None)()) is not None:
+            self._base = {name: fingerprint(value) for name, value in self._frozen().items() if name not in keys}
 
     def rehearse(self) -> None:
         """State that cannot be saved should fail now, not at the first checkpoint."""
@@ -70,8 +78,12 @@ class Capture:
             return files
 
         trained, averaged = state.model.state_dict(), eval_weights(self._rig.job.algorithms.values())
+        frozen = self._frozen()
+        base = {name: mark for name, mark in self._base.items() if name in frozen and fingerprint(frozen[name]) == mark}
+        trained, averaged = ({name: each[name] for name in each if name not in base} for each in (trained, averaged))
         weights = {name: value for name, value in (trained | averaged).items() if isinstance(value, torch.Tensor)}
-        self._add_tensors(files, "model", weights)
+        apart = frozen.keys() & weights.keys()
+        self._add_tensors(files, "model", weights, apart if _size(weights, apart) >= FROZEN_APART_BYTES else ())
         extra = {
             "model": {name: value for name, value in trained.items() if name not in weights},
             "task": {name: value for name, value in state.task.state_dict().items() if not name.startswith("model.")},
@@ -95,6 +107,7 @@ class Capture:
             "metrics": state.metrics,
             "ranking": state.ranking.state_dict(),
             "layout": self._layout(),
+            **({"base": base} if base else {}),
         }
         files.texts["progress.json"] = json.dumps(progress, indent=2, default=float) + "\n"
         files.texts["config.yaml"] = self._config
@@ -147,25 +160,32 @@ class Capture:
         files.texts[f"{stem}.json"] = json.dumps(plain) + "\n"
         self._add_tensors(files, stem, found)
 
-    def _add_tensors(self, files: Files, stem: str, found: tensors.Tensors) -> None:
+    def _add_tensors(self, files: Files, stem: str, found: tensors.Tensors, apart: Collection[str] = ()) -> None:
         """A sharded run deals whole tensors out to its ranks, so the files open on any layout."""
         parallel = self._rig.parallel
-        if not parallel.sharded:
+        if not parallel.sharded and not apart:
             files.arrays[f"{stem}.safetensors"] = {name: tensors.snapshot(tensor) for name, tensor in found.items()}
             return
-        names = [f"{stem}-{rank + 1:05}-of-{parallel.size:05}.safetensors" for rank in range(parallel.size)]
-        loads, index, mine = [0] * parallel.size, {}, files.arrays.setdefault(names[parallel.rank], {})
-        for name, tensor in found.items():
-            # What is not sharded may exist on rank 0 alone, such as a logger's state.
-            owner = loads.index(min(loads)) if is_sharded(tensor) else 0
-            loads[owner] += tensor.numel() * tensor.element_size() if is_sharded(tensor) else 0
-            index[name], gathered = names[owner], whole(tensor)
-            if owner == parallel.rank:
-                mine[name] = tensors.snapshot(gathered)
+        writers, index = parallel.size if parallel.sharded else 1, {}
+        groups = [[name for name in found if (name in apart) == kind] for kind in (False, True)[: 1 + bool(apart)]]
+        count = writers * len(groups)
+        for number, group in enumerate(groups):
+            names = [f"{stem}-{number * writers + rank + 1:05}-of-{count:05}.safetensors" for rank in range(writers)]
+            loads, mine = [0] * writers, files.arrays.setdefault(names[parallel.rank], {})
+            for name in group:
+                # What is not sharded may exist on rank 0 alone, such as a logger's state.
+                owner = loads.index(min(loads)) if is_sharded(found[name]) else 0
+                loads[owner] += _size(found, [name]) if is_sharded(found[name]) else 0
+                index[name], gathered = names[owner], whole(found[name])
+                if owner == parallel.rank:
+                    mine[name] = tensors.snapshot(gathered)
         if stem == "model":
-            size = sum(tensor.numel() * tensor.element_size() for tensor in found.values())
-            listing = {"metadata": {"total_size": size}, "weight_map": index}
+            listing = {"metadata": {"total_size": _size(found, found)}, "weight_map": index}
             files.texts["model.safetensors.index.json"] = json.dumps(listing, indent=2) + "\n"
+
+    def _frozen(self) -> tensors.Tensors:
+        parameters = self._state.model.named_parameters(remove_duplicate=False)
+        return {name: value for name, value in parameters if not value.requires_grad}
 
     def _float_buffers(self) -> list[tuple[str, torch.Tensor]]:
         return [(name, value) for name, value in self._state.task.named_buffers() if value.is_floating_point()]
@@ -190,6 +210,10 @@ class Capture:
                 f"{bad[0].removeprefix('model.')} is not finite after step {self._state.clock.step}, so that "
                 "step is not saved. Lower the learning rate, or set grad_clip.threshold."
             )
+
+
+def _size(found: tensors.Tensors, names: Collection[str]) -> int:
+    return sum(found[name].numel() * found[name].element_size() for name in names)
 
 
 def _target(config: dict[str, Any], part: str) -> Any:

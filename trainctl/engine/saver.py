@@ -67,6 +67,7 @@ class Saver:
             try:
                 if staged is None:
                     files.write(folder)
+                store.share_unchanged(folder)
                 seal(folder, session.run_id)
                 store.publish(folder, name)
             finally:

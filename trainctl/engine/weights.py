@@ -1,5 +1,6 @@
 """Putting weights into a model, for good or for a while."""
 
+import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,7 @@ from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.hooks import Algorithm
 from trainctl.core.task import Task
-from trainctl.runtime.shards import is_sharded, like
+from trainctl.runtime.shards import is_sharded, like, whole
 from trainctl.storage.checkpoint import Checkpoint
 
 
@@ -26,8 +27,9 @@ def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] 
     """Give the task a checkpoint's weights: those for evaluation, unless `weights` says otherwise."""
     entries = {f"model.{name}": value for name, value in (weights or checkpoint.weights()).items()}
     entries |= checkpoint.task_state()
-    own = task.state_dict()
-    faults = [f"{name} is not in the checkpoint" for name in own if name not in entries]
+    own, base = task.state_dict(), {f"model.{name}": mark for name, mark in checkpoint.progress["base"].items()}
+    faults = [f"{name} is not in the checkpoint" for name in own if name not in entries and name not in base]
+    faults += [f"{name} is not in the model" for name in base if name not in own]
     faults += [f"{name} is not in the model" for name in entries if name not in own]
     faults += [
         f"{name} has shape {list(entries[name].shape)} in the checkpoint and {list(value.shape)} in the model"
@@ -37,7 +39,20 @@ def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] 
     ]
     if faults:
         raise InputError(f"{checkpoint.location} does not fit the model. Has its code changed? {abridge(faults, 3)}.")
-    task.load_state_dict({name: like(own[name], v) if is_sharded(own[name]) else v for name, v in entries.items()})
+    if others := [name.removeprefix("model.") for name, mark in base.items() if fingerprint(own[name]) != mark]:
+        raise InputError(
+            f"{checkpoint.location} holds only adapters, and the base model is not the one that they were trained on: "
+            f"it differs in {abridge(others, 3)}. Put the original back where the config's 'model' looks for it."
+        )
+    placed = {name: like(own[name], v) if is_sharded(own[name]) else v for name, v in entries.items()}
+    task.load_state_dict(placed, strict=not base)
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    """Of about a thousand evenly spaced values, which is enough to tell one pretrained model from another."""
+    values = whole(tensor.detach()).reshape(-1)
+    sample = values[:: len(values) // 1024 + 1].to("cpu", torch.float32).contiguous()
+    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:12]
 
 
 def eval_weights(algorithms: Iterable[Algorithm]) -> dict[str, torch.Tensor]:

@@ -56,7 +56,7 @@ class Checkpoint:
                     raise Damaged(f"{location} is damaged: {name} has {size:,} bytes, not {expected['bytes']:,}.")
                 if _digest(path / name) != expected["sha256"]:
                     raise Damaged(f"{location} is damaged: {name} fails its checksum.")
-            progress = json.loads((path / "progress.json").read_bytes())
+            progress = {"base": {}} | json.loads((path / "progress.json").read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             raise Damaged(f"{location} is incomplete: it has no {MANIFEST}.") from None
         except (ValueError, KeyError, TypeError, RecursionError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import json
 import re
 import shutil
@@ -128,6 +129,18 @@ class Store:
         folder.mkdir(parents=True)
         return folder
 
+    def share_unchanged(self, staged: Path) -> None:
+        """Put hard links in place of weight files that an earlier checkpoint has byte for byte: a frozen backbone."""
+        for path in sorted(staged.glob("model-*.safetensors")):
+            for name in reversed(self.names()):
+                earlier, link = Path(self.where(name), path.name), staged / "link"
+                with suppress(OSError):  # it has no such file, or the file system has no hard links
+                    if not earlier.is_symlink() and filecmp.cmp(path, earlier, shallow=False):
+                        link.hardlink_to(earlier)
+                        link.replace(path)
+                        link.unlink(missing_ok=True)  # renaming does nothing if both are already one file
+                    break
+
     def publish(self, staged: Path, name: str) -> None:
         """A sound checkpoint of the same name stands in as the step's unscored one until its successor is in place."""
         target, stand_in = Path(self.where(name)), checkpoint_name(step_of(name), scored=False)
@@ -210,6 +223,9 @@ class RemoteStore(Store):
     def staging(self, name: str, scratch: Path | None = None) -> Path:
         return Path(tempfile.mkdtemp(prefix=f"{_PARTIAL}{name}-", dir=scratch))
 
+    def share_unchanged(self, staged: Path) -> None:
+        """An object store has no links."""
+
     def publish(self, staged: Path, name: str) -> None:
         stand_in = checkpoint_name(step_of(name), scored=False)
         if name != stand_in and name not in self.damaged and self._read(f"{name}/{MANIFEST}") is not None:
@@ -220,7 +236,7 @@ class RemoteStore(Store):
         self.remove(name)
         try:
             self._fs.makedirs(self._key(name), exist_ok=True)
-            for path in sorted(staged.iterdir(), key=lambda path: path.name == MANIFEST):
+            for path in sorted(staged.iterdir(), key=lambda path: (path.name == MANIFEST, path.name)):
                 self._fs.put_file(str(path), self._key(f"{name}/{path.name}"))
         except Exception:
             with suppress(Exception):
