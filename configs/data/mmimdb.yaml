@@ -1,0 +1,24 @@
+# MM-IMDb: film posters and plots, with 23 genres. Use it with model=vilt task=multilabel.
+_target_: trainctl.data.MMIMDb
+root: ??? # holds split.json, and images/ and labels/ (or dataset/, with both)
+allow_absent_images: false # take an image file that is not there as a missing image, and not as a mistake
+skip_damaged: false # decode every image at the start, and leave out and count those that fail
+image_size: 384 # the short side; the long one is at most 5/3 of it
+keep_aspect: true # images keep their shapes and are padded; false crops them to a square
+augment: # of training images; or any transform of a uint8 image, by _target_
+  crop: false # a random square of the image
+  flip: false # mirror half of them
+  min_area: 0.35 # a crop keeps at least this share of the largest one that fits
+tokenizer: google-bert/bert-base-uncased # a Hugging Face tokenizer's name or folder
+max_length: 1024 # tokens; a longer text is cut, and a batch is padded only to its longest
+missing: # which samples lose their text or their image; drawn once, from the seed
+  ratio: 0.0 # the share of each split, counting those that lack one in the files
+  type: both # both | text | image
+  image_share: 0.5 # with both, the share of them that lose the image
+  simulate: false # each time a complete training sample is read, drop nothing, its text or its image at random
+  train: {ratio: null, type: null} # for this split alone; null follows the above
+  val: {ratio: null, type: null} # likewise
+  test: {ratio: null, type: null} # likewise
+val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+fold: null # validate on this fold of the training samples, from 0; all sweeps over them
+folds: 5 # how many

@@ -1,0 +1,1 @@
+"""Pairs of an image and a text, of which either may be missing."""

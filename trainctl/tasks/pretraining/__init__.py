@@ -1,0 +1,1 @@
+"""Learning from image-text pairs without labels."""
