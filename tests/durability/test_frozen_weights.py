@@ -8,7 +8,8 @@ import pytest
 
 from tests.durability.jobs import NOISY, damage
 from tests.support import runs, toys
-from tests.support.commands import cli, refused, sabotage
+from tests.support.commands import cli, job, refused, sabotage
+from tests.support.processes import spawn
 
 MODELS = """
 import os, toys
@@ -54,3 +55,16 @@ def test_an_adapter_only_save_resumes_on_its_own_base_and_no_other():
     Path("another base").unlink()
     cli("resume", "run")
     runs.assert_same_ending("run", "whole")
+
+
+@pytest.mark.slow
+def test_a_sharded_run_shares_its_frozen_files_too(project):
+    (project / "large.py").write_text(
+        "import toys, torch\ndef model():\n    model = toys.mlp()\n"
+        "    model[0].table = torch.nn.Parameter(torch.ones(4_000_000), requires_grad=False)\n    return model\n"
+    )
+    sharded = [*job(model=None), "model._target_=large.model", "devices=2", "strategy=fsdp", "checkpoint.interval=2ba"]
+    spawn("fit", *sharded, "output_dir=run")
+    largest = [max(folder.iterdir(), key=lambda path: path.stat().st_size) for folder in Path("run").glob("*/step-*")]
+    assert len(largest) > 1 and len({path.stat().st_ino for path in largest}) == 1
+    assert runs.tensors("run")["0.table"].sum() == 4_000_000

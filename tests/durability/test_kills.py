@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.chaos import chaos
 from tests.durability.jobs import IN_SAVE, NOISY, litter
 from tests.support import runs
 from tests.support.commands import callback, cli, job, refused, sabotage
@@ -142,3 +143,9 @@ def test_wall_clock_time_counts_training_across_restarts():
     assert spent >= 0.5
     cli("resume", "run", f"max_duration={spent + 0.04:.3f}sec")
     assert runs.summary("run")["step"] == 11
+
+
+@pytest.mark.slow
+def test_a_little_chaos():
+    landings, failures = chaos(kills=3, seed=1)
+    assert (landings.total(), failures) == (3, [])

@@ -112,6 +112,12 @@ def test_other_targets_need_trust(target):
     assert needs(target) == [f"model._target_: {target}"]
 
 
+def test_all_that_is_bundled_passes():
+    files = [path for group in ("configs", "recipes") for path in (Path(__file__).parents[2] / group).rglob("*.yaml")]
+    assert len(files) > 20
+    assert [need for path in files for need in untrusted(yaml.safe_load(path.read_text()) or {}, None)] == []
+
+
 def test_a_projects_package_is_followed_through_its_imports():
     Path("nets").mkdir()
     Path("nets/__init__.py").write_text("from .small import Net\nfrom .big import *\nfrom . import small as tiny\n")

@@ -88,7 +88,8 @@ def _is_real(change: Change, old: Config, new: Config) -> bool:
 
 def _default(key: str, old: Config, new: Config) -> Any:
     """What the part that holds `key` takes when the key is left out, if both configs have that part."""
-    target, below = None, []
+    target = None
+    below: list[str] = []
     for name in key.split("."):
         if isinstance(new, dict) and TARGET in new:
             target, below = new[TARGET] if isinstance(old, dict) and old.get(TARGET) == new[TARGET] else None, []

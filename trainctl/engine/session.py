@@ -111,7 +111,9 @@ def opened(config: dict[str, Any], parallel: Parallel, branch_from: str | None =
         before = read_config(run.path) if (run.path / CONFIG).exists() else None
         store = run.attach(before if before and store_of(run.path, before).names() else config, branch_from)
         names = store.names()
-        origin = None if branch_from in map(store.where, names) else branch_from  # else it is the run's own
+        origin = (
+            None if branch_from in [store.where(name) for name in names] else branch_from
+        )  # else it is the run's own
         if origin and names and origin != run.summary.get("branched_from"):
             raise InputError(f"'output_dir' {run.path} holds another run. A branch needs a new or empty folder.")
         if origin or not run.summary:

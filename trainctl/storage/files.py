@@ -100,10 +100,11 @@ def from_yaml(path: Path, location: object = None) -> dict[str, Any]:
     """A stored config, which may have been edited by hand or have come from a stranger."""
     location = location or path
     try:
-        config = yaml.load(path.read_bytes(), _Loader)
+        config = yaml.load(data := path.read_bytes(), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{location}{line}: {error.problem}.") from None
+        odd = " YAML takes no tabs or no-break spaces in place of spaces." * (b"\t" in data or b"\xc2\xa0" in data)
+        raise InputError(f"{location}{line}: {error.problem}.{odd}") from None
     except yaml.reader.ReaderError:
         raise InputError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
@@ -146,9 +147,9 @@ for _each in (_Loader, _Dumper):
     _each.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
     )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", yaml.SafeLoader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 for _tag in ("omap", "pairs", "set", "binary"):  # a config has only mappings, lists and plain values
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", yaml.SafeLoader.construct_undefined)
+    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined)
 
 
 def _finite(value: Any) -> Any:
