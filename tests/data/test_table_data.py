@@ -7,6 +7,7 @@ import torch
 from tests.data.making import COLOURS, QUICK, batch_of, class_folders, labels_in, ready, reviews, table
 from tests.support import runs
 from tests.support.commands import cli, refused
+from tests.support.meta import meta_steps
 from trainctl.core.errors import InputError
 from trainctl.data import ImageFolder, ImageTable, ImageTextTable, TextTable
 from trainctl.data.preprocess import Preprocessor
@@ -213,7 +214,7 @@ def test_multilabel_trains():
     rows = [(f"{a} and {b}", f"{a}|{b}") for a in ("cat", "dog", "owl") for b in ("red", "tan")] * 8
     table("t.csv", [("text", "label"), *rows])
     cli(*TEXT_JOB, "task=multilabel", "task.class_weights=balanced", "max_duration=8ep", "data.val=t.csv")
-    assert runs.summary("run")["best"] | {"step": 0} == {"metric": "val/f1", "value": 1, "step": 0}
+    assert (runs.summary("run")["best"]["metric"], runs.summary("run")["best"]["value"]) == ("val/f1", 1)
 
 
 def test_regression_trains_on_large_numbers():
@@ -222,3 +223,19 @@ def test_regression_trains_on_large_numbers():
     cli(*TEXT_JOB, "task=regression", "task.metrics=[r2]", "max_duration=8ep", "data.val=t.csv")
     assert runs.summary("run")["best"]["value"] < 60_000
     assert runs.summary("run")["metrics"]["val/r2"] > 0.95
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["task.class_weights=balanced"],
+        ["task=multilabel", "task.class_weights=balanced", "data.label_column=[label,other]"],
+        ["task=regression"],
+    ],
+    ids=["classification", "multilabel", "regression"],
+)
+def test_a_step_keeps_to_its_device_and_never_waits(options):
+    rows = [(path, name, int(name == "red"), 1) for path, name in image_rows()]
+    table("set/t.csv", [("image", "text", "label", "other"), *rows])
+    job = ["data=image_text_table", "data.train=set/t.csv", "data.augment=true", "model=small_text", *QUICK]
+    assert meta_steps([*job, *options]).clock.step == 2

@@ -1,10 +1,14 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 import torchvision
 from torch.utils.data import TensorDataset
 
-from tests.data.making import batch_of, class_folders, ready
+from tests.data.making import QUICK, batch_of, class_folders, ready
+from tests.support import runs
+from tests.support.commands import cli, refused
 from trainctl.core.errors import InputError
 from trainctl.data import TorchDataset
 
@@ -61,3 +65,24 @@ def test_labels_that_cannot_be_classes_are_recognised(labels, kind):
 def test_faults_are_named(arguments, message):
     with pytest.raises(InputError, match=message):
         ready(TorchDataset(**arguments))
+
+
+OWN_CODE = """
+import torch
+
+def labelled(task):
+    inputs = torch.randn(32, 4)
+    return torch.utils.data.TensorDataset(inputs, inputs.sum(1) if task == "regression" else (inputs > 0).float())
+
+def linear(num_classes):
+    return torch.nn.Linear(4, num_classes)
+"""
+
+
+@pytest.mark.parametrize(("task", "outputs"), [("regression", 1), ("multilabel", 4)])
+def test_the_labels_size_the_model_and_choose_the_task(task, outputs):
+    Path("own.py").write_text(OWN_CODE)
+    job = ["fit", "data=torch_dataset", "data.train._target_=own.labelled", f"data.train.task={task}", *QUICK]
+    assert f"Use task={task}" in refused(*job, "model._target_=own.linear")
+    cli(*job, "model._target_=own.linear", f"task={task}", "output_dir=run")
+    assert runs.tensors("run")["weight"].shape == (outputs, 4)

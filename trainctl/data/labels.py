@@ -113,9 +113,10 @@ class SeveralClasses(Labels):
         plain = [raw for raw in raws if isinstance(raw, str) and not raw.startswith("[")]
         found = separator or next((mark for mark in _SEPARATORS if any(mark in raw for raw in plain)), None)
         if not found and len(plain) == len(raws) and all(plain):
+            parted = ", or say what parts the labels, as in data.label_separator=\"' '\"" if train.lines else ""
             raise InputError(
                 f"The task is multilabel, but each sample of {train.source} has one label, such as '{plain[0]}'. "
-                "Use task=classification, or say what parts the labels, as in data.label_separator=\"' '\"."
+                f"Use task=classification{parted}."
             )
         names = {name for raw in raws for name in _listed(raw, found)}
         return cls(train.classes or _ordered(train, names), found, False)

@@ -92,8 +92,9 @@ class TorchDataset(DataModule):
             info.extra["label_type"] = kind
         if self._label_type == "multi" and (labels.ndim < 2 or ((labels < 0) | (labels > 1)).any()):
             raise InputError("task=multilabel needs each label to be a vector with a 0 or a 1 for each class.")
+        self._width = labels.shape[1] if labels.ndim > 1 else 1
         if self._label_type in ("multi", "number"):
-            info.num_classes = labels.shape[1] if labels.ndim > 1 else 1
+            info.num_classes = self._width
         if trained:
             info.extra = trained.extra
         elif kind == "multi" and tensors and labels.ndim == 2:
@@ -102,6 +103,8 @@ class TorchDataset(DataModule):
             info.extra["class_counts"] = np.bincount(known[known >= 0], minlength=info.num_classes or 0).tolist()
 
     def count_classes(self) -> int | None:
+        if self.info.extra.get("label_type") in ("multi", "number"):
+            return self._width
         found = [labels for labels in self._labels().values() if len(labels)]
         return max(2, *(int(labels.max()) + 1 for labels in found)) if found else None
 
