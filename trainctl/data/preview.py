@@ -39,7 +39,8 @@ def draw_batch(data: DataModule, seed: int) -> Image.Image | None:
     images = batch[0].get("pixel_values") if isinstance(batch[0], Mapping) else batch[0]
     if not isinstance(images, torch.Tensor):
         return None
-    captions = [_caption(target, data.info) for target in batch[1]] if len(batch) > 1 else [""] * len(images)
+    labelled = len(batch) > 1 and not isinstance(batch[1], Mapping)
+    captions = [_caption(target, data.info) for target in batch[1]] if labelled else [""] * len(images)
     return _grid(_visible(images.float(), data.info.preprocessing), captions)
 
 
