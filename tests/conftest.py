@@ -1,8 +1,10 @@
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads, so that child processes round as this one does
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -33,6 +35,19 @@ def project(tmp_path, monkeypatch):
         top = name.partition(".")[0]
         if any(tmp_path.glob(f"*/{top}.py")) or any((folder / top).glob("**/*.py")):
             del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """A test that would download a data set by default fails before it looks the host up."""
+    resolve = socket.getaddrinfo
+
+    def guarded(host, *arguments, **named):
+        if host not in (None, "127.0.0.1", "::1", "localhost"):
+            pytest.fail(f"the test tried to reach {host}")
+        return resolve(host, *arguments, **named)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
 
 
 @pytest.fixture

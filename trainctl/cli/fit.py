@@ -33,13 +33,13 @@ def run(arguments: list[str]) -> int:
         from trainctl.cli.inspection import show
 
         return show(options)
-    return _sweep(options.overrides) if options.multirun else _fit(options.overrides)
+    return _sweep(options.overrides, multirun=True) if options.multirun else _fit(options.overrides)
 
 
-def _sweep(overrides: list[str]) -> int:
+def _sweep(overrides: list[str], multirun: bool) -> int:
     from trainctl.cli.sweep import fit_sweep
 
-    return fit_sweep(overrides)
+    return fit_sweep(overrides, multirun)
 
 
 def _fit(overrides: list[str]) -> int:
@@ -49,5 +49,5 @@ def _fit(overrides: list[str]) -> int:
     with exit_on_signals():
         composed = compose(overrides)
         if isinstance(data := composed.config.get("data"), dict) and data.get("fold") == "all":
-            return _sweep(overrides)
+            return _sweep(overrides, multirun=False)
         return train_and_report(checked_config(overrides, composed))

@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from trainctl.config import targets
-from trainctl.config.groups import Config
+from trainctl.config.groups import TARGET, Config
+from trainctl.config.imports import locate
 from trainctl.config.optimization import optimization
 from trainctl.core.data import DataModule
 from trainctl.core.draws import seed_cpu
@@ -29,7 +30,10 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
     data = build_data(config, settings.seed, parallel)
     if data.info.num_classes is None and targets.needs(config["model"], "model", "num_classes"):
         data.info.num_classes = data.count_classes()
+    data.info.architecture = resumed.architecture if resumed else None
     model = build_model(config, settings.seed, data.info, restored=resumed is not None)
+    if isinstance(architecture := getattr(model, "architecture", None), dict):
+        data.info.architecture = architecture
     data.adapt(model)
     task = build_task(config, model, data.info)
     return Job(settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, initialise, config)
@@ -37,7 +41,8 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
 
 def build_data(config: Config, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> DataModule:
     seed_cpu(seed)
-    data = targets.build(config["data"], "data")
+    task = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
+    data = targets.build(config["data"], "data", label_type=getattr(task, "label_type", None))
     _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
     parallel.once_per_node(data.prepare)
     seed_cpu(seed)
@@ -56,7 +61,8 @@ def build_model(config: Config, seed: int, info: DataInfo, restored: bool = Fals
     if restored and node.get("pretrained") and node["_target_"].startswith("timm."):
         node = {**node, "pretrained": False}
     seed_cpu(seed)
-    return _expect(targets.build(node, "model", **info.offers(), restored=restored), nn.Module, "model")
+    offers = info.offers() | {"restored": restored, "architecture": info.architecture, "data_info": info}
+    return _expect(targets.build(node, "model", **offers), nn.Module, "model")
 
 
 def build_task(config: Config, model: nn.Module, info: DataInfo) -> Task:

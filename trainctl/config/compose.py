@@ -10,6 +10,7 @@ from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config
 from trainctl.config.layers import Library, merge
 from trainctl.config.overrides import Override
 from trainctl.core.errors import InputError, suggest
+from trainctl.core.schema import absolute
 
 
 @dataclass
@@ -76,7 +77,10 @@ def _option_name(override: Override) -> str:
         raise InputError(
             f"'{override.text}': {override.key} takes one option. See `trainctl list {override.key}`.{hint}"
         )
-    name = str(override.value).removesuffix(".yaml").removesuffix(".yml")
+    name = str(override.value)
+    if override.key == "recipe" and name.endswith((".yaml", ".yml")) and absolute(name).is_file():
+        name = str(absolute(name)).removeprefix(f"{Path.cwd()}/recipes/")
+    name = name.removesuffix(".yaml").removesuffix(".yml")
     return name.removeprefix("./").removeprefix("recipes/") if override.key == "recipe" else name
 
 

@@ -69,6 +69,11 @@ def _suggest_key(key: str, known: list[str], config: Config) -> str:
 
 
 def _no_target(config: Config, key: str) -> InputError:
+    if any(path.endswith(".python") for path in flatten(config)):
+        return InputError(
+            "This run was made in Python, with objects that its config cannot rebuild. To go on, run its script again "
+            "with the same output_dir."
+        )
     group, _, name = key.partition(".")
     if not name:
         return InputError(f"'{key}' has no {TARGET}. Choose one with {key}=NAME; see `trainctl list {key}`.")

@@ -16,6 +16,7 @@ class DataInfo:
     sizes: dict[str, int | None] = field(default_factory=dict)  # samples by split
     fingerprint: str | None = None  # differs when the training samples do, so that a resume can tell
     extra: dict[str, Any] = field(default_factory=dict)  # anything else; offered to the model and the task by name
+    architecture: dict[str, Any] | None = None  # a model's attribute of that name, to rebuild it without its source
 
     def offers(self) -> dict[str, Any]:
         """Arguments that a model or a task is given where it takes them and they are unset."""

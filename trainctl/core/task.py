@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import nn
 
 from trainctl.core.averages import Averages, Number
 from trainctl.core.batch import Batch
+from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
+
+    from trainctl.core.hooks import Callback
 
 
 class Loss(NamedTuple):
@@ -28,8 +31,14 @@ class Loss(NamedTuple):
 
 
 class Stepper(Protocol):
+    draws: Draws
+    """This step's random numbers, the same however the batch is spread over ranks."""
+
     def optimize(self, batch: Batch, loss: Callable[[Batch], Loss] | None = None, optimizer: str = "") -> None:
         """One update, with microbatches, mixed precision and clipping. `loss` defaults to `forward`, then `loss`."""
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks of something counted on this step's batch. A rank without samples adds nothing."""
 
 
 class Task(nn.Module):
@@ -39,6 +48,8 @@ class Task(nn.Module):
     """What "best" means unless the config says otherwise."""
     train_metrics: bool = False
     """Whether `measure` runs on training batches too."""
+    label_type: ClassVar[str | None] = None
+    """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -61,6 +72,14 @@ class Task(nn.Module):
     def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Metric]) -> None:
         """Update `metrics` and `log` what else is worth knowing."""
 
+    def derived(self, means: Mapping[str, float]) -> dict[str, float]:
+        """Further values to report, computed from the logged ones, as perplexity is from the loss."""
+        return {}
+
+    def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
+        """What `trainctl predict` gives for a batch of inputs. Override it where that takes more than one pass."""
+        return self.predict(self((inputs, None)), top_k)
+
     def predict(self, outputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
         """One row per sample, with `prediction` and, where it has a meaning, `confidence`."""
         return [{"prediction": row} for row in outputs.tolist()]
@@ -76,6 +95,10 @@ class Task(nn.Module):
     def train_step(self, step: Stepper, batch: Batch) -> None:
         """Override to make several updates from one batch."""
         step.optimize(batch)
+
+    def callbacks(self) -> dict[str, Callback]:
+        """Callbacks that the task brings along, such as one that draws samples. They run before the job's own."""
+        return {}
 
     def log(self, name: str, total: Number, count: Number = 1) -> None:
         """Report `train/NAME` or `val/NAME`: the sum of the totals over the sum of the counts."""

@@ -50,7 +50,9 @@ class Evaluator:
                         self._score(split, share, metrics)
                     averages = self._state.task.averages
                     averages.settle(self._rig.parallel.gather)
-                    values |= {f"{split}/{name}": value for name, value in (averages.take() | metrics.take()).items()}
+                    means = averages.take() | metrics.take()
+                    means |= self._state.task.derived(means)
+                    values |= {f"{split}/{name}": value for name, value in means.items()}
         return values
 
     def names(self) -> tuple[list[str], dict[str, Any]]:
@@ -59,7 +61,8 @@ class Evaluator:
         with self._scoring() as metrics:
             outputs = self._forward(example)
             metrics.update(outputs, example)
-            return [name for _, name, _, _ in task.averages.pending], metrics.metrics
+            logged = [name for _, name, _, _ in task.averages.pending]
+            return [*logged, *task.derived(dict.fromkeys([*logged, *metrics.metrics], 1.0))], metrics.metrics
 
     @contextmanager
     def _scoring(self) -> Iterator[MetricSet]:

@@ -31,6 +31,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.algorithms = in_rank_order(self.algorithms)
+        self.callbacks = {f"task.{name}": each for name, each in self.task.callbacks().items()} | self.callbacks
 
 
 def in_rank_order(algorithms: dict[str, Algorithm]) -> dict[str, Algorithm]:

@@ -44,6 +44,7 @@ class Journal:
         state, groups = self._state, self._step.groups
         self.settle()
         values = state.task.averages.take() | (self._step.metrics.take() if self._step.metrics else {})
+        values |= state.task.derived(values) if values else {}
         row = {"epoch": round(state.clock.elapsed("ep"), 6)} | {f"train/{name}": values[name] for name in values}
         row["lr"] = groups[0]["lr"]
         if len({(group["initial_lr"], id(group["schedule"])) for group in groups}) > 1:

@@ -20,7 +20,7 @@ from trainctl.engine.weights import operate
 from trainctl.loading.feeds import Feeds
 from trainctl.runtime.blocks import checkpoint_activations
 from trainctl.runtime.device import seed_device, tuned
-from trainctl.runtime.layout import set_layout
+from trainctl.runtime.layout import set_layout, trips_cpu_kernel
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.precision import Precision
 
@@ -90,7 +90,8 @@ def _trial_pass(rig: Rig) -> Any:
         return outputs
 
     # fp32 convolutions on MPS gain nothing from it, and FSDP cannot shard it.
-    use = wanted is True or (wanted == "auto" and state.device.type != "mps" and not rig.parallel.sharded)
+    suits = state.device.type != "mps" and not rig.parallel.sharded and not trips_cpu_kernel(state.model)
+    use = wanted is True or (wanted == "auto" and suits)
     if not (use and set_layout(state.model, torch.channels_last)):
         return forward()
     try:

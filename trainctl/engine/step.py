@@ -67,6 +67,7 @@ class Step:
         for name, transform in self._transforms:
             batch = transform(state, batch, draws.named(name))
 
+        self.draws = draws.named("task")
         state.task.train_step(self, batch)
         self._rig.parallel.share_buffers()
         return int(state.task.count_tokens(share.batch)) if self._real else 0
@@ -93,6 +94,9 @@ class Step:
         if self.metrics and self._real:
             for outputs, part in self._measured:
                 self.metrics.update(outputs, part)
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._rig.parallel.sum(tensor if self._real else torch.zeros_like(tensor))
 
     def state_dict(self) -> dict[str, Any]:
         rates = [group["lr"] for group in self.groups]  # still to be logged if the step is saved unscored

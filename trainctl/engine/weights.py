@@ -10,17 +10,19 @@ from torch import nn
 
 from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import InputError, abridge
-from trainctl.core.hooks import Algorithm
+from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.task import Task
 from trainctl.runtime.shards import is_sharded, like, whole
 from trainctl.storage.checkpoint import Checkpoint
 
 
 def operate(model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int) -> None:
-    """Model surgery, in the order given."""
+    """Model surgery, in the order given. A caller in Python may bring the same model again, so each is done once."""
     for name, algorithm in algorithms.items():
-        seed_cpu(address(seed, "surgery", name))
-        algorithm.modify_model(model)
+        if overriding([algorithm], Algorithm, "modify_model") and name not in vars(model).get("_surgeries", ()):
+            seed_cpu(address(seed, "surgery", name))
+            algorithm.modify_model(model)
+            vars(model).setdefault("_surgeries", set()).add(name)
 
 
 def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] | None = None) -> None:

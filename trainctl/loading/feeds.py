@@ -40,6 +40,8 @@ class Feeds:
         settings = self._settings
         size = size_of(self._dataset(split))
         if split == "train" and (own := self._own_order(0)) is not None:
+            if is_stream(self._dataset(split)):
+                raise InputError("A data module's order() needs a dataset with indices, not a stream.")
             size = len(own)
         kind = "train" if split == "train" or self._overfit else "val" if split.startswith("val") else "test"
         limit = self._overfit or getattr(settings.debug, f"limit_{kind}_batches")
@@ -66,7 +68,7 @@ class Feeds:
         """Endless. The caller advances `clock` after each share."""
         reader, parallel = self._reader("train"), self._parallel
         if isinstance(reader, Stream):
-            yield from reader.training(clock, self._data.refresh)
+            yield from reader.training(clock, self._refresh_stream)
         refreshes = bool(overriding([self._data], DataModule, "refresh"))
         while True:
             if refreshes:
@@ -147,6 +149,11 @@ class Feeds:
         self._data.refresh(epoch)
         if (after := len(self._dataset("train"))) != before:
             raise InputError(f"refresh({epoch}) changed the training set from {before} samples to {after}.")
+
+    def _refresh_stream(self, epoch: int) -> Any:
+        seed_cpu(address(self._settings.seed, "refresh", epoch))
+        self._data.refresh(epoch)
+        return self._dataset("train")
 
     def _own_order(self, epoch: int) -> np.ndarray | None:
         order = self._data.order(epoch, self._rng(epoch))

@@ -33,7 +33,8 @@ def checkpoint_activations(model: nn.Module, wrap: list[str] | str) -> None:
             "'distributed.activation_checkpointing' found no blocks. Name their class in distributed.wrap."
         )
     for block in blocks:
-        block.forward = partial(_checkpointed, block, block.forward)
+        if getattr(block.forward, "func", None) is not _checkpointed:
+            block.forward = partial(_checkpointed, block, block.forward)
 
 
 def _repeated(module: nn.Module) -> Iterator[nn.Module]:

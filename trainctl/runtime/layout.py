@@ -14,3 +14,9 @@ def set_layout(model: nn.Module, layout: torch.memory_format) -> bool:
     for weight in weights:
         weight.data = torch.empty_like(weight, memory_format=layout).copy_(weight.data)
     return bool(weights)
+
+
+def trips_cpu_kernel(model: nn.Module) -> bool:
+    """In this layout, torch 2.14's backward pass of a strided 1x1 convolution of under 8 channels corrupts memory."""
+    convolutions = (module for module in model.modules() if isinstance(module, nn.Conv2d) and module.weight.is_cpu)
+    return any(each.kernel_size == (1, 1) and max(each.stride) > 1 and each.in_channels < 8 for each in convolutions)
