@@ -82,8 +82,9 @@ def _plot(test: "RangeTest", suggestion: float | None, path: Path) -> None:
 def _why_not(test: "RangeTest") -> str:
     if not test.losses:
         return "The loss is not finite at the first step, before any update. Look at the data with `trainctl check`."
-    if test.diverged and test.rates[-1] < 100 * test.rates[0]:
-        return f"The loss diverged by {test.rates[-1]:.2g} without having fallen. Lower --start."
+    first, early = test.losses[0], test.losses[: _LEAST_STEPS // 2]
+    if max(early) > first + abs(first) or (test.diverged and early == test.losses):
+        return f"The loss rose from the first rate on ({test.rates[0]:g}). Lower --start."
     return "The loss did not fall by more than its noise at any rate. Try more --steps, or a larger batch_size."
 
 

@@ -26,9 +26,14 @@ class Finetuning:
 
     load_weights: Path | str | WeightSource | None = None
     freeze: Pattern | list[Pattern] | dict[str, Any] | None = None
-    param_groups: dict[str, ParamGroup | None] | None = None
+    param_groups: dict[str, Any] | None = None
     layer_decay: Share | None = None
     decay_norm_and_bias: bool = True
+
+    def groups(self) -> dict[str, ParamGroup]:
+        """A null removes a recipe's group."""
+        named = {name: group for name, group in (self.param_groups or {}).items() if group is not None}
+        return {name: schema.coerce(group, ParamGroup, f"param_groups.{name}") for name, group in named.items()}
 
 
 def finetuning(config: Config) -> Finetuning:
@@ -42,11 +47,11 @@ def check_finetuning(config: Config, invented: Collection[str]) -> None:
         config["load_weights"]["path"] = str(chosen.load_weights.path)
     elif chosen.load_weights is not None:
         config["load_weights"] = str(chosen.load_weights)
-    for name, group in (chosen.param_groups or {}).items():
+    for name, group in chosen.groups().items():
         key = f"param_groups.{name}"
-        if group and group.options:
+        if group.options:
             targets.check({**config["optimizer"], **group.options}, f"{key}.options", ("params",))
-        if group and group.scheduler is not None:
+        if group.scheduler is not None:
             config["param_groups"][name]["scheduler"] = node = _spelled_out(group.scheduler, f"{key}.scheduler")
             targets.check(group_scheduler(node, config), f"{key}.scheduler", invented=invented)
 

@@ -34,7 +34,7 @@ def optimization(
     plan = OptimizerPlan(
         optimizer or targets.bind(config["optimizer"], "optimizer"),
         schedule or _schedule(config["scheduler"], "scheduler"),
-        {str(name): _group(group, name, config) for name, group in (chosen.param_groups or {}).items() if group},
+        {str(name): _group(group, name, config) for name, group in chosen.groups().items()},
         chosen.layer_decay,
         chosen.decay_norm_and_bias,
     )

@@ -93,7 +93,9 @@ def _state_dict(content: Any, path: Path) -> dict[str, Any]:
     while isinstance(content, Mapping):
         holders = [key for key, value in content.items() if _holds_tensors(value)]
         known = [key for key in _HOLDERS if key in holders]
-        if not known and any(isinstance(value, torch.Tensor) for value in content.values()):
+        # A loss or a generator's state may lie beside the model, and a layer's extra state among its tensors.
+        loose = sum(isinstance(value, torch.Tensor) for value in content.values())
+        if not known and loose > max((len(content[key]) for key in holders), default=0):
             return {str(key): value for key, value in content.items()}
         if not holders:
             break

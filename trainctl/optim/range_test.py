@@ -38,8 +38,11 @@ class RangeTest:
         if len(self.losses) < 2 * _RECENT:
             return None
         smooth, lowest, reach = self.smoothed(), self.lowest(), self._reach()
-        noise = np.median(np.abs(np.diff(self.losses[: max(lowest, _RECENT) + 1]))) / math.sqrt(2 * reach + 1)
-        if np.mean(self.losses[: max(_RECENT, 2 * reach + 1)]) - smooth[lowest] <= 4 * noise:
+        calm = self.losses[: max(lowest + 1, len(self.losses) // 2)]
+        noise = np.median(np.abs(np.diff(calm))) / math.sqrt(2 * reach + 1)
+        fall = np.mean(self.losses[: max(_RECENT, 2 * reach + 1)]) - smooth[lowest]
+        # Only the first loss is from before any update. Recovering from a jump above it is no progress.
+        if fall <= 6 * noise or smooth[lowest] >= self.losses[0]:
             return None
         falls = [smooth[max(0, at - 2 * reach)] - smooth[min(lowest, at + 2 * reach)] for at in range(lowest + 1)]
         return float(f"{self.rates[int(np.argmax(falls))]:.2g}")

@@ -145,7 +145,9 @@ class MultiStepSchedule(WarmedUp):
             log.warning(f"'scheduler.milestones': the run ends before {', '.join(late)}.")
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
-        return self.gamma ** sum(clock.step * (1 + _SLACK) >= clock.steps(each) for each in self.milestones)
+        # A share of a very short run rounds down to no step at all.
+        steps = [max(1, clock.steps(each)) if each.value else 0 for each in self.milestones]
+        return self.gamma ** sum(clock.step * (1 + _SLACK) >= each for each in steps)
 
 
 class ExponentialSchedule(WarmedUp):
