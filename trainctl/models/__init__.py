@@ -10,6 +10,7 @@ __getattr__, __all__ = exports(
         "DCGAN": "dcgan",
         "SmallText": "small_text",
         "SmallCNN": "small_cnn",
+        "Vilt": "vilt.model",
         "hf_causal_lm": "hf_text",
         "hf_classifier": "hf_text",
         "timm_model": "timm_models",

@@ -60,7 +60,8 @@ def head(model: nn.Module) -> list[nn.Module]:
         named = [each for each in (named if isinstance(named, tuple) else [named]) if isinstance(each, nn.Module)]
         if any(map(_has_parameters, named)):
             return named
-    return [module for module in model.modules() if isinstance(module, nn.Linear | _ConvNd)][-1:]
+    layers: list[nn.Module] = [module for module in model.modules() if isinstance(module, nn.Linear | _ConvNd)]
+    return layers[-1:]
 
 
 def head_parameters(model: nn.Module) -> set[nn.Parameter]:
