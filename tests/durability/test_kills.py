@@ -68,6 +68,7 @@ def test_fused_adamw_on_channels_last_weights_resumes_exactly():
     runs.assert_same_ending("run", "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "extra",
     [
@@ -84,6 +85,7 @@ def test_other_state_resumes_exactly(extra):
     runs.assert_same_ending("run", "whole")
 
 
+@pytest.mark.slow
 def test_sparse_momentum_resumes_exactly(project):
     (project / "sparse.py").write_text(
         "import toys\ndef tagger():\n    model = toys.Tagger()\n    model.embed.sparse = True\n    return model\n"

@@ -160,6 +160,7 @@ def test_a_full_disk_fails_the_run_and_leaves_it_resumable(unbroken, monkeypatch
     runs.assert_same_ending("run", unbroken)
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_refuses():
     wide = [*NOISY, "+model.hidden=2000", "checkpoint.retries=1", *callback("quota", "meddling.Quota")]
     result = spawn("fit", *wide, "output_dir=run", env={"QUOTA": "4,100000"}, status=1)

@@ -47,6 +47,7 @@ def test_a_signal_to_the_whole_group_loses_no_step(unbroken, name, step, hook, s
     assert not any("unscored" in name for name in runs.checkpoints("run"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "hook"),
     [(0, "on_fit_start"), (3, "on_step_end"), (3, "on_eval_end"), (4, "on_save"), (9, "on_step_end"), (9, "on_save")],

@@ -114,6 +114,7 @@ def test_other_targets_need_trust(target):
 
 def test_all_that_is_bundled_passes():
     files = [path for group in ("configs", "recipes") for path in (Path(__file__).parents[2] / group).rglob("*.yaml")]
+    files = [path for path in files if "hydra" not in path.parts]  # a launcher is no part of a run's config
     assert len(files) > 20
     assert [need for path in files for need in untrusted(yaml.safe_load(path.read_text()) or {}, None)] == []
 
