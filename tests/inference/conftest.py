@@ -36,7 +36,11 @@ def pair_run(tmp_path_factory):
         ]
         table("train.csv", [("image", "text", "label"), *rows])
         data = ("data=image_text_table", "data.train=train.csv", "data.val=train.csv", "data.image_size=16")
-        fit(*data, "model=small_text", "task=multilabel", "data.label_type=multi")
+        fit(
+            *data,
+            "model=small_text",
+            "task=multilabel",
+        )
     return folder / "run"
 
 
@@ -52,6 +56,5 @@ def number_run(tmp_path_factory):
             "data.label_column=[price,frost]",
             "model=small_text",
             "task=regression",
-            "data.label_type=number",
         )
     return folder / "run"

@@ -60,7 +60,13 @@ def run(arguments: list[str]) -> int:
 
 
 def _take_keys(arguments: list[str], config: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-    """The inputs, and the keys that say how to read a table. Any other key would be labelled as if it were text."""
+    """The inputs, and the keys that say how to read a table. Any other key would be labelled as if it were text.
+
+    A language model's `task.generation` keys are set in `config`, and checked when the task is built.
+    """
+    from trainctl.config import overrides
+
+    generation = (config.get("task") or {}).get("generation") or {}
     inputs, table = [], dict[str, Any]()
     for argument in arguments:
         typed = re.fullmatch(r"\+*(\w+)(?:\.([\w.]+))?=(.*)", argument)
@@ -68,8 +74,12 @@ def _take_keys(arguments: list[str], config: dict[str, Any]) -> tuple[list[str],
             inputs.append(argument)
         elif typed[1] == "data" and typed[2] in _TABLE_KEYS:
             table[typed[2]] = _value(typed[2], typed[3])
+        elif generation and typed[1] == "task" and (typed[2] or "").startswith("generation."):
+            generation[typed[2].removeprefix("generation.")] = overrides.parse(argument).value
         else:
-            keys = ", ".join(f"data.{key}" for key in _TABLE_KEYS)
+            keys = ", ".join(
+                [*(f"data.{key}" for key in _TABLE_KEYS), *(f"task.generation.{key}" for key in generation)]
+            )
             raise InputError(f"predict does not take '{argument}'. Its only keys are {keys}. See its --help for flags.")
     return inputs, table
 

@@ -15,6 +15,7 @@ from trainctl.core.errors import InputError, RunError, TrainctlError, abridge
 from trainctl.core.messages import log
 from trainctl.inference.destination import staged, writing
 from trainctl.inference.formats import GRAPH_FORMATS, METADATA, Plan, Reloaded
+from trainctl.inference.pretrained import save_tokenizer
 from trainctl.inference.signature import Signature, describe
 from trainctl.inference.trained import TrainedModel
 from trainctl.storage import tensors
@@ -104,6 +105,7 @@ def _export_weights(trained: TrainedModel, checkpoint: Checkpoint, path: Path) -
 
 def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Path) -> None:
     model: Any = trained.model
+    model = model.merged() if hasattr(model, "merged") else model  # with LoRA's adapters folded in
     if not (hasattr(model, "save_pretrained") and hasattr(model, "from_pretrained")):
         raise InputError(
             f"--format hf needs a Hugging Face model, with save_pretrained, and this one is a {type(model).__name__}. "
@@ -115,6 +117,7 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
     with staged(folder / METADATA) as aside:
         with _library("The model cannot be exported as hf"):
             model.save_pretrained(aside.parent)
+            save_tokenizer(trained.info.preprocessing, aside.parent)
             reloaded = type(model).from_pretrained(aside.parent)
         _require_equal(model.state_dict(), reloaded.state_dict())
         with writing(folder):

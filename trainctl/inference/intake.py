@@ -9,6 +9,7 @@ import torch
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.task import Task
+from trainctl.data.pairs.preprocess import PairPreprocessor
 from trainctl.data.preprocess import Preprocessor
 from trainctl.data.tables import Column
 
@@ -59,6 +60,8 @@ def is_task(task: Task, *names: str) -> bool:
 
 def intake_for(info: DataInfo) -> Intake:
     kind = info.preprocessing.get("type")
+    if kind == "image_text" and "missing" in info.preprocessing:
+        return PairPreprocessor(info.preprocessing)
     if kind in ("image", "text", "image_text"):
         return Preprocessor(info.preprocessing)
     if kind in ("tensor", None) and info.input_shape is not None:
@@ -81,6 +84,9 @@ def made_up(intake: Intake, count: int, tokens: int = 8) -> Any:
     for place, sample in enumerate(samples):
         if "image" in intake.fields:
             size = (*settings.get("stored_size", settings["size"]), settings["channels"])
+            if settings.get("keep_aspect"):
+                size = (size[0] + 32 * (count - place), size[1] + 32 * (count + 1), size[2])
+            sample["missing"] = place % 3  # for the preprocessors that take it
             darkest, lightest = sorted(rng.integers(256, size=2))
             sample["image"] = rng.integers(darkest, lightest + 1, size, dtype=np.uint8)
         if "text" in intake.fields:

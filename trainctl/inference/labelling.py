@@ -44,6 +44,8 @@ def _items(trained: TrainedModel, request: Request) -> Iterable[Item]:
     fields, texts = trained.intake.fields, request.texts
     if texts and "text" not in fields:
         raise InputError(f"--text does not apply: the model takes an {fields[0]}.")
+    if not request.inputs and trained.info.preprocessing.get("missing"):
+        return [Item({"input": "", "text": text}, {"image": None, "text": text}) for text in texts]
     if len(fields) > 1 and len(texts) > 1:
         raise InputError("The model takes an image and a text, so give --text once, or a table of both.")
     caption = texts[0] if texts and len(fields) > 1 else None

@@ -16,6 +16,7 @@ from trainctl.storage.checkpoint import Checkpoint
 Tensors = dict[str, torch.Tensor]
 
 _TOKENS = ("input_ids", "attention_mask")
+_SIDES = {"pixel_values": {2: "height", 3: "width"}, "pixel_mask": {1: "height", 2: "width"}}
 _FOR_WEIGHTS = ("num_classes", "in_channels", "input_shape", "vocab_size", "target_mean", "target_std")
 
 
@@ -54,6 +55,8 @@ class Signature:
             self.stem = "logits" if _activation(trained) else "output"
         self.axes = {name: {0: "batch"} | ({1: "sequence"} if name in _TOKENS else {}) for name in self.inputs(2)}
         """By input, the names of the dimensions that may have any size."""
+        if "pixel_mask" in self.axes:
+            self.axes |= {name: self.axes[name] | sides for name, sides in _SIDES.items()}
 
     def inputs(self, count: int, tokens: int = 8) -> Tensors:
         batch = made_up(self._intake, count, tokens)

@@ -49,6 +49,10 @@ class Sources:
     """The text for image files, where the model takes both."""
     output: Path | None = None
     """A file that is about to be written, and so must not be read."""
+    optional: bool = False
+    """Whether the model is made for pairs that lack their image or their text."""
+    image_place: str | None = None
+    """Where a published layout keeps an image that its table does not lead to, from the table's folder."""
 
     def read(self, arguments: Sequence[str], literals: bool = True) -> Iterator[Item]:
         """Every argument is looked at now, so that a mistyped last one wastes no work. Files are read as needed."""
@@ -106,6 +110,8 @@ class Sources:
     def _image(self, path: str, found: str | None = None, place: str = "") -> Item:
         if self.fields == ("image",):
             return Item({"input": path}, {"image": found or path}, place)
+        if self.caption is None and self.optional:
+            return Item({"input": path, "text": ""}, {"image": found or path, "text": ""}, place)
         if self.caption is None:
             raise InputError(f"The model takes a text with each image. Add --text for {path}, or give a table of both.")
         return Item({"input": path, "text": self.caption}, {"image": found or path, "text": self.caption}, place)
@@ -168,8 +174,8 @@ class Sources:
             if len(self.fields) > 1:
                 shown["text"] = raw["text"]
             if isinstance(image := raw.get("image"), str):
-                raw["image"] = self._find(paths, image) if image else None
-            if raw.get("text") == "":
+                raw["image"] = self._find(paths, self._placed(image, path, paths)) if image else None
+            if raw.get("text") == "" and not self.optional:
                 empty, first_empty = empty + 1, first_empty or row.place
             yield Item(shown, raw, row.place)
         if empty:
@@ -193,6 +199,12 @@ class Sources:
                 continue
             return chain([first], rows) if first else iter(())
         raise failures[-1 if numbered else 0]
+
+    def _placed(self, cell: str, table: Path, paths: ImagePaths) -> str:
+        if self.image_place is None or paths.spelling(cell):
+            return cell
+        place = self.image_place.replace("SPLIT", table.stem.partition("_")[0])
+        return paths.spelling(f"{place.replace('CLASS', cell.rpartition('_')[0])}/{cell}") or cell
 
     def _find(self, paths: ImagePaths | None, cell: str) -> str:
         found = (paths and paths.find(cell)) or cell

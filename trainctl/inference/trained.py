@@ -88,6 +88,8 @@ class TrainedModel:
         return intake_for(self.info)
 
     def sources(self, **options: Any) -> Sources:
+        known = self.info.preprocessing
+        options |= {"optional": known.get("missing", False), "image_place": known.get("image_place")}
         return Sources(self.intake.fields, self.intake.columns, self.info.input_shape, **options)
 
     def stream(
@@ -128,7 +130,7 @@ class TrainedModel:
     @torch.no_grad()
     def _predict(self, inputs: Any, top_k: int) -> list[Row]:
         try:
-            return self.task.predict(self.task((to_device(inputs, self.device), None)), top_k)
+            return self.task.answer(to_device(inputs, self.device), top_k)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise RunError(f"Out of memory on {length(inputs)} inputs at once. Lower the batch size.") from error
@@ -157,6 +159,8 @@ class TrainedModel:
             return [text_item(raw)]
         if isinstance(raw, str | os.PathLike):
             return self.sources().read([os.fspath(raw)], literals=False)
+        if isinstance(raw, Mapping) and raw and raw.keys() <= set(fields) and self.info.preprocessing.get("missing"):
+            raw = dict.fromkeys(fields) | dict(raw)
         if isinstance(raw, Mapping) and raw.keys() == set(fields):
             name = raw[fields[0]]
             return [Item({"input": os.fspath(name) if isinstance(name, str | os.PathLike) else index}, dict(raw))]

@@ -1,0 +1,24 @@
+"""What goes into a Hugging Face folder beside the weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainctl.core.extras import require
+
+
+def save_tokenizer(preprocessing: Mapping[str, Any], folder: Path) -> None:
+    """The tokenizer that travelled in the checkpoint, so that `AutoTokenizer` and `pipeline` open the folder."""
+    description = preprocessing.get("tokenizer", {})
+    if "definition" not in description:
+        return
+    backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
+    ids = {"pad_token": description["pad_id"], "eos_token": description.get("end_id")}
+    options: dict[str, Any] = {name: backend.id_to_token(at) for name, at in ids.items() if at is not None}
+    if "pairs" not in preprocessing:  # a classifier's texts were cut to this length in training
+        options["model_max_length"] = preprocessing["max_length"]
+    names = ["input_ids", "attention_mask"]
+    library = require("transformers", "hf")
+    library.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **options).save_pretrained(
+        folder
+    )
