@@ -6,10 +6,10 @@ defaults:
   - override /optimizer: adamw
   - override /scheduler: constant
 
-max_duration: 20ep # a step updates the discriminator, then the generator
+max_duration: 10ep # a step updates the discriminator, then the generator
 batch_size: 64 # real images per step, and as many generated ones
 
 optimizer: # each of the two networks gets one
-  lr: 2.0e-4 # as in the DCGAN paper
-  betas: [0.5, 0.999] # likewise; more momentum makes the two oscillate
+  lr: 0.001 # this small model learns sooner than at the DCGAN paper's 2e-4
+  betas: [0.5, 0.999] # as in that paper; more momentum makes the two oscillate
   weight_decay: 0.0 # plain Adam

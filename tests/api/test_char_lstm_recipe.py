@@ -16,7 +16,7 @@ from tests.support import runs
 from tests.support.commands import SGD, cli, refused, sabotage
 from tests.support.meta import meta_steps
 from tests.support.processes import spawn
-from trainctl.data import TextCorpus, text_corpus
+from trainctl.data import character_corpus
 from trainctl.models import CharLSTM
 
 _words = random.Random(0)
@@ -139,7 +139,7 @@ def test_a_step_never_waits_for_the_device():
 
 def corpus(content, **arguments):
     Path("text.txt").write_bytes(content)
-    (data := TextCorpus("text.txt", sequence_length=LENGTH, **arguments)).setup(0)
+    (data := character_corpus.CharacterCorpus("text.txt", sequence_length=LENGTH, **arguments)).setup(0)
     return data
 
 
@@ -171,6 +171,6 @@ def test_the_end_is_held_out_and_strange_characters_are_named(capsys):
     ids=["empty", "binary", "wrong encoding", "unknown encoding", "missing", "too large"],
 )
 def test_a_file_that_is_no_text_is_refused(content, arguments, message, monkeypatch):
-    monkeypatch.setattr(text_corpus, "MAX_BYTES", 1000)
+    monkeypatch.setattr(character_corpus, "MAX_BYTES", 1000)
     with pytest.raises(trainctl.InputError, match=message):
         corpus(content, **arguments)

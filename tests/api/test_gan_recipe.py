@@ -25,7 +25,7 @@ GAN = [
 SGD = ["optimizer=sgd", "optimizer.lr=0.05", "optimizer.momentum=0.5"]
 
 
-def by_hand(clip=None):
+def by_hand(clip=None, bf16=False):
     (data := FashionSample()).setup(0)
     pixels = data.datasets["train"].tensors[0][:48] / 127.5 - 1
     torch.manual_seed(0)
@@ -33,6 +33,9 @@ def by_hand(clip=None):
     generator, discriminator = model.generator, model.discriminator
     optimizers = {part: torch.optim.SGD(part.parameters(), 0.05, momentum=0.5) for part in (generator, discriminator)}
 
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=bf16)
+
+    @autocast
     def judged(images, real):
         return F.binary_cross_entropy_with_logits(discriminator(images), torch.full((len(images), 1), float(real)))
 
@@ -47,7 +50,7 @@ def by_hand(clip=None):
     losses = []
     for step, real in enumerate(pixels.split(12)):
         draws = np.random.default_rng(address(0, "batch", step, "task"))
-        fake = generator(torch.from_numpy(draws.standard_normal((12, 6), np.float32)))
+        fake = autocast(generator)(torch.from_numpy(draws.standard_normal((12, 6), np.float32)))
         first = update(discriminator, judged(real, True) + judged(fake.detach(), False))
         losses.append((first, update(generator, judged(fake, True))))
     return dict(model.state_dict()), *zip(*losses, strict=True)
@@ -59,12 +62,14 @@ def by_hand(clip=None):
         ([], 2e-5),
         (["microbatch_size=5"], 2e-5),
         (["grad_clip.threshold=0.1", "microbatch_size=5"], 2e-5),
-        (["grad_clip.threshold=0.1", "precision=amp_bf16"], 2e-3),
+        (["grad_clip.threshold=0.1", "precision=amp_bf16", "channels_last=false"], 1e-3),
     ],
 )
 def test_both_networks_move_as_in_a_hand_written_loop(extra, tolerance):
     cli("fit", *GAN, *SGD, "loader.shuffle=false", "output_dir=run", *extra)
-    weights, discriminator, generator = by_hand(0.1 if "grad_clip.threshold=0.1" in extra else None)
+    weights, discriminator, generator = by_hand(
+        0.1 if "grad_clip.threshold=0.1" in extra else None, "precision=amp_bf16" in extra
+    )
     runs.assert_close(runs.tensors("run"), weights, tolerance)
     for name, losses in (("discriminator", discriminator), ("generator", generator)):
         assert list(runs.column("run", f"train/loss_{name}").values()) == pytest.approx(losses, abs=20 * tolerance)
@@ -97,7 +102,10 @@ def test_the_picture_shows_what_the_loaded_generator_makes():
 def test_pixel_distance_equals_the_formula():
     from trainctl.tasks.gan import PixelDistance
 
-    linalg = pytest.importorskip("scipy.linalg")
+    def root(matrix):
+        values, vectors = np.linalg.eigh(matrix)
+        return vectors * np.sqrt(values) @ vectors.T
+
     generator = torch.Generator().manual_seed(0)
     real, fake = torch.randn(300, 1, 8, 8, generator=generator), torch.rand(300, 1, 8, 8, generator=generator)
     metric = PixelDistance()
@@ -105,8 +113,9 @@ def test_pixel_distance_equals_the_formula():
         metric.update(*pair)
     first, second = (images.flatten(1).double().numpy() for images in (real, fake))
     one, other = np.cov(first.T, bias=True), np.cov(second.T, bias=True)
-    expected = np.square(first.mean(0) - second.mean(0)).sum() + np.trace(one + other - 2 * linalg.sqrtm(one @ other))
-    assert metric.compute().item() == pytest.approx(expected.real, rel=1e-4)
+    spread = np.trace(one + other - 2 * root(root(one) @ other @ root(one)))
+    expected = np.square(first.mean(0) - second.mean(0)).sum() + spread
+    assert metric.compute().item() == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("shape", [[1, 28, 28], [3, 32, 32], [3, 37, 50], [1, 4, 64]])
