@@ -4,6 +4,7 @@ The layers and their names are those of Hugging Face's `ViltModel`. The pass thr
 place for prompts, no fused attention, a loop over the images, and shuffles the patches even in evaluation.
 """
 
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +52,7 @@ class Backbone(nn.Module):
     def __init__(self, vilt: Any) -> None:
         super().__init__()
         self.patch_size: int = vilt.config.patch_size
+        self._grid_side: int = vilt.config.image_size // self.patch_size
         self.embeddings = vilt.embeddings
         self.encoder = nn.ModuleDict({"layer": nn.ModuleList(map(Block, vilt.encoder.layer))})
         self.layernorm = vilt.layernorm
@@ -61,7 +63,7 @@ class Backbone(nn.Module):
         real = pixel_mask[:, side - 1 :: side, side - 1 :: side] != 0
         positions = own.position_embeddings[0]
         first = (own.cls_token + positions[:1]).expand(patches.shape[0], -1, -1)
-        image = own.dropout(torch.cat([first, patches + _grid_positions(positions[1:], real)], 1))
+        image = own.dropout(torch.cat([first, patches + _grid_positions(positions[1:], self._grid_side, real)], 1))
         kinds = own.token_type_embeddings.weight
         states = torch.cat([own.text_embeddings(input_ids) + kinds[0], image + kinds[1]], 1)
         return Tokens(states, torch.cat([attention_mask != 0, _unmasked_before(real.flatten(1), 1)], 1))
@@ -74,8 +76,7 @@ class Backbone(nn.Module):
         if self.drop_padding and not (states.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing()):
             (states, mask), places = _close_gaps(tokens)
         layers: Any = self.encoder["layer"]
-        for index, layer in enumerate(layers):
-            prompt = prompts[:, index] if prompts is not None and index < prompts.shape[1] else None
+        for index, (layer, prompt) in enumerate(zip_longest(layers, () if prompts is None else prompts.unbind(1))):
             if prompt is not None and not in_attention:
                 states, mask = torch.cat([prompt, states], 1), _unmasked_before(mask, prompt.shape[1])
                 added += prompt.shape[1]
@@ -107,9 +108,8 @@ def _unmasked_before(mask: Tensor, count: int) -> Tensor:
     return torch.cat([mask.new_ones(mask.shape[0], count), mask], 1)
 
 
-def _grid_positions(table: Tensor, real: Tensor) -> Tensor:
+def _grid_positions(table: Tensor, side: int, real: Tensor) -> Tensor:
     """The square grid `table`, interpolated to each image's own rows and columns: bilinear, with corners aligned."""
-    side = round(int(table.shape[0]) ** 0.5)
 
     def weights(inside: Tensor) -> Tensor:
         step = (side - 1) / (inside.sum(1, keepdim=True) - 1).clamp(min=1)

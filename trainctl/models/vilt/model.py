@@ -63,6 +63,9 @@ class Vilt(nn.Module):
         self.in_attention = prompts == "attention"
         self.backbone = Backbone(vilt)
         self.prompts = _prompts(prompt_layers, prompt_length, width, self.in_attention) if prompted else None
+        for layer in vilt.encoder.layer[:prompt_layers] if prompts == "input" else ():
+            # A new prompt has no variance, so its gradient goes as 1 / sqrt(eps). The hub's 1e-12 would overflow fp16.
+            layer.layernorm_before.eps = max(layer.layernorm_before.eps, SHAPE["layer_norm_eps"])
         self.pooler = vilt.pooler
         self.head = _head(width, num_classes) if num_classes else nn.Identity()
         side = architecture["image_size"]
@@ -108,7 +111,7 @@ class Vilt(nn.Module):
         first_only: bool = False,
     ) -> Tokens:
         """The last layer's state for each token. `first_only` computes only the text's class token."""
-        if min(pixel_values.shape[2:]) < self.backbone.patch_size:
+        if not torch.jit.is_tracing() and min(pixel_values.shape[2:]) < self.backbone.patch_size:
             raise InputError(f"'data.image_size' must be at least the model's patch size, {self.backbone.patch_size}.")
         pixel_mask = torch.ones_like(pixel_values[:, 0]) if pixel_mask is None else pixel_mask
         tokens, prompts = self.backbone.embed(input_ids, attention_mask, pixel_values, pixel_mask), None
