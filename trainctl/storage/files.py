@@ -147,9 +147,9 @@ for _each in (_Loader, _Dumper):
     _each.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
     )
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+yaml.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str, _Loader)
 for _tag in ("omap", "pairs", "set", "binary"):  # a config has only mappings, lists and plain values
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined)
+    yaml.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_undefined, _Loader)
 
 
 def _finite(value: Any) -> Any:
