@@ -1,11 +1,15 @@
-# A plain text file, for a language model.
-_target_: trainctl.data.TextCorpus
-train: ??? # the file, of up to 1 GiB
-val: null # another file; null holds out the end of train
-test: null # another file; scored at the end with the best weights
+# Text for a language model: plain, or prompts with responses.
+_target_: trainctl.data.text_corpus
+train: ??? # a text file; with a Hugging Face tokenizer also a folder of them, or a table such as JSON Lines
+val: null # likewise; null holds out part of train
+test: null # likewise; scored at the end with the best weights
 val_fraction: 0.05 # the share held out if there is no val; 0 for none
-tokenizer: characters # a token for each character of the training text, and one for all others
+tokenizer: characters # a token for each character, for up to 1 GiB of text; or a Hugging Face tokenizer's name
 sequence_length: 128 # tokens in a sample
-streams: null # cut the text into this many parts that are read side by side, in order; null shuffles the samples
+streams: null # cut the characters into this many parts that are read side by side, in order; null shuffles the samples
 eval_context: 0 # tokens that a validation sample reads before those that are scored
+text_column: text # of a table of documents
+prompt_column: prompt # of a table of prompts and responses; only the responses are learnt
+response_column: response # a column named completion is found too
+separator: "\n" # put between a prompt and its response, in training and in predict
 encoding: null # such as cp1252; null finds it out

@@ -14,7 +14,7 @@ __getattr__, __all__ = exports(
         "ImageFolder": "image_folder",
         "ImageTable": "table_data",
         "ImageTextTable": "pairs.table",
-        "TextCorpus": "text_corpus",
+        "text_corpus": "corpus",
         "TextTable": "table_data",
         "TorchDataset": "torch_dataset",
         "HatefulMemes": "pairs.memes",

@@ -107,8 +107,8 @@ def _write(files: list[Path], folder: Path, tokenizer: Mapping[str, Any], layout
                 spans.write(np.cumsum([count, len(prompt), len(response + end)]).astype("<i8").tobytes())
                 count += tokens.write(np.array(prompt + response + end, dtype).tobytes()) // np.dtype(dtype).itemsize
         texts = () if columns else chain.from_iterable(corpus_files.pieces(each, layout) for each in files)
-        for batch in _batches(texts, 64):
-            for ids, (_, ends) in zip(encode(text for text, _ in batch), batch, strict=True):
+        for parts in _batches(texts, 64):
+            for ids, (_, ends) in zip(encode(text for text, _ in parts), parts, strict=True):
                 count += tokens.write(np.array(ids + end * ends, dtype).tobytes()) // np.dtype(dtype).itemsize
     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
     (folder / "facts.json").write_text(json.dumps({"dtype": dtype, "pairs": bool(columns), "bytes": sizes}))

@@ -44,7 +44,8 @@ def pretrained_tokenizer(name: str) -> dict[str, Any]:
     except (OSError, ValueError, AttributeError) as error:
         raise InputError(f"'data.tokenizer': cannot load '{name}'. {str(error).splitlines()[0]}") from None
     pad = next((token for token in (loaded.pad_token_id, loaded.eos_token_id) if token is not None), 0)
-    return {"name": name, "pad_id": pad, "vocab_size": len(loaded), "definition": definition}
+    special = {"pad_id": pad, "end_id": loaded.eos_token_id}
+    return {"name": name, **special, "vocab_size": len(loaded), "definition": definition}
 
 
 class Tokenizer:

@@ -1,7 +1,7 @@
 """What models with published weights have in common."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from trainctl.core.errors import InputError, describe
@@ -29,16 +29,17 @@ def preprocessing(
     }
 
 
+def fetching(name: str, advice: str) -> AbstractContextManager[None]:
+    advice = f"{advice} To train from random weights, set model.pretrained=false."
+    return explained(f"'model.pretrained': could not get the weights of {name}.", advice)
+
+
 @contextmanager
-def fetching(name: str, advice: str) -> Iterator[None]:
+def explained(failure: str, advice: str) -> Iterator[None]:
     """Hubs fail with the exceptions of whichever HTTP client they use, and a cut file with those of its reader."""
     try:
         yield
     except (InputError, MemoryError):
         raise
     except Exception as error:
-        cause = describe(error).strip().splitlines()[0][:300]
-        raise InputError(
-            f"'model.pretrained': could not get the weights of {name}. {cause}\n"
-            f"{advice} To train from random weights, set model.pretrained=false."
-        ) from None
+        raise InputError(f"{failure} {describe(error).strip().splitlines()[0][:300]}\n{advice}") from None

@@ -7,6 +7,7 @@ __getattr__, __all__ = exports(
     {
         "Classification": "classification",
         "GAN": "gan",
+        "LanguageModeling": "language_modeling",
         "MultiLabel": "multilabel",
         "RecurrentLanguageModeling": "recurrent",
         "Regression": "regression",

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainctl.core.calling import parameters
 from trainctl.core.extras import require
 from trainctl.core.schema import Fraction, NonNegative, PositiveInt
 
@@ -47,12 +48,13 @@ def continuation(model: nn.Module, prompt: list[int], how: Generation, codec: Co
     """New tokens, up to the end of text. It draws from a generator of its own, and so disturbs no training."""
     device, generator = next(model.parameters()).device, torch.Generator().manual_seed(how.seed)
     tokens, cache = list(prompt) or [codec.end or 0], None
+    key = "cache" if "cache" in parameters(model.forward) else "past_key_values"  # transformers 5 renames it
     for _ in range(how.max_new_tokens):
         if len(tokens) > context:  # the cache is only good while the positions stay put, so room is made in strides
             tokens, cache = tokens[-max(1, context * 3 // 4) :], None
         ids = torch.tensor([tokens if cache is None else tokens[-1:]], device=device)
-        outputs = model(input_ids=ids, past_key_values=cache, use_cache=True) if is_hugging_face(model) else model(ids)
-        cache = getattr(outputs, "past_key_values", None)
+        outputs = model(input_ids=ids, use_cache=True, **{key: cache}) if is_hugging_face(model) else model(ids)
+        cache = getattr(outputs, key, None)
         token = _draw(getattr(outputs, "logits", outputs)[0, -1, : codec.size].float().cpu(), how, generator)
         if token == codec.end:
             return

@@ -46,7 +46,7 @@ class LanguageModeling(Task):
         tokens = _tokens(batch)
         if tokens.shape[1] > (limit := self._positions() or math.inf):
             raise InputError(
-                f"A sample has {tokens.shape[1]} tokens, but the model has {limit} positions. Lower data.sequence_length."
+                f"A sample has {tokens.shape[1]} tokens, and the model {limit} positions. Lower data.sequence_length."
             )
         outputs = self.model(input_ids=tokens, use_cache=False) if is_hugging_face(self.model) else self.model(tokens)
         logits = getattr(outputs, "logits", outputs)

@@ -1,11 +1,11 @@
-"""Plain text for a language model, cut into windows of tokens."""
+"""Plain text for a language model, cut into windows of characters."""
 
 import codecs
 import hashlib
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ _CHUNK = 2**22  # characters, so that the wide arrays on the way to tokens stay 
 _IGNORED = -100
 
 
-class TextCorpus(DataModule):
+class CharacterCorpus(DataModule):
     """Samples are `(tokens, targets)`, each target being the token that follows.
 
     With `streams`, the training text is cut into that many consecutive parts, and each batch holds the next window
@@ -40,19 +40,18 @@ class TextCorpus(DataModule):
         val: Path | str | None = None,
         test: Path | str | None = None,
         val_fraction: Annotated[float, Range(0, 0.9)] | None = 0.05,
-        tokenizer: Literal["characters"] = "characters",
         sequence_length: PositiveInt = 128,
         streams: PositiveInt | None = None,
         eval_context: Count = 0,
         encoding: str | None = None,
     ) -> None:
         self.train, self.val, self.test, self.val_fraction = train, val, test, val_fraction
-        self.tokenizer, self.encoding = tokenizer, encoding
+        self.encoding = encoding
         self.sequence_length, self.streams, self.eval_context = sequence_length, streams, eval_context
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
-        if trained and trained.preprocessing.get("type") != self.tokenizer:
-            raise InputError(f"The model was not trained on {self.tokenizer}, so it cannot score this text.")
+        if trained and trained.preprocessing.get("type") != "characters":
+            raise InputError("The model was not trained on characters, so it cannot score this text.")
         # To score a model on files of their own, the training text need not be at hand.
         files = {"train": None if trained and self.val else self.train, "val": self.val, "test": self.test}
         texts = {name: _read(Path(path), f"data.{name}", self.encoding) for name, path in files.items() if path}
@@ -77,7 +76,7 @@ class TextCorpus(DataModule):
                 log.warning(f"The {name} text has {unknown:,} characters that the model cannot know: {shown}.")
         self.info = DataInfo(
             input_shape=[self.sequence_length],
-            preprocessing={"type": self.tokenizer, "vocabulary": vocabulary},
+            preprocessing={"type": "characters", "vocabulary": vocabulary},
             sizes={name: len(dataset) for name, dataset in self.datasets.items()},
             fingerprint=fingerprint,
             extra={"vocab_size": len(vocabulary) + 1, "streams": self.streams},

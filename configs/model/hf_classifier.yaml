@@ -1,0 +1,11 @@
+# Any Hugging Face text encoder, with a new classification head.
+_target_: trainctl.models.hf_classifier
+name: distilbert/distilbert-base-uncased # on the hub, or a folder written by save_pretrained
+num_classes: null # null takes it from the data
+pretrained: true # false starts from random weights; name may then be just a kind, such as bert
+options: {} # changes to the model's own config, such as {dropout: 0.2}
+lora: # train low-rank adapters and the head, and save only those
+  rank: null # such as 8; null trains the whole model
+  alpha: null # the update is scaled by alpha / rank; null is twice the rank
+  dropout: 0.0 # on the adapters' input
+  modules: null # names of the layers to adapt, such as [q_lin, v_lin]; null takes every linear layer
