@@ -82,7 +82,8 @@ def test_a_swap_keeps_the_tuning_that_the_new_option_has():
 def test_a_recipe_that_extends_another_swaps_by_the_same_rule():
     write(
         "recipes/mine.yaml",
-        "defaults:\n  - cifar10_resnet50\n  - override /optimizer: adamw\n  - /algorithm: [ema]\n  - _self_\noptimizer: {eps: 0.5}\nalgorithm: {mixup: null}",
+        "defaults:\n  - cifar10_resnet50\n  - override /optimizer: adamw\n  - /algorithm: [ema]\n"
+        "  - _self_\noptimizer: {eps: 0.5}\nalgorithm: {mixup: null}",
     )
     job = config("+recipe=mine")
     assert job["optimizer"] == config()["optimizer"] | {"eps": 0.5}

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from trainctl.core.commands import command
 from trainctl.core.messages import human_time
 
 
@@ -23,7 +24,7 @@ def print_closing(folder: Path, summary: dict[str, Any]) -> None:
     if summary.get("skipped_steps"):
         rows.append(("skipped", f"{summary['skipped_steps']:,} steps, whose loss or gradient was not finite"))
     rows += [("checkpoint", str(shown / where) if "://" not in (where := summary["best_checkpoint"]) else where)]
-    rows += [("next", f"trainctl eval {run}"), ("", f"trainctl predict {run} INPUT")]
+    rows += [("next", f"{command('eval')} {run}"), ("", f"{command('predict')} {run} INPUT")]
     if (folder / "tensorboard").is_dir():
         rows.append(("", f"tensorboard --logdir {run}"))
     console = Console(highlight=False, soft_wrap=True)  # a wrapped command could not be pasted

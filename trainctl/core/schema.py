@@ -7,7 +7,6 @@ import math
 import os
 import types
 from collections import abc
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -116,14 +115,17 @@ def _coerce_union(value: Any, hint: Any, key: str) -> Any:
     known = [member for member in members if _name(member)]
     if type(value) is float:  # 1.0 stays a fraction where a count would do too
         known.sort(key=lambda member: _name(member) != _NAMES[float])
+    deeper: list[_Mismatch] = []  # the value had the right form, and something inside it had not
     for member in known:
-        with suppress(_Mismatch):
+        try:
             return coerce(value, member, key)
+        except _Mismatch as mismatch:
+            deeper += [mismatch] * (not str(mismatch).startswith(f"'{key}' "))
     # A member that config cannot express, such as Tensor in `float | Tensor`, takes only what is not plain.
     plain = isinstance(value, str | int | float | None)
     if len(known) < len(members) and not (plain and set(known) - {type(None)}):
         return value
-    raise _mismatch(value, hint, key)
+    raise deeper[0] if deeper else _mismatch(value, hint, key)
 
 
 def _coerce_items(items: abc.Sequence[Any], origin: Any, args: tuple[Any, ...], key: str) -> Any:

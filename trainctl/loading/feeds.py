@@ -85,7 +85,10 @@ class Feeds:
         if isinstance(reader, Stream):
             return reader.evaluation(per_rank, samples)
         assert samples is not None
-        return reader.read(evaluation_slots(samples, per_rank, parallel.rank, parallel.size))
+        # A limited split is sampled evenly, since its first samples may all be of one class.
+        spread = 1 if self._overfit else len(self._dataset(split)) / samples
+        slots = evaluation_slots(samples, per_rank, parallel.rank, parallel.size)
+        return reader.read([slot._replace(indices=(slot.indices * spread).astype(np.int64)) for slot in slots])
 
     def example(self, split: str) -> Batch:
         """The split's first two samples, the same on every rank."""

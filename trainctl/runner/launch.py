@@ -21,7 +21,7 @@ def train(
     `callbacks` are picklable objects that are no part of the config. A stop signal raises `Stopped`.
     """
     settings = check_settings(config)
-    work = partial(train_rank, branch_from=branch_from, **({"callbacks": callbacks} if callbacks else {}))
+    work = partial(train_rank, branch_from=branch_from, callbacks=callbacks)
     if (place := outside_place(settings)) is None:
         places = own_places(settings)
         place = places[0]

@@ -1,9 +1,5 @@
 """Training a config: in a new folder, on from where its folder stands, or branching from a checkpoint."""
 
-import os
-import shlex
-import shutil
-import sys
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -15,6 +11,7 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
 from trainctl.config.trust import untrusted
 from trainctl.config.validate import check_settings
+from trainctl.core.commands import command
 from trainctl.core.errors import RunError, Stopped
 from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
@@ -50,7 +47,7 @@ def train_rank(
 
 def resume_command(config: Config) -> str:
     folder = Path(config["output_dir"])
-    return shlex.join([*_program(), "resume", str(folder), *(["--trust"] if untrusted(config, folder) else [])])
+    return command("resume", folder, *(["--trust"] if untrusted(config, folder) else []))
 
 
 def _review(config: Config, session: Session, checkpoint: Checkpoint | None) -> bool:
@@ -84,11 +81,3 @@ def _on_stop(config: Config, session: Session, error: BaseException | None) -> N
             with suppress(RunError):
                 session.run.write_config(config)
         log.info(f"Stopped. To go on:\n  {resume_command(config)}")
-
-
-def _program() -> list[str]:
-    """How to start this trainctl from the user's shell, which may not have its environment activated."""
-    script, found = Path(sys.executable).with_name("trainctl"), shutil.which("trainctl")
-    if found and (not script.exists() or script.samefile(found)):
-        return ["trainctl"]
-    return [str(script)] if os.access(script, os.X_OK) else [sys.executable, "-m", "trainctl"]

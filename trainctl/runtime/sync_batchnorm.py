@@ -17,7 +17,7 @@ def synchronise(model: nn.Module, device: torch.device) -> bool:
         if type(layer) not in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
             raise InputError(f"'distributed.sync_batchnorm' cannot convert {name}, a {type(layer).__name__}.")
         layer.__class__ = nn.SyncBatchNorm if device.type == "cuda" else CPUSyncBatchNorm
-        layer.process_group = None
+        vars(layer)["process_group"] = None
     return bool(layers)
 
 

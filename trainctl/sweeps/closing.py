@@ -4,6 +4,7 @@ import shlex
 from pathlib import Path
 
 from trainctl.config.trust import untrusted
+from trainctl.core.commands import command
 from trainctl.core.errors import abridge
 from trainctl.core.messages import log
 from trainctl.reports.record import Record, Trial
@@ -47,8 +48,8 @@ def conclude(folder: Path, record: Record, asked: list[Trial], recipe: Path | No
     elif len(metrics_of(results)) > 1:
         rows.append(("best", "none, as the trials monitor different metrics"))
     if recipe:
-        rows.append(("recipe", shlex.join(["trainctl", "fit", f"+recipe={recipe}"])))
-    rows += [("results", nearby(folder / RESULTS)), ("curves", f"trainctl compare {place} --html curves.html")]
+        rows.append(("recipe", command("fit", f"+recipe={recipe}")))
+    rows += [("results", nearby(folder / RESULTS)), ("curves", f"{command('compare')} {place} --html curves.html")]
     print("\n".join(f"{label:<12}{printable(text)}" for label, text in rows), flush=True)
 
     names = {trial.name for trial in asked}
@@ -57,7 +58,7 @@ def conclude(folder: Path, record: Record, asked: list[Trial], recipe: Path | No
         log.info(f"\n{len(failed)} of {len(asked)} trials failed: {abridge(failed)}.")
     if left or signals.received():
         lead = "To retry and go on" if failed else "\nStopped. To go on"
-        log.info(f"{lead}:\n  trainctl resume {place}{' --trust' if _needs_trust(folder, record) else ''}")
+        log.info(f"{lead}:\n  {command('resume')} {place}{' --trust' if _needs_trust(folder, record) else ''}")
     return 128 + signals.received() if signals.received() else int(bool(left))
 
 
@@ -71,7 +72,7 @@ def _repeat(record: Record, best: Result, repeats: list[Result]) -> str:
     folds = {_fold(each): None for each in record.trials if each.name in names}
     if len(folds) > 1:
         arguments = ["-m", *(text for text in arguments if "data.fold=" not in text), f"data.fold={','.join(folds)}"]
-    return shlex.join(["trainctl", "fit", *arguments])
+    return command("fit", *arguments)
 
 
 def _fold(trial: Trial) -> str:
