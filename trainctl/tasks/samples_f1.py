@@ -9,7 +9,7 @@ from trainctl.core.schema import Fraction
 class SamplesF1(MeanMetric):
     """scikit-learn's `average="samples"`: a sample with no true and no predicted label scores 0."""
 
-    higher_is_better = True
+    higher_is_better = True  # type: ignore[assignment]
 
     def __init__(self, threshold: Fraction = 0.5) -> None:
         super().__init__(nan_strategy="disable")  # looking for them would wait for the device

@@ -8,7 +8,8 @@ from typing import Any
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
-from trainctl.data.pairs.layout import Collector, Layout, read_json, read_splits
+from trainctl.data.pairs.json_files import read_json, read_splits
+from trainctl.data.pairs.layout import Collector, Layout
 from trainctl.data.samples import Samples, Source
 from trainctl.data.tables import Row, read_table
 

@@ -1,6 +1,5 @@
 """What the published data sets share: a folder laid out in a known way."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -8,12 +7,10 @@ from typing import Any, ClassVar
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
-from trainctl.data.encoding import detect_encoding
 from trainctl.data.pairs.module import Pairs
 from trainctl.data.samples import Files, RawLabel, Samples, Strings
 from trainctl.data.table_paths import ImagePaths
 
-MAX_JSON = 100_000_000  # bytes
 _LISTED = 10
 
 
@@ -86,35 +83,3 @@ class Collector:
             log.warning(f"Left out {len(self._empty):,} with neither image nor text: {abridge(self._empty, 3)}.")
         samples.images, samples.classes = Files(self._paths.folder, samples.names), classes
         return samples
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        if path.stat().st_size > MAX_JSON:
-            raise InputError(f"{path} is larger than the limit of {MAX_JSON:,} bytes.")
-        content = json.loads(path.read_text(encoding=detect_encoding(path)).removeprefix("\ufeff"))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
-    return content
-
-
-def read_splits(path: Path) -> dict[str, list[str]]:
-    """The names under `train`, `val` (or `dev`) and `test`. None that is trained on may be scored."""
-    content, splits = read_json(path), {}
-    if unknown := sorted(content.keys() - {"train", "val", "dev", "test"}):
-        raise InputError(f"{path} has the split '{unknown[0]}'. Its keys must be train, val (or dev) and test.")
-    for key, names in content.items():
-        if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
-            raise InputError(f"{path}: '{key}' must be a list of names in quotes.")
-        if names:
-            splits["val" if key == "dev" else key] = list(dict.fromkeys(name.strip() for name in names))
-    if "train" not in splits:
-        raise InputError(f"{path} lists nothing under 'train'.")
-    for other in ("val", "test"):
-        if both := sorted(set(splits["train"]) & set(splits.get(other, ()))):
-            raise InputError(f"{path} has these under both train and {other}: {abridge(both, 3)}.")
-    return splits

@@ -12,7 +12,8 @@ from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt
 from trainctl.data.labelled import Split
 from trainctl.data.labels import Labels, SeveralClasses
-from trainctl.data.pairs.layout import Collector, Layout, read_json, read_splits
+from trainctl.data.pairs.json_files import read_json, read_splits
+from trainctl.data.pairs.layout import Collector, Layout
 from trainctl.data.samples import Samples, Source
 
 GENRES = [

@@ -58,7 +58,8 @@ class Vilt(nn.Module):
             nn.init.normal_(vilt.embeddings.position_embeddings, std=0.02)
         else:
             fill(vilt, weights, str(pretrained))
-        self.pretrained_heads = {k: v.clone() for k, v in (weights or {}).items() if k.startswith(("mlm_", "itm_"))}
+        spare = {} if num_classes else weights or {}
+        self.pretrained_heads = {key: spare[key].clone() for key in spare if key.startswith(("mlm_", "itm_"))}
         """For a pre-training objective to take."""
         self.in_attention = prompts == "attention"
         self.backbone = Backbone(vilt)
