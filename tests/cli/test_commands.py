@@ -33,9 +33,8 @@ def test_the_quickstart():
     summary = runs.summary(run)
     assert summary["best"]["value"] >= 0.85
     assert (summary["format"], summary["status"], summary["classes"][1]) == (1, "finished", "Trouser")
-    assert {"config.yaml", "summary.json", "metrics.csv", "train.log", "tensorboard", "checkpoints"} <= set(
-        os.listdir(run)
-    )
+    for name in ("config.yaml", "summary.json", "metrics.csv", "train.log", "tensorboard", "checkpoints"):
+        assert (run / name).exists()
     assert (run / "metrics.csv").read_text().startswith("step,epoch,train/loss,lr,val/loss,val/accuracy\n")
     assert f"val/accuracy {summary['best']['value']:.4f}" in result.out
     assert f"trainctl eval {run}" in result.out

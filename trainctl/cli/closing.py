@@ -11,7 +11,7 @@ from trainctl.core.commands import command
 from trainctl.core.messages import human_time
 
 
-def print_closing(folder: Path, summary: dict[str, Any]) -> None:
+def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None:
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     run, best = shlex.quote(f"./{shown}" if str(shown).startswith("-") else str(shown)), summary["best"]
     why = f": {summary['stop_reason']}" if summary.get("stop_reason") else ""
@@ -24,7 +24,9 @@ def print_closing(folder: Path, summary: dict[str, Any]) -> None:
     if summary.get("skipped_steps"):
         rows.append(("skipped", f"{summary['skipped_steps']:,} steps, whose loss or gradient was not finite"))
     rows += [("checkpoint", str(shown / where) if "://" not in (where := summary["best_checkpoint"]) else where)]
-    rows += [("next", f"{command('eval')} {run}"), ("", f"{command('predict')} {run} INPUT")]
+    rows += [("next", f"{command('eval')} {run}")]
+    if predicts:
+        rows.append(("", f"{command('predict')} {run} INPUT"))
     if (folder / "tensorboard").is_dir():
         rows.append(("", f"tensorboard --logdir {run}"))
     console = Console(highlight=False, soft_wrap=True)  # a wrapped command could not be pasted

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trainctl.cli.closing import print_closing
 from trainctl.config.compose import Composed, compose
-from trainctl.config.groups import Config
-from trainctl.config.imports import use_project
+from trainctl.config.groups import TARGET, Config
+from trainctl.config.imports import locate, use_project
 from trainctl.config.validate import validate
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
@@ -33,7 +33,8 @@ def train_and_report(config: Config, branch_from: str | None = None) -> int:
     from trainctl.runner.launch import train
 
     if summary := train(config, branch_from):
-        print_closing(Path(config["output_dir"]), summary)
+        task = locate(config["task"][TARGET], f"task.{TARGET}")
+        print_closing(Path(config["output_dir"]), summary, getattr(task, "predicts", True))
     return 0
 
 

@@ -48,6 +48,8 @@ class Task(nn.Module):
     """What "best" means unless the config says otherwise."""
     train_metrics: bool = False
     """Whether `measure` runs on training batches too."""
+    predicts: ClassVar[bool] = True
+    """False where `trainctl predict` has no meaning."""
     label_type: ClassVar[str | None] = None
     """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
 

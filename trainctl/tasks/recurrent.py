@@ -28,6 +28,8 @@ class RecurrentLanguageModeling(Task):
     split into microbatches and ranks gives the same update. Evaluation starts each sample from None.
     """
 
+    predicts = False
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._streams, self._vocabulary = 0, ""
