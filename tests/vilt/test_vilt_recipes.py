@@ -98,6 +98,7 @@ def test_it_learns_and_other_ratios_are_scored(hub):
         result = cli("eval", "run", "--split", "test", "--json", "data.missing.ratio=1", f"data.missing.type={kind}")
         assert line in result.err
         assert json.loads(result.out)["test/accuracy"] == 1
+    assert "no effect" in refused("eval", "run", "data.missing.train.ratio=1")
 
     image = "food/images/test/red_pie/red_pie_8.jpg"
     write_csv("new.csv", [("image", "text"), (image, ""), ("", "blue cake"), (image, "red pie")])

@@ -40,8 +40,11 @@ _ACTING = (
     *("compile", "deterministic", "channels_last", "cudnn_benchmark", "tf32", "loader.num_workers"),
     *("loader.pin_memory", *_LIMITS),
 )
-_FIXED = ("model", "algorithm", "data.image_size", "data.channels", "data.tokenizer", "data.max_length")
-_IDLE = ("data.augment", "task.train_metrics")
+_FIXED = (
+    *("model", "algorithm", "data.image_size", "data.keep_aspect", "data.channels"),
+    *("data.tokenizer", "data.max_length"),
+)
+_IDLE = ("data.augment", "data.missing.train", "data.missing.simulate", "task.train_metrics")
 _HOLD_OUT = ("data.val_fraction", "data.fold", "data.folds", "data.group_column", "data.group_pattern")
 
 

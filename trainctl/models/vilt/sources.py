@@ -2,8 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from trainctl.core.errors import InputError, abridge, describe
+from trainctl.core.errors import InputError, abridge
 from trainctl.core.extras import require
 from trainctl.core.schema import absolute
+from trainctl.models.pretrained import explained
 from trainctl.models.weight_files import read_weights
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.locate import best_checkpoint
@@ -109,7 +108,7 @@ def _from_run(folder: Path) -> Start:
 
 def _read(name: str, key: str, kinds: tuple[str, ...]) -> tuple[dict[str, Any], Weights]:
     """From the files, since the classes of `transformers` rename a ViT's tensors."""
-    with _fetching(name, key):
+    with explained(f"'{key}': could not get {name}.", _INSTEAD):
         config = json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
         if (kind := config.get("model_type")) not in kinds:
             raise InputError(f"'{key}' must be a {' or a '.join(kinds)} model, but {name} is a {kind}.")
@@ -136,15 +135,3 @@ def _file(name: str, file: str) -> Path:
     if name.startswith(("/", ".", "~")):
         raise FileNotFoundError("there is no such folder")
     return Path(require("huggingface_hub", "hf").hf_hub_download(name, file))
-
-
-@contextmanager
-def _fetching(name: str, key: str) -> Iterator[None]:
-    """The hub fails with the exceptions of whichever HTTP client it uses."""
-    try:
-        yield
-    except (InputError, MemoryError):
-        raise
-    except Exception as error:
-        cause = describe(error).strip().splitlines()[0][:300]
-        raise InputError(f"'{key}': could not get {name}. {cause}\n{_INSTEAD}") from None
