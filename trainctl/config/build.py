@@ -61,7 +61,8 @@ def build_model(config: Config, seed: int, info: DataInfo, restored: bool = Fals
     if restored and node.get("pretrained") and node["_target_"].startswith("timm."):
         node = {**node, "pretrained": False}
     seed_cpu(seed)
-    offers = info.offers() | {"restored": restored, "architecture": info.architecture, "data_info": info}
+    offers = info.offers() | {"restored": restored, "data_info": info}
+    offers |= {"architecture": info.architecture} if info.architecture else {}
     return _expect(targets.build(node, "model", **offers), nn.Module, "model")
 
 

@@ -44,7 +44,11 @@ def check(node: Config, key: str, supplied: Collection[str] | None = (), invente
             if node.get("_recursive_", True):
                 _check_nested(value, where, None if hint == Deferred else (), invented)
         elif not (value is None and (supplied is None or name in supplied)) and not secrets_in(str(value)):
-            node[name] = _stored(value, coerce(value, hint, where), name)
+            checked = coerce(value, hint, where)
+            # To another library, `str | Path` may also mean a name on a hub.
+            foreign = not node[TARGET].startswith("trainctl.") and str in typing.get_args(hint)
+            unsure = foreign and isinstance(checked, Path) and not name.endswith(("root", "dir", "folder"))
+            node[name] = _stored(value, value, "path") if unsure else _stored(value, checked, name)
     _check_nested(node.get("_args_"), f"{key}._args_", (), invented)
     if supplied is not None and not node.get("_partial_") and "_args_" not in node:
         _require_all(target, node, key, supplied)

@@ -54,7 +54,10 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     non_blocking = device.type == "cuda"
 
     def move(column: Any) -> Any:
-        return column.to(device, non_blocking=non_blocking) if isinstance(column, torch.Tensor) else column
+        if not isinstance(column, torch.Tensor):
+            return column
+        narrowed = column.float() if device.type == "mps" and column.dtype is torch.float64 else column  # MPS has none
+        return narrowed.to(device, non_blocking=non_blocking)
 
     return map_columns(move, batch)
 

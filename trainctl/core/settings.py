@@ -122,6 +122,11 @@ class Settings:
                 raise InputError(f"'debug.limit_{split}_batches' must be at least {least_limit}, not {limit}.")
         if isinstance(self.devices, list) and (not self.devices or len(set(self.devices)) < len(self.devices)):
             raise InputError(f"'devices' must list each device once, as in [0,1], not {self.devices}.")
+        if self.compile in ("reduce-overhead", "max-autotune") and self.microbatch_size is not None:
+            raise InputError(
+                f"compile={self.compile} replays CUDA graphs, which overwrite an earlier microbatch's results. "
+                "Set microbatch_size=null, or compile=true."
+            )
         if self.distributed.timeout.unit != "sec":
             raise InputError("'distributed.timeout' must be a wall-clock time, such as 30min.")
 

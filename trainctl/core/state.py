@@ -65,6 +65,8 @@ class State:
     skipped_steps: int = 0
     status: str = "running"
     stop_reason: str | None = None
+    """Set once all ranks know of a `request_stop`."""
+    stop_request: str | None = None
     save_requested: bool = False
 
     @property
@@ -102,11 +104,14 @@ class State:
         return None
 
     def request_stop(self, reason: str) -> bool:
-        """Finish after this step. Before `min_duration` the request is declined, and the answer is False."""
+        """Finish after this step; or after the next, once this one is being logged without a score or saved.
+
+        Before `min_duration` the request is declined, and the answer is False.
+        """
         least = self.settings.min_duration
         if least is not None and not self.clock.reached(least):
             return False
-        self.stop_reason = reason
+        self.stop_request = reason
         return True
 
     def request_save(self) -> None:

@@ -16,7 +16,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.data.labels import LabelType
 from trainctl.data.splits import ValFraction, class_counts, named_splits
-from trainctl.loading.readers import tensors_of
+from trainctl.loading.readers import disposable, tensors_of
 from trainctl.loading.streams import Stream, is_stream, size_of
 
 _IGNORED = -100
@@ -71,7 +71,11 @@ class TorchDataset(DataModule):
             raise InputError(f"The {split} dataset is empty.")
         self.info = DataInfo(classes, len(classes) if classes else None, sizes=sizes, fingerprint=str(sizes[split]))
         self._index = {name: index for index, name in enumerate(classes or ())}
-        batch = Stream(first, self.collate, (seed,), 0, 1).example(1) if is_stream(first) else self.collate([first[0]])
+        batch = (
+            Stream(first, self.collate, (seed,), 0, 1).example(1)
+            if is_stream(first)
+            else self.collate([disposable(first)[0]])
+        )
         self.info.preprocessing = {"type": "tensor"}
         if isinstance(batch, list | tuple) and isinstance(inputs := batch[0], torch.Tensor):
             self.info.input_shape = list(inputs.shape[1:])
@@ -133,7 +137,7 @@ class TorchDataset(DataModule):
     def _labels(self) -> dict[str, np.ndarray]:
         """Class indices by split. A dataset that does not list them is read through."""
         found = {}
-        for name, dataset in self.datasets.items():
+        for name, dataset in disposable(self.datasets).items():
             labels = _known_labels(dataset)
             if labels is None and not is_stream(dataset) and isinstance(dataset[0], tuple | list):
                 labels = _as_indices([self._as_label(dataset[index][-1]) for index in range(len(dataset))])

@@ -16,6 +16,7 @@ class Journal:
         self._rig, self._state, self._step = rig, rig.state, step
         self.loggers = list(rig.job.loggers.values()) if rig.parallel.rank == 0 else []
         self._on_log = overriding(rig.job.callbacks.values(), Callback, "on_log")
+        self._losses = {f"loss_{name}" if name else "loss" for name in rig.state.optimizers}
         # Reading is free on one CPU, so there a bad loss is caught, and the display fed, at every step.
         self._free = rig.state.device.type == "cpu" and rig.parallel.size == 1
 
@@ -33,7 +34,7 @@ class Journal:
                         f"The loss is {value} at step {step}. Lower the learning rate, set grad_clip.threshold, look "
                         "for bad samples, or set on_nonfinite=skip to pass over such steps."
                     )
-                if step == state.clock.step:
+                if step == state.clock.step and name in self._losses:
                     total, count = total + value, count + weight
         if count:
             state.loss = total / count

@@ -1,10 +1,10 @@
 """A task's torchmetrics for one split, computed over all ranks."""
 
 import copy
-import warnings
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.task import Task
@@ -12,11 +12,21 @@ from trainctl.runtime.parallel import Parallel
 
 
 class MetricSet:
+    """It merges the ranks' states itself: torchmetrics' own way fails when ranks have had unequally many batches."""
+
     def __init__(self, task: Task, parallel: Parallel) -> None:
         self._task, self._parallel = task, parallel
-        self.metrics = {name: copy.deepcopy(metric).to(parallel.device) for name, metric in task.metrics().items()}
-        for metric in self.metrics.values():
-            metric.dist_sync_fn = self._gather
+        self.metrics: dict[str, Any] = {}
+        for name, given in task.metrics().items():
+            members = (
+                {f"{name}_{key}": each for key, each in given.items()}
+                if isinstance(given, nn.ModuleDict)
+                else {name: given}
+            )
+            self.metrics |= {key: copy.deepcopy(each).to(parallel.device) for key, each in members.items()}
+        for name, metric in self.metrics.items():
+            for part in self._parts(name).values():
+                part.sync_on_compute = part._to_sync = False
             metric.reset()
 
     def update(self, outputs: Any, batch: Batch) -> None:
@@ -26,27 +36,50 @@ class MetricSet:
     def take(self) -> dict[str, float]:
         """Compute and reset. A metric that gives a dict or a vector yields `name_key` or `name_0`, `name_1`, ..."""
         values: dict[str, float] = {}
+        if self.metrics and self._parallel.size > 1:
+            self._merge(self._parallel.gather(_moved(self.state_dict(), torch.device("cpu"))))
         for name, metric in self.metrics.items():
-            if any(self._parallel.gather(metric.update_called)):
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "The ``compute`` method")  # on a rank that had no samples
-                    values |= _flatten(name, metric.compute())
+            if any(part.update_called for part in self._parts(name).values()):
+                values |= _flatten(name, metric.compute())
             metric.reset()
         return values
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: metric.metric_state for name, metric in self.metrics.items() if metric.update_called}
+        return {key: part.metric_state for key, part in self._all_parts().items() if part.update_called}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for name in saved.keys() & self.metrics.keys():
-            for key, value in saved[name].items():
-                setattr(self.metrics[name], key, copy.deepcopy(value))
-            self.metrics[name].to(self._parallel.device)._update_count = 1
+        for key, part in self._all_parts().items():
+            for name, value in _moved(saved.get(key, {}), self._parallel.device).items():
+                setattr(part, name, value)
+                part._update_count = 1
 
-    def _gather(self, tensor: torch.Tensor, group: object = None) -> list[torch.Tensor]:
-        """torchmetrics' own way fails when a rank's state is empty, since that has another type and shape."""
-        parts = self._parallel.gather(tensor.cpu())
-        return [part.to(tensor.device) for part in [part for part in parts if part.numel()] or parts]
+    def _merge(self, by_rank: list[dict[str, Any]]) -> None:
+        merged: dict[str, Any] = {}
+        for key, part in self._all_parts().items():
+            states = [rank[key] for rank in by_rank if key in rank]
+            for name, reduce in part._reductions.items() if states else ():
+                values = [state[name] for state in states]
+                if isinstance(values[0], list):
+                    merged.setdefault(key, {})[name] = [item for value in values for item in value]
+                else:
+                    merged.setdefault(key, {})[name] = reduce(torch.stack(values)) if reduce else torch.stack(values)
+        self.load_state_dict(merged)
+
+    def _parts(self, name: str) -> dict[str, Any]:
+        """The metric, and those that it wraps."""
+        modules = self.metrics[name].named_modules(prefix=name)
+        return {key: module for key, module in modules if hasattr(module, "_reductions")}
+
+    def _all_parts(self) -> dict[str, Any]:
+        return {key: part for name in self.metrics for key, part in self._parts(name).items()}
+
+
+def _moved(state: Any, device: torch.device) -> Any:
+    if isinstance(state, dict):
+        return {name: _moved(value, device) for name, value in state.items()}
+    if isinstance(state, list):
+        return [_moved(value, device) for value in state]
+    return state.to(device, copy=True) if isinstance(state, torch.Tensor) else state
 
 
 def _flatten(name: str, value: Any) -> dict[str, float]:

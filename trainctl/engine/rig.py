@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trainctl.core.batch import Batch, to_device
+from trainctl.core.batch import Batch, columns, to_device
 from trainctl.core.clock import Clock
 from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import InputError
@@ -71,6 +71,7 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
         outputs = _trial_pass(rig)
         parallel.inspect(outputs, any(algorithm.partial_gradients for algorithm in job.algorithms.values()))
         task.setup(state.info, outputs)
+        _try_loss(rig, outputs)
         del outputs
         if settings.compile:
             task.model.compile(mode=None if settings.compile is True else settings.compile)
@@ -97,13 +98,30 @@ def _trial_pass(rig: Rig) -> Any:
     try:
         return forward()
     except RuntimeError as error:
-        if "view size is not compatible" not in str(error) and "contiguous" not in str(error):
+        if not _leave_channels_last(state, error):
             raise
-        if wanted is True:
-            raise InputError(f"'channels_last' is true, but the model cannot take that layout: {error}") from None
-    log.info("The model calls .view() on a feature map, so it runs without the faster channels-last layout.")
-    set_layout(state.model, torch.contiguous_format)
     return forward()
+
+
+def _try_loss(rig: Rig, outputs: Any) -> None:
+    """A loss may call .view() too. Any other fault of it is left to show where it matters."""
+    if any(getattr(column, "ndim", 0) == 4 and not column.is_contiguous() for column in columns(outputs)):
+        try:
+            with torch.no_grad(), rig.state.autocast():
+                rig.state.task.loss(outputs, rig.state.example)
+        except RuntimeError as error:
+            _leave_channels_last(rig.state, error)
+        rig.state.task.averages.pending.clear()
+
+
+def _leave_channels_last(state: State, error: RuntimeError) -> bool:
+    """Whether the layout was the cause of `error`."""
+    if "view size is not compatible" not in str(error) and "contiguous" not in str(error):
+        return False
+    if state.settings.channels_last is True:
+        raise InputError(f"'channels_last' is true, but the job cannot take that layout: {error}") from None
+    log.info("The job calls .view() on a feature map, so it runs without the faster channels-last layout.")
+    return set_layout(state.model, torch.contiguous_format)
 
 
 def _refuse_unshardable(job: Job, parallel: Parallel) -> None:

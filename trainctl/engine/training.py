@@ -139,11 +139,11 @@ class Training:
     def agree(self) -> None:
         """What any rank has been asked to do, all do."""
         state, parallel = self.state, self.rig.parallel
-        asked = parallel.exchange(signals.received(), state.stop_reason is not None, state.save_requested)
+        asked = parallel.exchange(signals.received(), state.stop_request is not None, state.save_requested)
         signum, stop, save = map(max, zip(*asked, strict=True))
         self.signal, state.save_requested = int(signum), bool(save)
         if stop:
-            state.stop_reason = next(reason for reason in parallel.gather(state.stop_reason) if reason is not None)
+            state.stop_reason = next(reason for reason in parallel.gather(state.stop_request) if reason is not None)
 
     def stop_if_signalled(self) -> None:
         if self.signal:

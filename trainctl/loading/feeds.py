@@ -14,7 +14,7 @@ from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import overriding
 from trainctl.core.settings import Settings
-from trainctl.loading.readers import MemoryReader, SampleReader, tensors_of
+from trainctl.loading.readers import MemoryReader, SampleReader, disposable, tensors_of
 from trainctl.loading.sampler import Share, evaluation_slots, training_slots
 from trainctl.loading.streams import Stream, is_stream, size_of
 from trainctl.runtime.device import cores
@@ -143,6 +143,7 @@ class Feeds:
         if stacks and (tensors := tensors_of(dataset)):
             return MemoryReader(tensors, parallel.device if resident else None)
         pin = self._settings.loader.pin_memory
+        dataset = dataset if resident else disposable(dataset)
         return SampleReader(dataset, collate, place, workers, parallel.device.type == "cuda" and pin is not False)
 
     def _refresh(self, epoch: int) -> None:

@@ -1,5 +1,6 @@
 """Turning slots into batches: from tensors in memory, in this process, or in workers."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,8 @@ from trainctl.runtime import signals
 from trainctl.runtime.device import fits_on
 from trainctl.runtime.processes import die_with
 
+_SMALL = 64  # a list of datasets or a table of open files, as opposed to a list of samples
+
 
 def tensors_of(dataset: Any) -> tuple[torch.Tensor, ...] | None:
     """The tensors of a `TensorDataset`, or of a subset of one, unless a subclass reads them its own way."""
@@ -24,6 +27,19 @@ def tensors_of(dataset: Any) -> tuple[torch.Tensor, ...] | None:
         return tuple(tensor[torch.as_tensor(dataset.indices, dtype=torch.int64)] for tensor in tensors)
     plain = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
     return dataset.tensors if plain else None
+
+
+def disposable(dataset: Any) -> Any:
+    """A shallow copy to peek into. A file that the original opened at its first read would be shared by all workers."""
+    if type(dataset) in (list, dict) and len(dataset) <= _SMALL:
+        keyed = isinstance(dataset, dict)
+        return {key: disposable(item) for key, item in dataset.items()} if keyed else [*map(disposable, dataset)]
+    # One with a finaliser would close, in the copy's name, what both hold.
+    if not isinstance(dataset, Dataset) or not hasattr(dataset, "__dict__") or hasattr(dataset, "__del__"):
+        return dataset
+    twin = copy.copy(dataset)
+    vars(twin).update({name: disposable(value) for name, value in vars(twin).items()})
+    return twin
 
 
 class MemoryReader:

@@ -54,9 +54,11 @@ class DDP(Group):
 
     @contextmanager
     def training_pass(self, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
+        # DDP exchanges only once this very pass has reached every parameter, and says nothing if it has not.
+        before = [(p, _stamp(p)) for p in self._trainable()] if exchange and not self._find_unused else []
         with nullcontext() if exchange else self._wrapper.no_sync():
             yield self._wrapper
-        if exchange and not self._find_unused and (idle := [p for p in self._trainable() if p.grad is None]):
+        if idle := [parameter for parameter, stamp in before if _stamp(parameter) == stamp]:
             raise RunError(
                 f"{self._call.task.parameter_names()[idle[0]]} got no gradient in a step. For a model that leaves "
                 "parameters out, set distributed.find_unused_parameters=true."
@@ -80,6 +82,11 @@ class DDP(Group):
             return function(state, bucket, **keywords)
 
         self._wrapper.register_comm_hook(state, comm_hook)
+
+
+def _stamp(parameter: nn.Parameter) -> tuple[int, int] | None:
+    """It changes when a backward pass adds to the gradient."""
+    return None if parameter.grad is None else (id(parameter.grad), parameter.grad._version)
 
 
 def _leaves(outputs: Any) -> set[torch.Tensor]:

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from trainctl.core.errors import InputError
+from trainctl.core.errors import InputError, RunError
 
+_LEAST_SCALE = 2.0**-14  # 30 halvings from the start; below it fp16 has hardly a gradient left
 _DTYPES = {"fp32": None, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
@@ -44,6 +45,11 @@ class Precision:
 
     def overflows(self) -> int:
         """Updates skipped so far. This waits for the device."""
+        if self.scaler and self.scaler.get_scale() < _LEAST_SCALE:
+            raise RunError(
+                "The gradients are not finite at any loss scale, so fp16 skips every step. Use precision=fp32 with "
+                "debug.detect_anomaly=true to find the operation."
+            )
         return int(self._overflows) if self.scaler else 0
 
     def state_dict(self) -> dict[str, Any]:

@@ -45,6 +45,8 @@ def joined(settings: Settings, place: Place) -> Iterator[Parallel]:
     if place.device.type == "cuda":
         torch.cuda.set_device(place.device)
     if ours := not dist.is_initialized():
+        if place.rank == 0 and not (place.rendezvous or "file:").startswith("file:"):
+            log.info(f"Waiting for {place.size} ranks at {place.rendezvous}")
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if place.device.type == "cuda" else "gloo",
             init_method=place.rendezvous if place.size > 1 else None,

@@ -105,9 +105,13 @@ def _devices(kind: str, wanted: int | list[int]) -> list[torch.device]:
 
 
 def _slurm_tasks() -> tuple[int, int] | None:
-    """The tasks and nodes of an `srun` that has several tasks. A batch script by itself has none."""
+    """The tasks and nodes of an `srun` that has several tasks. A batch script has none, nor has `srun --pty bash`."""
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
-    return (tasks, int(os.environ.get("SLURM_STEP_NUM_NODES", 1))) if tasks > 1 else None
+    return (
+        (tasks, int(os.environ.get("SLURM_STEP_NUM_NODES", 1)))
+        if tasks > 1 and "SLURM_PTY_PORT" not in os.environ
+        else None
+    )
 
 
 def _meeting_point() -> str:

@@ -40,5 +40,5 @@ class Pruning(Callback):
             time.sleep(0.005)
         poor = json.loads(self._answer.read_bytes())
         self._answer.unlink()
-        if poor and clock.progress >= GRACE - 1e-9 and not clock.finished and state.stop_reason is None:
+        if poor and clock.progress >= GRACE - 1e-9 and not clock.finished and state.stop_request is None:
             state.request_stop(f"{PRUNED}, as {state.ranking.metric} was worse than the median of the other trials")
