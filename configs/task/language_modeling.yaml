@@ -3,6 +3,6 @@ _target_: trainctl.tasks.LanguageModeling
 prompts: null # texts to continue at each evaluation; null takes the start of the training data, [] none
 generation: # of those samples, and in predict
   max_new_tokens: 48 # it stops sooner at the end-of-text token
-  temperature: 0.0 # 0 takes the likeliest token each time; about 0.8 gives varied text
+  temperature: null # 0 takes the likeliest token each time; null is 0 for responses and 0.8 for plain text
   top_p: 0.95 # above temperature 0, draw among the likeliest tokens that add up to this probability
   seed: 0 # of those draws

@@ -79,7 +79,7 @@ def test_an_exported_classifier_labels_as_predict_does(extra):
 def test_an_exported_language_model_generates_as_predict_does(extra):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    cli("fit", *GPT, *extra, "max_duration=3ep", "output_dir=run")
+    cli("fit", *GPT, *extra, "max_duration=3ep", "task.generation.temperature=0", "output_dir=run")
     perplexities = list(runs.column("run", "val/perplexity").values())
     assert perplexities[-1] < perplexities[0]
     assert len(list(Path("run/samples").iterdir())) == 2

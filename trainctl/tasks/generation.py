@@ -1,7 +1,7 @@
 """Continuing a text, one token at a time."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,8 +15,8 @@ from trainctl.core.schema import Fraction, NonNegative, PositiveInt
 @dataclass(frozen=True)
 class Generation:
     max_new_tokens: PositiveInt = 48
-    temperature: NonNegative = 0.0
-    """0 always takes the likeliest token."""
+    temperature: NonNegative | None = None
+    """0 always takes the likeliest token. None is 0 for responses, and 0.8 for plain text, where 0 tends to loop."""
     top_p: Fraction = 0.95
     """Draw only among the likeliest tokens that together have this probability."""
     seed: int = 0
@@ -28,7 +28,8 @@ class Codec:
     def __init__(self, preprocessing: Mapping[str, Any]) -> None:
         tokenizer, self._characters = preprocessing.get("tokenizer", {}), preprocessing.get("vocabulary")
         self.end: int | None = tokenizer.get("end_id")
-        self.separator: list[int] = tokenizer["separator"] if preprocessing.get("pairs") else []
+        self.responds = bool(preprocessing.get("pairs"))
+        self.separator: list[int] = tokenizer["separator"] if self.responds else []
         self.size: int = tokenizer.get("vocab_size") or len(self._characters or "")
         self._backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"]) if tokenizer else None
 
@@ -47,6 +48,8 @@ class Codec:
 def continuation(model: nn.Module, prompt: list[int], how: Generation, codec: Codec, context: int) -> Iterator[int]:
     """New tokens, up to the end of text. It draws from a generator of its own, and so disturbs no training."""
     device, generator = next(model.parameters()).device, torch.Generator().manual_seed(how.seed)
+    if how.temperature is None:
+        how = replace(how, temperature=0 if codec.responds else 0.8)
     tokens, cache = list(prompt) or [codec.end or 0], None
     key = "cache" if "cache" in parameters(model.forward) else "past_key_values"  # transformers 5 renames it
     for _ in range(how.max_new_tokens):
