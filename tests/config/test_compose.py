@@ -105,6 +105,13 @@ def test_ways_to_choose_in_a_recipe(text):
     assert config("+recipe=mine") == config("model=resnet20", "logger=[csv]", "name=mine")
 
 
+def test_a_recipes_auto_microbatch_gives_way_to_fsdp_and_a_typed_one_does_not():
+    composed = compose([CIFAR, "strategy=fsdp"])
+    assert composed.config["microbatch_size"] is None
+    assert "drops microbatch_size=auto" in composed.notes[0]
+    assert config(CIFAR, "strategy=fsdp", "microbatch_size=auto")["microbatch_size"] == "auto"
+
+
 def test_another_target_inherits_no_arguments():
     assert config("model.hidden=4", "model._target_=toys.mlp")["model"] == {"_target_": "toys.mlp", "hidden": 4}
     write("recipes/mine.yaml", "model: {_target_: toys.mlp, hidden: 4}\ndata: {augment: {_target_: torch.nn.Identity}}")

@@ -106,8 +106,19 @@ def _finish(library: Library, config: Config, typed: list[Override], notes: list
     for group in LIST_GROUPS:
         if isinstance(entries := config.get(group) or {}, dict):
             config[group] = {name: entry for name, entry in entries.items() if entry is not None}
+    _yield_auto_microbatch(config, typed, notes)
     hydra = config.pop("hydra", None) or {}
     return Composed(interpolation.resolve(config) if resolve else config, invented, notes, hydra)
+
+
+def _yield_auto_microbatch(config: Config, typed: list[Override], notes: list[str]) -> None:
+    """A recipe's `microbatch_size: auto` is a precaution, so it gives way to a typed choice that rules it out."""
+    values = {each.key: each.value for each in typed}
+    ruling_out = {"strategy": "fsdp", "distributed.sync_batchnorm": True}
+    for key, value in ruling_out.items():
+        if values.get(key) == value and "microbatch_size" not in values and config.get("microbatch_size") == "auto":
+            config["microbatch_size"] = None
+            notes.append(f"{key}={str(value).lower()} drops microbatch_size=auto. If memory runs out, give a number.")
 
 
 def _set(config: Config, key: str, value: Any) -> bool:

@@ -53,7 +53,8 @@ class Gradients:
                     raise
                 count, failed = None, min(length(batch), state.microbatch_size or total)
                 if not self._auto or failed == 1:
-                    advice = "even with one sample per pass" if failed == 1 else "so try microbatch_size=auto"
+                    smaller = (failed + 1) // 2 if parallel.lockstep else "auto"
+                    advice = "even with one sample per pass" if failed == 1 else f"so try microbatch_size={smaller}"
                     raise RunError(f"Out of memory at step {state.clock.step + 1}, {advice}. {error}") from error
             # Out here the exception is gone, and with it the references to the failed pass's activations.
             if not self._auto or not (failed := int(max(parallel.exchange(failed))[0])):
