@@ -143,6 +143,13 @@ def test_evaluation_counts_every_sample_once(samples, layout):
     assert metrics["val/auroc"] == pytest.approx(auroc(scores, labels, "multiclass", num_classes=3))
 
 
+@pytest.mark.parametrize("samples", [101, pytest.param(2, marks=slow)])
+def test_eval_on_three_ranks_prints_what_one_does(samples):
+    cli("fit", *job(val=samples), "output_dir=run")
+    assert "Confusion matrix" in (alone := cli("eval", "run").out)
+    assert cli("eval", "run", "devices=3").out == alone
+
+
 def test_a_sharded_save_has_a_file_per_rank_and_exports_to_one():
     cli("fit", *BLOCKS, "devices=2", "strategy=fsdp", "output_dir=run")
     folder = Path("run", runs.summary("run")["best_checkpoint"])

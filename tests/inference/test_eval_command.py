@@ -132,7 +132,6 @@ def test_the_runs_own_validation_set_is_never_scored_in_place_of_other_data(text
         ("+algorithm=[blurpool]", "trained model"),
         ("data.image_size=64", "trained model"),
         ("data.rot=x", "data.root"),
-        ("devices=2", "one device"),
         ("--split=test", "no split 'test'"),
     ],
 )

@@ -7,7 +7,7 @@ import torch
 
 from trainctl.core.batch import Batch
 from trainctl.core.hooks import Callback
-from trainctl.core.state import State
+from trainctl.core.state import Ranks, State
 from trainctl.inference.class_report import ClassReport, ClassScore
 from trainctl.inference.intake import is_task
 
@@ -31,6 +31,16 @@ class Confusions(Callback):
             self._classes, true, guessed = task.classes, batch[1] > 0.5, outputs.float().sigmoid() > task.threshold
             counts = torch.stack([true, guessed, true & guessed], dim=-1).sum(0)
             self._labels[split] = counts + self._labels.get(split, 0)
+
+    def pool(self, ranks: Ranks) -> None:
+        """Add the other ranks' counts. Every rank calls this, once."""
+        everyone = ranks.gather((self._pairs, {split: counts.cpu() for split, counts in self._labels.items()}))
+        self._pairs, self._labels = defaultdict(Counter), {}
+        for pairs, labels in everyone:
+            for split, counted in pairs.items():
+                self._pairs[split].update(counted)
+            for split, counts in labels.items():
+                self._labels[split] = counts + self._labels.get(split, 0)
 
     def reports(self) -> dict[str, ClassReport]:
         """By split. There are none for a task without classes."""

@@ -3,10 +3,9 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from trainctl.config import overrides, targets
 from trainctl.config.build import build_data, build_entries
@@ -20,7 +19,7 @@ from trainctl.core.hooks import Algorithm
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.schema import absolute
-from trainctl.core.settings import Debug, Settings
+from trainctl.core.settings import Debug, Distributed, Settings
 from trainctl.data.image_folder import ImageFolder
 from trainctl.data.table_data import Table
 from trainctl.engine.evaluate import evaluate
@@ -28,9 +27,11 @@ from trainctl.engine.job import Job
 from trainctl.inference.class_report import ClassReport
 from trainctl.inference.confusion import Confusions
 from trainctl.loading.streams import size_of
-from trainctl.runner.restore import admitted, find_device, made_in_python, rebuild_task
+from trainctl.runner.restore import admitted, made_in_python, rebuild_task
+from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.device import accelerator
 from trainctl.runtime.parallel import Parallel
+from trainctl.runtime.topology import own_places
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import best_checkpoint, origin_of
 
@@ -70,8 +71,8 @@ def score(
     stored = checkpoint.config | admitted(checkpoint, groups, origin_of(run), trust)
     stored.update({group: {} for group in replaced})
     composed = recompose(stored, arguments)
-    config, trained = composed.config, checkpoint.info
-    settings, device = _on_one_device(check_settings(config), checkpoint, keys)
+    config = composed.config
+    settings = _on_this_machine(check_settings(config), checkpoint, keys)
     settings = _with_limits(settings, keys)
     if lost := made_in_python(config["task"]):
         raise InputError(
@@ -87,7 +88,17 @@ def score(
     if output and str(output.resolve()) in map(_resolved, flatten(config["data"]).values()):
         raise InputError(f"--output {output} would overwrite the data. Choose another name.")
 
-    parallel = Parallel(device)
+    # A fetched checkpoint also holds its temporary folder, which must stay with this process.
+    plain = Checkpoint(checkpoint.path, checkpoint.location, checkpoint.files, checkpoint.run_id, checkpoint.progress)
+    work = partial(_score_rank, settings=settings, checkpoint=plain, split=split, typed=typed)
+    places = own_places(settings, alone=True)
+    return work(config, Parallel(places[0].device)) if len(places) == 1 else on_ranks(config, settings, places, work)
+
+
+def _score_rank(
+    config: Config, parallel: Parallel, settings: Settings, checkpoint: Checkpoint, split: str | None, typed: list[str]
+) -> Scores:
+    trained = checkpoint.info
     data = build_data(config, settings.seed, parallel, trained)
     splits = _choose_splits(data, split, typed, settings)
     if data.info.classes is None:
@@ -98,7 +109,9 @@ def score(
     algorithms = build_entries(config, "algorithm", Algorithm)
     job = Job(settings, task, data, algorithms=algorithms, callbacks={"confusions": confusions}, config=config)
     _announce(checkpoint, data, splits, settings)
-    return Scores(evaluate(job, parallel, splits, checkpoint), confusions.reports())
+    metrics = evaluate(job, parallel, splits, checkpoint)
+    confusions.pool(parallel)
+    return Scores(metrics, confusions.reports())
 
 
 def _under(key: str, *parents: str) -> bool:
@@ -156,12 +169,9 @@ def _announce(checkpoint: Checkpoint, data: DataModule, splits: list[str], setti
             log.warning(f"Only part is scored, since {key} is {limit}. For all of it, add {key}=null.")
 
 
-def _on_one_device(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> tuple[Settings, torch.device]:
+def _on_this_machine(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> Settings:
     """The run's kind of device and its precision where this machine has that kind, so that the numbers repeat."""
     layout, changes = checkpoint.progress["layout"], dict[str, Any]()
-    several = len(settings.devices) > 1 if isinstance(settings.devices, list) else settings.devices != 1
-    if "devices" in keys and several:
-        raise InputError("eval runs on one device. To choose which, type devices=[1].")
     try:
         kind = accelerator(settings)
     except InputError:
@@ -172,9 +182,8 @@ def _on_one_device(settings: Settings, checkpoint: Checkpoint, keys: list[str]) 
         changes["precision"] = "auto"
     if layout["ranks"] > 1 and settings.microbatch_size is None:  # a whole batch may not fit on one device
         changes["microbatch_size"] = math.ceil(settings.batch_size / layout["ranks"])
-    index = settings.devices[0] if "devices" in keys and isinstance(settings.devices, list) else 0
-    device = find_device(f"cuda:{index}" if kind == "cuda" else kind)
-    return replace(settings, devices=1, num_nodes=1, strategy="auto", **changes), device
+    changes |= {"accelerator": kind, "devices": settings.devices if "devices" in keys else 1}
+    return replace(settings, num_nodes=1, strategy="auto", distributed=Distributed(), **changes)
 
 
 def _with_limits(settings: Settings, keys: list[str]) -> Settings:

@@ -46,7 +46,7 @@ def supervise(config: Config, settings: Settings, places: list[Place], work: Wor
     made = new_folder(default_parent(settings.name)) if leads and not config["output_dir"] else None
     config["output_dir"] = str(made) if made else config["output_dir"]
     for restarts_left in range(settings.max_restarts, -1, -1):
-        failure = _attempt(config, settings, places, work)
+        failure, _ = _attempt(config, settings, places, work)
         if failure is None:
             return (read_summary(Path(config["output_dir"])) or {}) if leads else {}
         print(failure.trace, end="", file=sys.stderr)
@@ -62,7 +62,16 @@ def supervise(config: Config, settings: Settings, places: list[Place], work: Wor
     raise failure.error
 
 
-def _attempt(config: Config, settings: Settings, places: list[Place], work: Work) -> Failure | None:
+def on_ranks(config: Config, settings: Settings, places: list[Place], work: Work) -> Any:
+    """Rank 0's result of work that has no run folder and is not restarted."""
+    failure, result = _attempt(config, settings, places, work)
+    if failure:
+        print(failure.trace, end="", file=sys.stderr)
+        raise failure.error
+    return result
+
+
+def _attempt(config: Config, settings: Settings, places: list[Place], work: Work) -> tuple[Failure | None, Any]:
     env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // len(places)))}
     ranks: dict[int, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="trainctl-ranks-") as scratch, _passing_signals(ranks) as received:
@@ -71,13 +80,15 @@ def _attempt(config: Config, settings: Settings, places: list[Place], work: Work
                 place = dataclasses.replace(place, rendezvous=place.rendezvous or f"file://{scratch}/rendezvous")
                 ranks[place.rank] = processes.start(_rank, config, settings, place, work, Path(scratch), env=env)
                 if received:  # no rank can have begun, as they all wait for the last
-                    return Failure(0, Stopped(received[0]))
+                    return Failure(0, Stopped(received[0])), None
             failures = _watch(ranks, Path(scratch), received)
+            written = Path(scratch, "result")
+            result = pickle.loads(written.read_bytes()) if written.exists() and not failures else None
         finally:
             for process in ranks.values():
                 process.kill()
                 process.join()
-    return min(failures, key=lambda failure: failure.when, default=None)
+    return min(failures, key=lambda failure: failure.when, default=None), result
 
 
 def _watch(ranks: dict[int, BaseProcess], scratch: Path, received: list[int]) -> list[Failure]:
@@ -141,7 +152,9 @@ def _rank(config: Config, settings: Settings, place: Place, work: Work, scratch:
         try:
             parallel = stack.enter_context(joined(settings, place))
             stack.enter_context(signals.watching(quiet=place.rank > 0))  # still on while the failure is written down
-            work(config, parallel)
+            result = work(config, parallel)
+            if place.rank == 0:
+                (scratch / "result").write_bytes(pickle.dumps(result))
             return 0
         except (TrainctlError, Stopped) as error:
             failure = Failure(time.time(), error)

@@ -58,9 +58,12 @@ def outside_place(settings: Settings) -> Place | None:
     return Place(device, rank, size, local_rank, local_size, rendezvous)
 
 
-def own_places(settings: Settings) -> list[Place]:
-    """The ranks for trainctl to start on this node. On a single node they have no rendezvous yet."""
-    kind, wanted, tasks = accelerator(settings), settings.devices, _slurm_tasks()
+def own_places(settings: Settings, alone: bool = False) -> list[Place]:
+    """The ranks for trainctl to start on this node. On a single node they have no rendezvous yet.
+
+    A node that works `alone` ignores the other tasks of its `srun`.
+    """
+    kind, wanted, tasks = accelerator(settings), settings.devices, None if alone else _slurm_tasks()
     nodes = tasks[1] if tasks else settings.num_nodes
     if settings.num_nodes not in (1, nodes):
         raise InputError(f"'num_nodes' is {settings.num_nodes}, but srun runs on {nodes}.")
