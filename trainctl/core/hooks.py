@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,8 @@ from trainctl.core.draws import Draws
 from trainctl.core.task import Loss
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from trainctl.core.state import State
 
 
@@ -102,6 +104,12 @@ class Logger:
 
     def log(self, metrics: dict[str, float], step: int) -> None:
         """The last step may come twice, the second time with the test split's scores."""
+
+    def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:
+        """There is a caption for each image, which may be empty."""
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        """`text` is plain text, not markup."""
 
     def flush(self) -> None:
         """Make what was logged durable. Runs before every checkpoint."""

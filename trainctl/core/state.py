@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 from torch import nn
@@ -18,6 +18,11 @@ from trainctl.core.info import DataInfo
 from trainctl.core.ranking import Ranking, Score
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from trainctl.core.hooks import Logger
 
 
 class Ranks(Protocol):
@@ -56,11 +61,15 @@ class State:
     """Each parameter group also has a `name`, an `initial_lr` and a `schedule`."""
     cost: Callable[[float], float] = lambda progress: 1.0
     """The relative cost of a step at a share of the run."""
+    loggers: list[Logger] = field(default_factory=list)
+    """Those that are open: on rank 0, from after `on_fit_start` until after `on_fit_end`."""
 
     loss: float | None = None
     """The newest training loss that has been read from the device."""
     metrics: dict[str, float] = field(default_factory=dict)
     """The latest logged value of each."""
+    data_seconds: float = 0.0
+    """How long this process has waited for training batches."""
     microbatch_size: int | None = None
     skipped_steps: int = 0
     status: str = "running"
@@ -82,6 +91,15 @@ class State:
         if name not in metrics:
             raise InputError(f"'{key}': this job has no metric '{name}'. {suggest(name, metrics)}")
         return metrics[name]
+
+    def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str] | None = None) -> None:
+        """Hand pictures to the loggers that take them. On other ranks than 0 it does nothing."""
+        for logger in self.loggers:
+            logger.log_images(name, images, captions or [""] * len(images), self.clock.step)
+
+    def log_text(self, name: str, text: str) -> None:
+        for logger in self.loggers:
+            logger.log_text(name, text, self.clock.step)
 
     def try_forward(self, batch: Batch) -> Any:
         """The task's outputs in evaluation mode, leaving no trace. With a sharded model every rank must ask."""

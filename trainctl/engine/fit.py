@@ -38,7 +38,9 @@ def _loop(run: Training) -> None:
 
     with closing(run.rig.feeds.training(clock)) as shares:
         while not run.done:
+            asked = time.perf_counter()
             share = next(shares)
+            state.data_seconds += time.perf_counter() - asked
             run.emit("on_step_start")
             tokens = run.step(share)
 

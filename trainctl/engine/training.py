@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from typing import Any
 
 from trainctl.core.errors import InputError, RunError, Stopped
-from trainctl.core.hooks import Algorithm, Callback, Logger, overriding
+from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.core.messages import log
 from trainctl.engine.capture import Capture
 from trainctl.engine.evaluate import Evaluator
@@ -50,7 +50,6 @@ class Training:
             for name in vars(Callback)
             if name.startswith("on_")
         }
-        self.open_loggers: list[Logger] = []
         self.signal = 0
         self.scored = True  # whether the step that the run stands at has had the evaluation due to it
         self.logged_step = self.evaluated_step = 0
@@ -92,7 +91,7 @@ class Training:
         session.begin(self.rig.job.config, classes=state.info.classes, **self.summary(), **pointers)
         for logger in self.journal.loggers:
             logger.start(session.folder, self.rig.job.config, self.logged_step)
-            self.open_loggers.append(logger)
+            state.loggers.append(logger)
         if self.resave:
             self.save(full=self.saved is None or self.safe_step > 0)
         elif self.saved and session.run:
@@ -181,7 +180,7 @@ class Training:
             raise
         finally:
             self.emit("on_fit_end")
-            for logger in self.open_loggers:
+            for logger in state.loggers:
                 logger.close(state.status)
         if self.session.begun:
             if error is None:
