@@ -1,0 +1,1 @@
+"""Three ways to train one `Workload`: by hand, with Lightning and with trainctl."""
