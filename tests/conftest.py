@@ -39,6 +39,22 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def wandb_offline(tmp_path, monkeypatch):
+    """W&B runs in processes that `loopback_only` cannot see. They get no login, and only a local address."""
+    for name in [name for name in os.environ if name.startswith("WANDB_")]:
+        monkeypatch.delenv(name)
+    nowhere = "http://127.0.0.1:9"
+    settings = {"MODE": "offline", "BASE_URL": nowhere, "ERROR_REPORTING": "false"}
+    settings |= {f"{kind}_DIR": str(tmp_path / "wandb-home") for kind in ("CONFIG", "CACHE", "DATA")}
+    # To describe the machine it would ask Kubernetes and a cloud's metadata service.
+    settings |= {"DOCKER": "none", "X_DISABLE_STATS": "true", "X_DISABLE_MACHINE_INFO": "true"}
+    settings |= {"X_STATS_COREWEAVE_METADATA_BASE_URL": nowhere}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("NETRC", str(tmp_path / "wandb-home" / "netrc"))
+
+
+@pytest.fixture(autouse=True)
 def loopback_only(monkeypatch):
     """A test that would download a data set by default fails before it looks the host up."""
     resolve = socket.getaddrinfo
