@@ -15,6 +15,7 @@ from trainctl.core.messages import log
 from trainctl.core.task import Loss
 from trainctl.tasks.class_weights import ClassWeights, refuse_with_own_loss, resolve
 from trainctl.tasks.supervised import Constant, Supervised, require_labels, require_outputs
+from trainctl.tasks.views import Views, over_views
 
 IGNORED = -100
 
@@ -44,10 +45,11 @@ class Classification(Supervised):
         metrics: Deferred = None,
         train_metrics: bool = False,
         class_weights: ClassWeights = None,
+        tta: Views | None = None,
     ) -> None:
         refuse_with_own_loss(loss=loss, class_weights=class_weights)
         super().__init__(model, loss, metrics, train_metrics)
-        self.class_weights = class_weights
+        self.class_weights, self.tta = class_weights, tta
         self._weights: Constant | None = None
         self.num_classes = 0  # the width of the logits
         self.classes: list[str] = []
@@ -68,6 +70,14 @@ class Classification(Supervised):
             counts = [count for count in info.extra.get("class_counts", ()) if count]
             self._weights = resolve(self.class_weights, self.classes, info, lambda n: sum(counts) / (len(counts) * n))
 
+    def forward(self, batch: Batch) -> Any:
+        """Evaluation, prediction and export all come through here, so they agree on test-time augmentation."""
+        outputs = super().forward(batch)
+        if self.tta is None or self.training:
+            return outputs
+        single = super().forward
+        return over_views(self.tta, batch[0], outputs, lambda view: single((view, batch[1])))
+
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
         targets = _targets(outputs, batch[1])
         hard = not targets.is_floating_point()
@@ -85,7 +95,7 @@ class Classification(Supervised):
             raise InputError(
                 f"A sample has the label {int(strays[0])}, but the {self.num_classes} classes are numbered from 0."
             ) from None
-        return Loss(total, (targets != IGNORED).sum() if hard else targets.sum().round())
+        return Loss(total, _scored(targets) if hard else targets.sum().round())
 
     def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
         targets = _targets(outputs, batch[1])
@@ -121,6 +131,13 @@ class Classification(Supervised):
             return None
         kept, weight = targets != self.criterion.ignore_index, self.criterion.weight
         return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
+
+
+def _scored(targets: torch.Tensor) -> torch.Tensor | int:
+    """How many are not ignored. For a short list, Python counts faster than two kernels start."""
+    if targets.is_cpu and targets.ndim == 1 and (size := targets.shape[0]) <= 1024:
+        return size - targets.tolist().count(IGNORED)
+    return (targets != IGNORED).sum()
 
 
 def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Loss:
