@@ -4,20 +4,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, PngImagePlugin
+from PIL import Image, PngImagePlugin
 
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws, address, seed_cpu
 from trainctl.core.errors import InputError
-from trainctl.core.info import DataInfo
 from trainctl.data.decode import UnreadableImage
+from trainctl.data.sheet import contact_sheet, label_text, visible
 from trainctl.loading.streams import is_stream
 
-_SAMPLES, _ACROSS, _SIDE, _CAPTION, _GAP = 32, 8, 128, 16, 4
+_SAMPLES = 32
 _MAKER = "trainctl check"
 
 
@@ -40,8 +39,8 @@ def draw_batch(data: DataModule, seed: int) -> Image.Image | None:
     if not isinstance(images, torch.Tensor):
         return None
     labelled = len(batch) > 1 and not isinstance(batch[1], Mapping)
-    captions = [_caption(target, data.info) for target in batch[1]] if labelled else [""] * len(images)
-    return _grid(_visible(images.float(), data.info.preprocessing), captions)
+    captions = [label_text(target, data.info) for target in batch[1]] if labelled else [""] * len(images)
+    return contact_sheet(visible(images, data.info.preprocessing), captions)
 
 
 def save_picture(picture: Image.Image, path: Path | None) -> Path:
@@ -64,39 +63,3 @@ def _is_free(path: Path) -> bool:
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
         return image.info.get("Software") == _MAKER
     return False
-
-
-def _visible(images: torch.Tensor, preprocessing: Mapping[str, Any]) -> np.ndarray:
-    if "mean" in preprocessing:
-        mean, std = (torch.tensor(preprocessing[key]).view(-1, 1, 1) for key in ("mean", "std"))
-        images = images * std + mean
-    else:
-        images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
-    return (images.clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy()
-
-
-def _caption(target: Any, info: DataInfo) -> str:
-    if not isinstance(target, torch.Tensor):
-        return str(target)
-    values, classes = target.flatten().tolist(), info.classes or []
-    if info.extra.get("label_type") == "multi" and len(values) == len(classes):
-        return ", ".join(name for name, value in zip(classes, values, strict=True) if value)
-    if len(values) == 1 and values[0] in range(len(classes)):
-        return classes[int(values[0])]
-    return ", ".join(f"{value:.4g}" for value in values) if len(values) < 5 else ""
-
-
-def _grid(images: np.ndarray, captions: list[str]) -> Image.Image:
-    scale = _SIDE / max(images.shape[1:3])
-    width, height = (max(1, round(side * scale)) for side in (images.shape[2], images.shape[1]))
-    across, down = _SIDE + _GAP, height + _CAPTION + _GAP
-    sheet = Image.new(
-        "RGB", (min(len(images), _ACROSS) * across + _GAP, -(-len(images) // _ACROSS) * down + _GAP), "white"
-    )
-    resampling = Image.Resampling.NEAREST if scale > 1 else Image.Resampling.BILINEAR
-    for index, (pixels, caption) in enumerate(zip(images, captions, strict=True)):
-        cell = Image.new("RGB", (_SIDE, height + _CAPTION), "white")
-        cell.paste(Image.fromarray(pixels).resize((width, height), resampling))
-        ImageDraw.Draw(cell).text((1, height + 2), caption[:40], fill="black")
-        sheet.paste(cell, (_GAP + index % _ACROSS * across, _GAP + index // _ACROSS * down))
-    return sheet

@@ -1,0 +1,44 @@
+"""Logged pictures and texts as files in the run's `samples/`. Every run has this logger, whichever others it has."""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from trainctl.core.hooks import Logger
+from trainctl.storage.files import retrying
+
+_OURS = re.compile(r"step-(\d{6,})\.(png|txt)")
+
+
+class SampleFiles(Logger):
+    """A task's own `samples` lie at the top, and each other name has a folder."""
+
+    def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
+        self._folder = folder / "samples"
+        for path in [*self._folder.glob("step-*"), *self._folder.glob("*/step-*")]:
+            if (match := _OURS.fullmatch(path.name)) and int(match[1]) > step and path.is_file():
+                path.unlink()
+
+    def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:
+        from trainctl.data.sheet import contact_sheet
+
+        if images:
+            picture = images[0] if len(images) == 1 and not captions[0] else contact_sheet(images, captions)
+            picture = picture if picture.mode in ("L", "RGB", "RGBA") else picture.convert("RGB")
+            self._write(name, f"step-{step:06}.png", picture.save)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        content = f"{text}\n".encode(errors="backslashreplace")
+        self._write(name, f"step-{step:06}.txt", lambda path: path.write_bytes(content))
+
+    def _write(self, name: str, file: str, save: Callable[[Path], object]) -> None:
+        path = self._folder / ("" if name == "samples" else re.sub(r"[^\w-]", "_", name)) / file
+
+        def write() -> None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save(path)
+
+        retrying(write, path)
