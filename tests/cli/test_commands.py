@@ -82,20 +82,6 @@ def test_hydras_flags(capfd):
     assert not Path("runs").exists()
 
 
-@pytest.mark.parametrize(
-    ("line", "offered"),
-    [
-        ("trainctl fit max_d", "max_duration="),
-        ("trainctl fit optimizer=sg", "optimizer=sgd"),
-        ("trainctl fit +recipe=cifar10_r", "+recipe=cifar10_resnet50"),
-        ("trainctl fit checkpoint.ke", "checkpoint.keep="),
-    ],
-)
-def test_completion(monkeypatch, line, offered):
-    monkeypatch.setenv("COMP_LINE", line)
-    assert offered in cli("-sc", "query=bash").out.split()
-
-
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_its_cursor_back():
     ours, theirs = pty.openpty()

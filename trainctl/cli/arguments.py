@@ -1,9 +1,16 @@
 """Argument parsing that all commands share."""
 
 import argparse
+from importlib import import_module
 from typing import NoReturn
 
 from trainctl.core.errors import InputError, suggest
+
+_DESCRIBE = ["\0"]  # no real argument can hold this
+
+
+class _Described(Exception):
+    """Carries a command's parser out of its `run`."""
 
 
 class Parser(argparse.ArgumentParser):
@@ -25,6 +32,8 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--trust", action="store_true", help="let the run's config name any code")
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
+        if arguments == _DESCRIBE:
+            raise _Described(self)
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
@@ -41,3 +50,12 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")
+
+
+def parser_of(module: str) -> Parser:
+    """The parser of the command in `trainctl.cli.MODULE`, whose `run` parses before it does anything else."""
+    try:
+        import_module(f"trainctl.cli.{module}").run(_DESCRIBE)
+    except _Described as described:
+        return described.args[0]
+    raise AssertionError(f"trainctl.cli.{module} did not parse its arguments")

@@ -29,7 +29,11 @@ def run(arguments: list[str]) -> int:
     if options.info and options.info not in infos:  # an override that followed the flag
         options.overrides.append(options.info)
         options.info = "all"
-    if options.cfg or options.info or options.shell_completion:
+    if options.shell_completion:
+        from trainctl.cli import completion
+
+        return completion.run(options.overrides)
+    if options.cfg or options.info:
         from trainctl.cli.inspection import show
 
         return show(options)

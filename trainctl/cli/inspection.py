@@ -1,8 +1,6 @@
-"""Hydra's flags that show something and train nothing: `--cfg`, `--info` and completion."""
+"""Hydra's flags that show something and train nothing: `--cfg` and `--info`."""
 
 import argparse
-import os
-import re
 import sys
 
 from hydra.errors import HydraException
@@ -20,9 +18,6 @@ from trainctl.storage.files import to_yaml
 def show(options: argparse.Namespace) -> int:
     library = Library()
     try:
-        if options.shell_completion:
-            _complete(library, options.overrides)
-            return 0
         composed = compose(options.overrides, library, resolve=options.resolve)
         check_settings(resolve(composed.config) if not options.resolve else dict(composed.config))
         for note in composed.notes:
@@ -46,10 +41,3 @@ def show(options: argparse.Namespace) -> int:
             part = part[name]
         print(to_yaml(part).removesuffix("...\n"), end="")
     return 0
-
-
-def _complete(library: Library, arguments: list[str]) -> None:
-    """Hydra completes `PROGRAM overrides...`, so the command has to come off the line."""
-    if "COMP_LINE" in os.environ:
-        os.environ["COMP_LINE"] = re.sub(r"^(\s*\S+)\s+(fit|check|tune|find-lr)\b", r"\1", os.environ["COMP_LINE"])
-    library.hydra.shell_completion(PRIMARY, arguments)

@@ -1,7 +1,13 @@
 """`trainctl list`."""
 
+from typing import TYPE_CHECKING
+
 from trainctl.cli.arguments import Parser
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS
 from trainctl.core.errors import InputError, suggest
+
+if TYPE_CHECKING:
+    from trainctl.config.layers import Library
 
 
 def run(arguments: list[str]) -> int:
@@ -11,13 +17,11 @@ def run(arguments: list[str]) -> int:
 
     import textwrap
 
-    from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS
     from trainctl.config.layers import Library
     from trainctl.config.search import TorchvisionSource
 
     library = Library()
-    groups = ["recipe", *SINGLE_GROUPS, *LIST_GROUPS]
-    groups += [group for group in library.hydra.config_loader.list_groups("") if group not in (*groups, "hydra")]
+    groups = all_groups(library)
     if wanted:
         matches = [group for group in groups if wanted in (group, f"{group}s")]
         if not matches:
@@ -33,3 +37,9 @@ def run(arguments: list[str]) -> int:
             print(textwrap.indent(textwrap.fill(" ".join(TorchvisionSource.names()), 110), "    "))
         print()
     return 0
+
+
+def all_groups(library: "Library") -> list[str]:
+    """Ours, then any that the project adds."""
+    ours = ["recipe", *SINGLE_GROUPS, *LIST_GROUPS]
+    return ours + [group for group in library.hydra.config_loader.list_groups("") if group not in (*ours, "hydra")]

@@ -32,19 +32,22 @@ examples:
   trainctl fit +recipe=cifar10_resnet50 max_duration=90ep
   trainctl fit -m optimizer.lr=0.001,0.01 seed=0,1
 
-`trainctl COMMAND --help` says more, and `trainctl --version` gives the version."""
+`trainctl COMMAND --help` says more, and `trainctl --version` gives the version.
+For Tab completion: eval "$(trainctl -sc install=bash)". `trainctl -sc` has the lines for zsh and fish."""
 
 
 def main(argv: list[str] | None = None) -> int:
     """The exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + N stopped by signal N."""
     arguments = sys.argv[1:] if argv is None else argv
+    if len(arguments) == 2 and arguments[0] == "help":
+        arguments = [arguments[1], "--help"]
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_USAGE.format(commands="\n".join(f"  {name:<10}{text}" for name, (_, text) in COMMANDS.items())))
         return 0
     if arguments[0] in ("-V", "--version"):
         print(f"trainctl {__version__}")
         return 0
-    if arguments[0] in ("-sc", "--shell-completion"):  # as Hydra's completion script calls it
+    if arguments[0] in ("-sc", "--shell-completion"):
         return _run("fit", arguments)
     return _run(arguments[0], arguments[1:])
 
