@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-all test-slow test-gpu chaos lint format
+.PHONY: demo test test-all test-slow test-gpu chaos bench bench-gpu lint format
 
 demo: $(VENV)/.installed ## Train the quickstart
 	$(BIN)/trainctl fit
@@ -21,6 +21,12 @@ test-gpu: $(VENV)/.installed-dev ## The CUDA checks
 
 chaos: $(VENV)/.installed-dev ## Kill a run at 100 moments and compare the endings
 	$(BIN)/python -m tests.chaos
+
+bench: $(VENV)/.installed-bench ## Time trainctl against its peers: [ROWS='step startup'] [CIFAR10=DIR]
+	$(BIN)/python -m benchmarks $(ROWS)
+
+bench-gpu: $(VENV)/.installed-bench ## The same on CUDA
+	$(BIN)/python -m benchmarks --device cuda $(ROWS)
 
 lint: $(VENV)/.installed-dev ## Style, types and import layers
 	$(BIN)/ruff check .
@@ -41,4 +47,9 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
-	touch $@ $(VENV)/.installed
+	touch $@ $(VENV)/.installed $(VENV)/.installed-bench
+
+# The import lets a machine that has everything, and no network, go on.
+$(VENV)/.installed-bench: pyproject.toml | $(BIN)/python
+	$(BIN)/python -c 'import hydra, lightning' 2>/dev/null || $(BIN)/python -m pip install --quiet --editable '.[bench]'
+	touch $@
