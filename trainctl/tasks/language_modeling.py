@@ -17,7 +17,7 @@ from trainctl.core.messages import log
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Task
 from trainctl.storage.files import retrying
-from trainctl.tasks.generation import Codec, Generation, continuation, is_hugging_face
+from trainctl.tasks.generation import Codec, Generation, continuation, is_hugging_face, prompts_in, tokens_in
 
 _IGNORED = -100
 _OWN_PROMPT = 16  # tokens
@@ -43,7 +43,7 @@ class LanguageModeling(Task):
         self._context = self._positions() or (info.input_shape or [1024])[0]
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        tokens = _tokens(batch)
+        tokens = tokens_in(batch)
         if tokens.shape[1] > (limit := self._positions() or math.inf):
             raise InputError(
                 f"A sample has {tokens.shape[1]} tokens, and the model {limit} positions. Lower data.sequence_length."
@@ -68,20 +68,11 @@ class LanguageModeling(Task):
 
     def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
         """What follows each prompt. They go one at a time, so that an answer does not depend on its neighbours."""
-        prompts = _tokens((inputs,)).tolist()
-        if isinstance(inputs, Mapping):
-            prompts = [row[:size] for row, size in zip(prompts, inputs["attention_mask"].sum(1).tolist(), strict=True)]
-        return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts]
+        return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts_in(inputs)]
 
-    def generate(self, prompt: list[int]) -> str:
-        new = list(continuation(self.model, prompt, self.generation, self.codec, self._context))
-        # Some tokenizers drop the space that starts a text, so the new tokens are decoded behind the old ones.
-        before, whole = self.codec.decode(prompt), self.codec.decode(prompt + new)
-        return (
-            whole.removeprefix(before)
-            if whole.startswith(before) and not self.codec.separator
-            else self.codec.decode(new)
-        )
+    def generate(self, prompt: list[int]) -> Any:
+        new = continuation(self.model, prompt, self.generation, self.codec, self._context)
+        return self.codec.after(prompt, list(new))
 
     def callbacks(self) -> dict[str, Callback]:
         return {"samples": _Samples(self)}
@@ -122,15 +113,7 @@ class _Samples(Callback):
                 log.info(f"  {shown[0][0][-60:]!r} -> {shown[0][1][:200]!r}")
 
 
-def _tokens(batch: Batch) -> torch.Tensor:
-    inputs = batch[0] if isinstance(batch, tuple | list) else None
-    tokens = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
-    if not isinstance(tokens, torch.Tensor) or tokens.ndim != 2 or tokens.is_floating_point():
-        raise InputError("A language model needs token numbers and their successors, as data=text_corpus gives.")
-    return tokens
-
-
 def _first_prompt(example: Batch) -> list[int]:
     """The first training sample up to its response, or else its start."""
     first_target = int((example[1][0] != _IGNORED).int().argmax())
-    return _tokens(example)[0, : first_target + 1 if first_target else _OWN_PROMPT].tolist()
+    return tokens_in(example)[0, : first_target + 1 if first_target else _OWN_PROMPT].tolist()

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from trainctl.core.batch import Batch, columns, map_columns
-from trainctl.core.draws import address
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Stepper, Task
 from trainctl.storage.files import retrying
+from trainctl.tasks.generation import Codec, Generation, prompts_in, recurrent_continuation
 
 _IGNORED = -100
 _SAMPLE_LENGTH = 300
@@ -28,17 +28,15 @@ class RecurrentLanguageModeling(Task):
     split into microbatches and ranks gives the same update. Evaluation starts each sample from None.
     """
 
-    predicts = False
-
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, generation: Generation | None = None) -> None:
         super().__init__(model)
-        self._streams, self._vocabulary = 0, ""
+        self.generation, self._streams = generation or Generation(_SAMPLE_LENGTH), 0
         self._carried: Any = None  # the state that each stream's next window starts from
         self._reached: list[tuple[torch.Tensor, Any]] = []  # the streams and new state of each pass of this step
         self._own: torch.Tensor | None = None  # the streams that this rank trained on last
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
-        self._streams, self._vocabulary = info.extra.get("streams") or 0, info.preprocessing.get("vocabulary", "")
+        self._streams, self.codec = info.extra.get("streams") or 0, Codec(info.preprocessing)
         if outputs is not None and outputs.shape[-1] < (needed := info.extra.get("vocab_size", 0)):
             raise InputError(f"The model has {outputs.shape[-1]} outputs, but the data has {needed} tokens.")
 
@@ -71,16 +69,12 @@ class RecurrentLanguageModeling(Task):
     def count_tokens(self, batch: Batch) -> int:
         return batch[0].numel()
 
-    def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
-        """The token that follows each sample."""
-        top = outputs[:, -1].float().softmax(1).topk(min(top_k, outputs.shape[2]))
-        rows: list[dict[str, Any]] = [{} for _ in outputs]
-        for row, chances, tokens in zip(rows, top.values.tolist(), top.indices.tolist(), strict=True):
-            for place, (chance, token) in enumerate(zip(chances, tokens, strict=True), start=1):
-                suffix = "" if place == 1 else f"_{place}"
-                row[f"prediction{suffix}"] = self._spelled(token) if self._vocabulary else token
-                row[f"confidence{suffix}"] = chance
-        return rows
+    def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
+        """What follows each prompt, from an empty state."""
+        return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts_in(inputs)]
+
+    def generate(self, prompt: list[int]) -> Any:
+        return self.codec.after(prompt, list(recurrent_continuation(self.model, prompt, self.generation, self.codec)))
 
     def callbacks(self) -> dict[str, Callback]:
         return {"streams": _Streams(self), "samples": _Samples(self)}
@@ -108,18 +102,6 @@ class RecurrentLanguageModeling(Task):
         for table, part in zip(columns(self._carried), columns(state), strict=True):
             # A step that was skipped as non-finite must not spoil the steps after it.
             table.index_copy_(0, streams.to(table.device), part.to(table).nan_to_num(0, 0, 0))
-
-    def _spelled(self, token: int) -> str:
-        return self._vocabulary[token : token + 1] or "\ufffd"
-
-    def _sample(self, start: torch.Tensor, seed: int) -> str:
-        generator, tokens, state = torch.Generator().manual_seed(seed), [], None
-        for _ in range(_SAMPLE_LENGTH):
-            logits, state = self.model(start, state)
-            chances = logits[0, -1].float().nan_to_num().softmax(0).cpu()
-            tokens.append(int(torch.multinomial(chances, 1, generator=generator)))
-            start = start.new_tensor([tokens[-1:]])
-        return "".join(map(self._spelled, tokens))
 
 
 class _Streams(Callback):
@@ -153,13 +135,13 @@ class _Samples(Callback):
         self._task = task
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
-        task, start, seed = self._task, state.example[0][:1], address(state.settings.seed, "samples")
-        if not task._vocabulary or state.folder is None:
+        task = self._task
+        if not task.codec.size or state.folder is None:
             return
         task.eval()
         try:
             with torch.no_grad(), state.autocast():
-                text = state.ranks.forward(lambda: task._sample(start, seed))
+                text = state.ranks.forward(lambda: task.generate(state.example[0][0].tolist()))
         finally:
             task.train()
         path = state.folder / "samples" / f"step-{state.clock.step:06}.txt"
