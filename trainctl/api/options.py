@@ -2,10 +2,13 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
 from trainctl.api.nodes import plain
 from trainctl.config.finetuning import Finetuning
+from trainctl.config.foreign.translate import in_config
+from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import Config
 from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError, suggest
@@ -55,13 +58,24 @@ class Options(TypedDict, total=False):
     decay_norm_and_bias: bool
 
 
-_OPTIMIZER = "Give it to the optimizer, as in optimizer=functools.partial(torch.optim.AdamW, lr=1e-3)."
+_ARGUMENTS = {
+    "train_data": ("train_dataloader", "train_dataloaders", "train_dataset", "datamodule"),
+    "eval_data": ("val_data", "val_dataloaders", "eval_dataloader", "eval_dataset"),
+    "metrics": ("compute_metrics",),
+    "optimizer": ("optimizers",),
+    "scheduler": ("schedulers",),
+    "loggers": ("logger",),
+}
 _ELSEWHERE = {
-    **dict.fromkeys(("lr", "learning_rate", "weight_decay", "momentum"), _OPTIMIZER),
-    **dict.fromkeys(("epochs", "max_epochs", "num_epochs", "max_steps"), 'Use max_duration="10ep" or "500ba".'),
-    **dict.fromkeys(("val_data", "eval_dataloader", "eval_dataset"), "Did you mean 'eval_data'?"),
+    **{name: f"Did you mean '{ours}'?" for ours, names in _ARGUMENTS.items() for name in names},
+    **dict.fromkeys(
+        ("ckpt_path", "resume_from_checkpoint", "load_path"),
+        "fit(resume_from=PATH) goes on from a run, and load_weights=PATH starts from any trainer's weights.",
+    ),
+    "momentum": "Give it to the optimizer, as in optimizer=functools.partial(torch.optim.SGD, momentum=0.9).",
     "task": "Pass the task as the model: Trainer(MyTask(model), ...).",
 }
+"""What has another answer in Python than in the shell, which is config/foreign's."""
 
 
 def defaults() -> Config:
@@ -71,12 +85,14 @@ def defaults() -> Config:
 def with_options(config: Config, given: Mapping[str, Any], others: Sequence[str] = ()) -> Config:
     """A copy of `config` with `given` in it. `others` are the caller's own arguments, to suggest."""
     known = defaults()
+    values = {key: value if isinstance(value, timedelta) else plain(value) for key, value in given.items()}
+    refuse(in_config({key: value for key, value in values.items() if key not in _ELSEWHERE}), python=True)
     for key in given:
         if key not in known:
             nested = [f'Use {group}={{"{key}": ...}}.' for group, keys in known.items() if _holds(keys, key)]
             hint = _ELSEWHERE.get(key) or (nested[0] if nested else suggest(key, [*known, *others]))
             raise InputError(f"Unknown argument '{key}'. {hint}")
-    return overlaid(config, {key: plain(value) for key, value in given.items()})
+    return overlaid(config, values)
 
 
 def overlaid(config: Config, changes: Config) -> Config:

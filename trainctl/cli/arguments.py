@@ -35,6 +35,11 @@ class Parser(argparse.ArgumentParser):
         if arguments == _DESCRIBE:
             raise _Described(self)
         parsed, unknown = self.parse_known_intermixed_args(arguments)
+        if "overrides" in parsed:
+            from trainctl.config.foreign.typed import refuse_typed
+
+            sweeps = getattr(parsed, "multirun", self.prog.endswith(" tune"))
+            refuse_typed(arguments, self._option_string_actions, sweeps)
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
             close = suggest(flag, [name for name in self._option_string_actions if name.startswith("--")])

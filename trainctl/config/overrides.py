@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from trainctl.core.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
-_TEXT_KEYS = ("name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
+_TEXT_KEYS = ("name", "run_name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,8 @@ def parse(text: str) -> Override:
     parsed = parse_value(raw)
     if parsed is not None and parsed.is_sweep_override():
         raise InputError(
-            f"'{text}' gives several values. Add -m to sweep over them, or quote one value: \"{key}='{raw}'\"."
+            f"'{text}' gives several values. Add -m to sweep over them, write a list as '{key}=[{raw}]', or quote one "
+            f"value: \"{key}='{raw}'\"."
         )
     value = raw if parsed is None else parsed.value()
     if key.rpartition(".")[2] in _TEXT_KEYS and isinstance(value, int | float):

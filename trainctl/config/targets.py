@@ -10,7 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainctl.config.groups import TARGET, Config
+from trainctl.config.foreign.table import KEYS
+from trainctl.config.foreign.translate import advise, own
+from trainctl.config.foreign.wording import sentence
+from trainctl.config.groups import SINGLE_GROUPS, TARGET, Config
 from trainctl.config.imports import locate
 from trainctl.config.interpolation import reveal, secrets_in
 from trainctl.core.calling import Deferred, call_with_offers, parameters
@@ -34,9 +37,8 @@ def check(node: Config, key: str, supplied: Collection[str] | None = (), invente
         if name not in taken and (not open_ended or where in invented):
             advice = f" To pass it on all the same, type +{where}." if open_ended else ""
             options = [option for option in taken if option not in ("params", "model")]
-            raise InputError(
-                f"Unknown key '{where}': {node[TARGET]} does not take it. {suggest(name, options, f'{key}.')}{advice}"
-            )
+            remedy = _belongs_elsewhere(key, name, value) or suggest(name, options, f"{key}.")
+            raise InputError(f"Unknown key '{where}': {node[TARGET]} does not take it.{advice} {remedy}")
         if value == "???":
             raise InputError(f"'{where}' is required. Set it with {where}=...")
         hint = taken[name].annotation if name in taken else Any
@@ -85,6 +87,14 @@ def needs(node: Config, key: str, name: str) -> bool:
         and node.get(name) is None
         and (name in node or parameter.default in (parameter.empty, None))
     )
+
+
+def _belongs_elsewhere(key: str, name: str, value: Any) -> str:
+    """Lightning projects keep the batch size with their data, and the learning rate with their model."""
+    if key not in SINGLE_GROUPS:
+        return ""
+    advice = own(name, value) if name == "batch_size" else advise(name, value, {name: value}) if name in KEYS else None
+    return sentence(advice) if advice and advice.ours and f"{key}.{name}" not in advice.ours else ""
 
 
 def _arguments(node: Config) -> Config:

@@ -6,6 +6,8 @@ from typing import Any, get_type_hints
 
 from trainctl.config import targets
 from trainctl.config.finetuning import Finetuning, check_finetuning
+from trainctl.config.foreign.translate import in_config
+from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, flatten
 from trainctl.config.sweep import Sweeping
 from trainctl.core import schema
@@ -41,7 +43,10 @@ def validate(config: Config, invented: Collection[str] = ()) -> Settings:
 
 def check_settings(config: Config) -> Settings:
     known = [*SINGLE_GROUPS, *LIST_GROUPS, *(key for section in SECTIONS for key in get_type_hints(section))]
+    refuse(in_config(config))
     for key in config:
+        if key == "trainer":
+            raise _no_trainer(config[key], known)
         if key not in known:
             raise InputError(f"Unknown key '{key}'. {_suggest_key(str(key), known, config)}")
     for cls in SECTIONS[1:]:
@@ -60,12 +65,24 @@ def section(cls: Any, config: Config) -> Any:
 
 
 def _suggest_key(key: str, known: list[str], config: Config) -> str:
-    """`lr` is most likely `optimizer.lr`."""
+    """`momentum` is most likely `optimizer.momentum`."""
+    parent, _, child = key.partition(".")
+    if child and parent in known:
+        return f"In a file, a dot is written by nesting: '{child}' goes on an indented line under '{parent}:'."
     nested = [path for path in flatten(config) if path.endswith(f".{key}") and path.partition(".")[0] in known]
     if nested:
         return "Did you mean " + " or ".join(f"'{path}'" for path in nested[:3]) + "?"
     close = suggest(key, [*known, "recipe"])
     return close if close.startswith("Did") else "`trainctl fit --cfg job` shows every key."
+
+
+def _no_trainer(node: Any, known: list[str]) -> InputError:
+    name = next((str(name) for name in node if name != TARGET), "") if isinstance(node, dict) else ""
+    close = suggest(name, known)
+    return InputError(
+        f"Unknown key '{'trainer.' + name if name else 'trainer'}'. The trainer's keys, such as max_duration and "
+        f"devices, are at the top level. {close if close.startswith('Did') else ''}"
+    )
 
 
 def _no_target(config: Config, key: str) -> InputError:
