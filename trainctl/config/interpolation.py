@@ -7,30 +7,41 @@ from typing import Any
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from omegaconf.resolvers import oc
 
 from trainctl.config.groups import Config
+from trainctl.core import secrets
 from trainctl.core.errors import InputError
 
-_SECRET_NAME = re.compile(r"(?<![A-Z])(\w*KEY|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)?|CREDENTIALS?|AUTH)(?![A-Z])")
-_REFERENCE = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,[^{}]*)?\}")
-_HELD = re.compile(r"\$\{oc\.env:(\w+)\}")
+_SECRET_NAME = re.compile(
+    r"(KEY|TOKEN|SECRETS?|PASS(WORD|WD|PHRASE)|CREDENTIALS?|_PWD|(?<![A-Z])(PASS|PAT|CREDS|AUTH(ORIZATION)?))(?![A-Z])"
+)
+_REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:")
+_HELD = re.compile(r"\$\{oc\.env:([\w.-]+)\}")
+_RESOLVER = "trainctl.held_env"
 _OPEN, _CLOSE, _LITERAL = "\ue000", "\ue001", "\ue002"  # private-use characters, which OmegaConf passes through
 
 
 def resolve(config: Config) -> Config:
     """Plain values. A secret stays as `${oc.env:NAME}` until `reveal`, and `???` until a part is checked."""
-
-    def hold(reference: re.Match[str]) -> str:
-        secret = _SECRET_NAME.search(reference[1].upper()) and reference[1] in os.environ
-        return f"{_OPEN}{reference[1]}{_CLOSE}" if secret else reference[0]
-
+    # A resolver sees the variable's name however it was written: quoted, with a default, or itself interpolated.
+    OmegaConf.register_new_resolver(_RESOLVER, _hold, replace=True)
     try:
-        held = OmegaConf.create(_map_text(config, lambda text: _REFERENCE.sub(hold, text)))
+        held = OmegaConf.create(_map_text(config, lambda text: _REFERENCE.sub(f"${{{_RESOLVER}:", text)))
         resolved = OmegaConf.to_container(held, resolve=True)
     except OmegaConfBaseException as error:
-        raise InputError(f"'{error.full_key}': {str(error).splitlines()[0]}") from None
+        why = str(error).splitlines()[0].replace(_RESOLVER, "oc.env")
+        if _OPEN in why:
+            why = "a secret is read only when its part is built, so another resolver cannot use it."
+        raise InputError(f"'{error.full_key}': {why}") from None
     restored = str.maketrans({_OPEN: "${oc.env:", _CLOSE: "}", _LITERAL: "${"})
-    return _map_text(resolved, lambda text: text.translate(restored))
+    return _map_text(resolved, lambda text: text.replace(f"${{{_RESOLVER}:", "${oc.env:").translate(restored))
+
+
+def _hold(name: str, *default: Any) -> str | None:
+    if name in os.environ and secrets_in(f"${{oc.env:{name}}}"):
+        return f"{_OPEN}{name}{_CLOSE}"
+    return oc.env(name, *default)
 
 
 def escape(config: Config) -> Config:
@@ -46,6 +57,7 @@ def reveal(text: str) -> str:
     for name in secrets_in(text):
         if name not in os.environ:
             raise InputError(f"The config needs the environment variable {name}, which is not set.")
+        secrets.remember(name, os.environ[name])
         text = text.replace(f"${{oc.env:{name}}}", os.environ[name])
     return text
 
