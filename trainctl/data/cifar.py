@@ -15,6 +15,7 @@ from trainctl.core.schema import PositiveInt
 from trainctl.data.decode import decode
 from trainctl.data.download import cache_folder, download
 from trainctl.data.folders import scan_classes, split_folders
+from trainctl.data.image_cache import ImageCache, file_stamp
 from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
 from trainctl.data.splits import ValFraction
 
@@ -144,11 +145,16 @@ def _read_folders(root: Path) -> tuple[Labelled, Labelled, list[str]]:
     train, test = scan_classes(folders["train"]), scan_classes(held)
     if unknown := sorted(test.keys() - train.keys()):
         raise InputError(f"{held} has classes that {folders['train']} lacks: {abridge(unknown)}.")
-    log.info(f"Reading {sum(map(len, [*train.values(), *test.values()])):,} images from {root}")
-    classes = list(train)
+    classes, cache = list(train), ImageCache("cifar", str(root.resolve()))
 
-    def load(files: dict[str, list[str]]) -> Labelled:
-        images = np.stack([decode(path, 3, (_SIDE, _SIDE)) for paths in files.values() for path in paths])
-        return images, np.repeat([classes.index(name) for name in files], [len(paths) for paths in files.values()])
+    def load(folder: Path, files: dict[str, list[str]]) -> Labelled:
+        paths, start = [path for each in files.values() for path in each], len(str(folder))
 
-    return load(train), load(test), classes
+        def decode_all() -> np.ndarray:
+            log.info(f"Decoding the {len(paths):,} images of {folder}")
+            return np.stack([decode(path, 3, (_SIDE, _SIDE)) for path in paths])
+
+        images = cache.get(folder.name, [(path[start:], file_stamp(path)) for path in paths], decode_all)
+        return images, np.repeat([classes.index(name) for name in files], [len(each) for each in files.values()])
+
+    return load(folders["train"], train), load(held, test), classes
