@@ -11,29 +11,33 @@ from rich.text import Text
 
 from trainctl.callbacks.overview import overview
 from trainctl.callbacks.pace import Pace
-from trainctl.core.hooks import Callback
+from trainctl.callbacks.starvation import Starvation
+from trainctl.callbacks.stopwatch import Timed
 from trainctl.core.messages import FILE_ONLY, human_time, log
 from trainctl.core.state import State
 
-_BAR_SECONDS = 0.1
+_BAR_SECONDS, _PLAIN_SECONDS = 0.1, 1  # between two looks at the run
 _LINE_SECONDS = (2, 10, 30)  # soon at first, for the estimate of the time left
 
 
-class Display(Callback):
+class Display(Timed):
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self._bar: Progress | None = None
-        self._next, self._lines = 0.0, 0
+        self._starvation: Starvation | None = None
+        self._next, self._next_line, self._lines = 0.0, 0.0, 0
 
     def on_fit_start(self, state: State) -> None:
+        super().on_fit_start(state)
+        self._starvation = Starvation(state, self, self._config.get("data") or {})
         mode, console = state.settings.display, Console(stderr=True, highlight=False)
         live = mode == "auto" and sys.stderr.isatty() and not console.is_dumb_terminal
         self._quiet = FILE_ONLY if mode == "none" else None
         rows = overview(state, self._config)
         for label, text in rows:
             log.info(f"{label:<11}{text}", extra=FILE_ONLY if live else self._quiet)
-        self._pace = Pace(state)
-        self._next = time.monotonic() + (0 if live else _LINE_SECONDS[0])
+        self._pace = Pace(state, self.lap)
+        self._next_line = time.monotonic() + _LINE_SECONDS[0]
         if live:
             table = Table.grid(Column(style="bold cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
             for label, text in rows:
@@ -52,20 +56,25 @@ class Display(Callback):
             self._bar.start()
 
     def on_step_end(self, state: State) -> None:
+        if self._timeline:
+            super().on_step_end(state)
         if (now := time.monotonic()) < self._next:
             return
+        self._next = now + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS)
         self._pace.mark()
+        if self._starvation:
+            self._starvation.check()
         if self._bar:
-            self._next = now + _BAR_SECONDS
             self._bar.update(
                 self._task, description=_position(state), completed=state.clock.progress, pace=self._speed(state)
             )
-        else:
+        elif now >= self._next_line:
             self._lines += 1
-            self._next = now + _LINE_SECONDS[min(self._lines, len(_LINE_SECONDS) - 1)]
+            self._next_line = now + _LINE_SECONDS[min(self._lines, len(_LINE_SECONDS) - 1)]
             log.info(f"{_position(state)}  {state.clock.progress:.0%}  {self._speed(state)}", extra=self._quiet)
 
     def on_eval_start(self, state: State) -> None:
+        super().on_eval_start(state)
         if self._bar:
             self._bar.update(self._task, description="evaluating")
 
@@ -78,6 +87,8 @@ class Display(Callback):
     def on_fit_end(self, state: State) -> None:
         if self._bar:
             self._bar.stop()
+        if self._starvation and state.status == "finished":
+            self._starvation.check(last=True)
 
     def _speed(self, state: State) -> str:
         loss, rate = "" if state.loss is None else f"loss {state.loss:.4f}  ", self._pace.samples_per_second()

@@ -2,7 +2,9 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 
+from trainctl.callbacks.stopwatch import Lap
 from trainctl.core.state import State
 
 _SLICES = 100
@@ -12,15 +14,15 @@ _WINDOW_SECONDS = 300
 class Pace:
     """Measures work, not steps, since an algorithm such as progressive resizing makes later steps dearer."""
 
-    def __init__(self, state: State) -> None:
-        self._state, self._warm = state, False
+    def __init__(self, state: State, lap: Callable[[], Lap]) -> None:
+        self._state, self._lap, self._warm = state, lap, False
         self._costs = [state.cost((index + 0.5) / _SLICES) for index in range(_SLICES)]
-        self._marks: deque[tuple[float, float, int]] = deque()
+        self._marks: deque[tuple[float, float, Lap]] = deque()
         self.mark()
 
     def mark(self) -> None:
         clock, now = self._state.clock, time.monotonic()
-        self._marks.append((now, self._work(clock.progress), clock.samples))
+        self._marks.append((now, self._work(clock.progress), self._lap()))
         # The first step pays for start-up, so it counts only until there is another.
         if len(self._marks) == 3 and not self._warm:
             self._marks.popleft()
@@ -29,10 +31,12 @@ class Pace:
             self._marks.popleft()
 
     def samples_per_second(self) -> float:
-        (then, _, before), (now, _, after) = self._marks[0], self._marks[-1]
-        return (after - before) / max(now - then, 1e-9)
+        """While training."""
+        lap = self._marks[-1][2].since(self._marks[0][2])
+        return lap.samples / max(lap.seconds, 1e-9)
 
     def seconds_left(self) -> float:
+        """With the evaluations and saves still to come, at the rate at which they have come so far."""
         (then, before, _), (now, after, _) = self._marks[0], self._marks[-1]
         clock = self._state.clock
         if clock.max_duration.unit == "sec":

@@ -1,0 +1,2 @@
+# Log the learning rate of every parameter group.
+_target_: trainctl.callbacks.LearningRateMonitor

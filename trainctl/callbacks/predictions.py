@@ -1,0 +1,104 @@
+"""What the model makes of a few validation samples, at each evaluation."""
+
+from typing import Annotated, Any
+
+from trainctl.callbacks.specimens import Specimen, Specimens
+from trainctl.core.batch import Batch, length, rows
+from trainctl.core.errors import InputError, describe
+from trainctl.core.hooks import Callback
+from trainctl.core.schema import Range
+from trainctl.core.state import State
+from trainctl.tasks.completions import BETWEEN_TEXTS, completions
+from trainctl.tasks.generation import tokens_in
+
+_NAME, _IGNORED = "predictions", -100
+_PROMPT = 16  # tokens, of plain text
+
+
+class Predictions(Callback):
+    """Logs `count` samples beside their predictions and labels: the same ones each time, spread over the split.
+
+    It looks at the outputs that evaluation computes anyway. Only a language model makes further passes, to write.
+    """
+
+    def __init__(self, count: Annotated[int, Range(1, 64)] = 8) -> None:
+        self.count = count
+        self._kept: list[Any] | None = None  # None outside validation, so sanity and test batches are passed over
+
+    def on_fit_start(self, state: State) -> None:
+        task = state.task
+        self._writes = hasattr(task, "generate") and bool(getattr(getattr(task, "codec", None), "size", 0))
+        refusal = f"The predictions callback cannot show what the task {type(task).__name__} makes of a sample"
+        if self._writes:
+            return
+        if not task.predicts:
+            raise InputError(f"{refusal}. Leave it out; a GAN logs samples by itself.")
+        self._specimens, outputs = Specimens(state.info), state.try_forward(state.example)
+        try:
+            self._specimen(state, state.example, outputs, 0)
+        except (AttributeError, TypeError, IndexError) as error:
+            raise InputError(f"{refusal} ({describe(error)}). It needs a predict() that takes its outputs.") from None
+
+    def on_eval_start(self, state: State) -> None:
+        self._kept, self._split = [], ""
+        self._seen, self._stride = 0, 1
+
+    def on_eval_batch(self, state: State, split: str, batch: Batch, outputs: Any) -> None:
+        """How many samples will come is not known, so every other one is let go whenever there are too many."""
+        if self._kept is None or state.ranks.rank or split != (self._split or split):
+            return
+        first, self._seen, self._split = self._seen, self._seen + length(batch), split
+        while self._seen > 2 * self.count * self._stride:
+            self._kept, self._stride = self._kept[::2], self._stride * 2
+        for row in range(-first % self._stride, length(batch), self._stride):
+            self._kept.append(self._specimen(state, batch, outputs, row))
+
+    def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
+        kept, self._kept = self._kept or [], None
+        count = min(self.count, len(kept))
+        kept = [kept[place * len(kept) // count] for place in range(count)]
+        if not state.ranks.gather(count)[0]:  # there is no validation data
+            outputs = None if self._writes else state.try_forward(state.example)
+            samples = range(min(self.count, length(state.example)))
+            kept = [self._specimen(state, state.example, outputs, row) for row in samples]
+        if self._writes:
+            _log_completions(state, state.ranks.gather(kept)[0])
+        else:
+            _log_specimens(state, kept)
+
+    def _specimen(self, state: State, batch: Batch, outputs: Any, row: int) -> Any:
+        sample = rows(batch, row, row + 1)
+        if self._writes:
+            return _prompt_and_sequel(state.task, sample)
+        return self._specimens(sample, state.task.predict(rows(outputs, row, row + 1))[0])
+
+
+def _log_specimens(state: State, specimens: list[Specimen]) -> None:
+    if pictured := [(each.image, each.lines) for each in specimens if each.image is not None]:
+        captions = ["\n".join(_lines(lines)).removeprefix("predicted: ") for _, lines in pictured]
+        state.log_images(_NAME, [image for image, _ in pictured], captions)
+    state.log_text(_NAME, "\n\n".join("\n".join(_lines(each.lines)) for each in specimens))
+
+
+def _lines(lines: dict[str, str]) -> list[str]:
+    return [f"{name}: {text}" for name, text in lines.items()]
+
+
+def _prompt_and_sequel(task: Any, sample: Batch) -> tuple[list[int], list[int]]:
+    """A prompt and its response, or else the start of a text and as much of the rest as the model may write."""
+    tokens, targets = tokens_in(sample)[0].tolist(), sample[1][0].tolist()
+    scored = [place for place, target in enumerate(targets) if target != _IGNORED] or [0]
+    if task.codec.responds:
+        return tokens[: scored[0] + 1], [target for target in targets if target != _IGNORED]
+    tokens = tokens[: scored[-1] + 1]
+    cut = max(1, min(_PROMPT, len(tokens) // 2))
+    return tokens[:cut], tokens[cut : cut + task.generation.max_new_tokens]
+
+
+def _log_completions(state: State, pairs: list[tuple[list[int], list[int]]]) -> None:
+    codec: Any = state.task.codec
+    texts = [
+        f"prompt: {codec.decode(prompt)}\npredicted: {written}\nexpected: {codec.after(prompt, sequel)}"
+        for (prompt, sequel), written in zip(pairs, completions(state, [prompt for prompt, _ in pairs]), strict=True)
+    ]
+    state.log_text(_NAME, BETWEEN_TEXTS.join(texts))
