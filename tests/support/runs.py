@@ -40,7 +40,8 @@ def events(run):
         for path in sorted(Path(run, "tensorboard").iterdir())
         for event in LegacyEventFileLoader(str(path)).Load()
     )
-    return [(event.step, value.tag, value.simple_value) for event in found for value in event.summary.value]
+    values = ((event.step, value) for event in found for value in event.summary.value)
+    return [(step, value.tag, value.simple_value) for step, value in values if value.HasField("simple_value")]
 
 
 def assert_close(first, second, tolerance=0.0):

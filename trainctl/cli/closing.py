@@ -9,6 +9,7 @@ from rich.text import Text
 
 from trainctl.core.commands import command
 from trainctl.core.messages import human_time
+from trainctl.loggers.viewing import tensorboard_command, wandb_pointer
 
 
 def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None:
@@ -28,7 +29,9 @@ def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None
     if predicts:
         rows.append(("", f"{command('predict')} {run} INPUT"))
     if (folder / "tensorboard").is_dir():
-        rows.append(("", f"tensorboard --logdir {run}"))
+        rows.append(("", tensorboard_command(folder)))
+    if pointer := wandb_pointer(folder):
+        rows.append(("W&B", pointer))
     console = Console(highlight=False, soft_wrap=True)  # a wrapped command could not be pasted
     console.print()
     for label, text in rows:

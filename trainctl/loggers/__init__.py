@@ -7,5 +7,6 @@ __getattr__, __all__ = exports(
     {
         "CSVLogger": "csv_file",
         "TensorBoardLogger": "tensorboard_events",
+        "WandbLogger": "wandb_logger",
     },
 )

@@ -4,70 +4,102 @@ import io
 import os
 import struct
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from PIL.Image import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainctl.core.hooks import Logger
-from trainctl.storage.files import append, retrying, sync
+from trainctl.core.messages import log
+from trainctl.loggers import tensorboard_summaries as summaries
+from trainctl.storage.files import append, cause, retrying, sync
+from trainctl.storage.run import read_summary
 
 _HEADER, _FOOTER = 12, 4  # bytes around a record: its length and two checksums
+# TensorBoard keeps the first hyper-parameters that it reads, so they have a file that each resume replaces.
+_HYPERPARAMETERS = "events.out.tfevents.0000000000.hparams"
 
 
 class TensorBoardLogger(Logger):
     """Writes records itself: torch's `SummaryWriter` queues them in a thread, where a kill would lose some."""
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        folder = folder / "tensorboard"
+        self._run, folder = folder, folder / "tensorboard"
         retrying(lambda: folder.mkdir(exist_ok=True), folder)
-        earlier = sorted(folder.glob("events.out.tfevents.*"))
-        self._written = {(step, tag) for path in earlier for tag in _cut_after(path, step)}
+        earlier = sorted(path for path in folder.glob("events.out.tfevents.*") if path.name != _HYPERPARAMETERS)
+        self._step, self._tags = step, {tag for path in earlier for tag in _cut_after(path, step)}
+        if config:
+            values = [summaries.hyperparameters_value(config)]
+            records = _record(Event(file_version="brain.Event:2")) + _record(Event(summary=Summary(value=values)))
+            retrying(lambda: (folder / _HYPERPARAMETERS).write_bytes(records), folder / _HYPERPARAMETERS)
         # TensorBoard reads the files in the order of their names, and the next machine's clock may be behind.
         stamps = [int(stamp) for path in earlier if (stamp := path.name.split(".")[3]).isdecimal()]
         self._path = folder / f"events.out.tfevents.{max([int(time.time()), *stamps])}.{len(earlier):04}"
         self._write(Event(file_version="brain.Event:2"))
-        if earlier:  # tells a TensorBoard that is already open to forget the steps that were cut
-            self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
+        # From its second time on, this tells a TensorBoard that is already open to forget the steps that were cut.
+        self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def log(self, metrics: dict[str, float], step: int) -> None:
-        values = [
-            Summary.Value(tag=tag, simple_value=float(metrics[tag]))
-            for tag in metrics
-            if (step, tag) not in self._written
-        ]
-        if values:
-            self._write(Event(step=step, summary=Summary(value=values)))
+        self._add([Summary.Value(tag=tag, simple_value=float(metrics[tag])) for tag in metrics], step)
+
+    def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:
+        if images:
+            self._add([summaries.images_value(name, images, captions)], step)
+
+    def log_text(self, name: str, text: str, step: int) -> None:
+        self._add([summaries.text_value(f"{name}/text", text)], step)  # a tag belongs to one tab
 
     def flush(self) -> None:
         retrying(lambda: sync(self._path), self._path)
 
+    def close(self, status: str) -> None:
+        if values := summaries.ending_values(status, (read_summary(self._run) or {}).get("best")):
+            try:
+                append(self._path, _record(Event(step=self._step, summary=Summary(value=values))))
+            except OSError as error:  # a full disk may be why the run is ending
+                log.warning(f"Could not write {self._path}: {cause(error)}.")
+
+    def _add(self, values: list[Summary.Value], step: int) -> None:
+        if step != self._step:
+            self._step, self._tags = step, set()
+        if values := [value for value in values if value.tag not in self._tags]:
+            self._write(Event(step=step, summary=Summary(value=values)))
+            self._tags.update(value.tag for value in values)
+
     def _write(self, event: Event) -> None:
-        event.wall_time = time.time()
-        record = io.BytesIO()
-        RecordWriter(record).write(event.SerializeToString())
-        retrying(lambda: append(self._path, record.getvalue()), self._path)
+        record = _record(event)
+        retrying(lambda: append(self._path, record), self._path)
+
+
+def _record(event: Event) -> bytes:
+    event.wall_time = time.time()
+    RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+    return record.getvalue()
 
 
 def _cut_after(path: Path, step: int) -> set[str]:
-    """Drop the events after `step`, and half a record left by a kill. Returns the tags that `step` itself has."""
-    data, end, tags = path.read_bytes(), 0, set()
-    while end + _HEADER <= len(data):
-        size = struct.unpack_from("<Q", data, end)[0]
-        if not size or end + _HEADER + size + _FOOTER > len(data):
-            break
-        try:
-            event = Event.FromString(data[end + _HEADER : end + _HEADER + size])
-        except DecodeError:
-            break
-        if event.step > step and not event.HasField("session_log"):  # the test split's scores may follow that
-            break
-        if event.step == step:
-            tags |= {value.tag for value in event.summary.value}
-        end += _HEADER + size + _FOOTER
-    if end < len(data):
+    """Drop the events after `step`, the ending, and half a record left by a kill. Returns the tags that `step` has."""
+    size, end, tags = path.stat().st_size, 0, set()
+    with path.open("rb") as file:  # with images it can be too large to read whole
+        while end + _HEADER <= size:
+            length = struct.unpack_from("<Q", file.read(_HEADER))[0]
+            if not length or end + _HEADER + length + _FOOTER > size:
+                break
+            try:
+                event = Event.FromString(file.read(length + _FOOTER)[:length])
+            except DecodeError:
+                break
+            # The test split's scores may follow a session log.
+            if (event.step > step and not event.HasField("session_log")) or summaries.is_ending(event.summary):
+                break
+            if event.step == step:
+                tags |= {value.tag for value in event.summary.value}
+            end += _HEADER + length + _FOOTER
+    if end < size:
         os.truncate(path, end)
     return tags
