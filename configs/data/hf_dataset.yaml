@@ -13,6 +13,7 @@ label_type: null # single | multi | number; null follows the task
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
+cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
 augment: # of training images; or any transform of a uint8 image, by _target_
   crop: false # a random part of the image, scaled to image_size
   flip: false # mirror half of them

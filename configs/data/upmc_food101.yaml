@@ -4,6 +4,7 @@ root: ??? # holds images/ and texts/, and may hold split.json and class_idx.json
 encoding: null # of the title files, such as cp1251; null detects it
 allow_absent_images: false # take an image file that is not there as a missing image, and not as a mistake
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
+cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
 image_size: 384 # the short side; the long one is at most 5/3 of it
 keep_aspect: true # images keep their shapes and are padded; false crops them to a square
 augment: # of training images; or any transform of a uint8 image, by _target_

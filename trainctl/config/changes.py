@@ -28,10 +28,11 @@ _FIXED = {
     "loader.shuffle": "the position in the epoch is the old order's",
     "checkpoint.dir": "the run's checkpoints are in the old folder",
 }
-_FREE_WITHIN_FIXED = ("data.augment",)
+_FREE_WITHIN_FIXED = ("data.augment", "data.cache")
 HARMLESS = (
     *("name", "display", "accelerator", "devices", "num_nodes", "strategy", "max_restarts", "distributed", "sweep"),
     *("loader.num_workers", "loader.pin_memory", "microbatch_size", "eval_batch_size", "compile", "checkpoint.retries"),
+    "data.cache",
 )
 """These change the speed and not the result, so a finished run has no quarrel with them."""
 

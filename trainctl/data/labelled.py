@@ -2,8 +2,10 @@
 
 import copy
 import dataclasses
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,18 +21,20 @@ from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.data.decode import UnreadableImage
 from trainctl.data.folds import HoldOutOptions
+from trainctl.data.image_reader import ImageReader, damaged
 from trainctl.data.labels import Labels, LabelType, learn_labels, trained_labels
-from trainctl.data.photos import ImageOptions, PhotoAugment, Transform, augmented_pixels, damaged, flip_some
+from trainctl.data.photos import ImageOptions, PhotoAugment, flip_some
 from trainctl.data.preprocess import Preprocessor, Sample, wanted_by
 from trainctl.data.samples import Samples, Source
 from trainctl.data.texts import TextOptions, text_report
+from trainctl.loading.ahead import ReadsAhead
 
 SKIP_ADVICE = "Mend or remove them, or set data.skip_damaged=true to leave them out."
 
 
-class Split(Dataset[tuple[Sample, Any]]):
+class Split(Dataset[tuple[Sample, Any]], ReadsAhead):
     preprocessor: Preprocessor
-    augment: PhotoAugment | Transform = PhotoAugment()
+    read_image: ImageReader | None = None
 
     def __init__(self, samples: Samples, labels: Labels) -> None:
         self.samples, self.labels = samples, labels
@@ -41,9 +45,9 @@ class Split(Dataset[tuple[Sample, Any]]):
 
     def __getitem__(self, position: int) -> tuple[Sample, Any]:
         index, samples, sample = int(self.indices[position]), self.samples, Sample()
-        if samples.images is not None:
+        if self.read_image is not None:
             try:
-                sample["image"] = augmented_pixels(samples.images[index], self.preprocessor, self.augment)
+                sample["image"] = self.read_image(index)
             except UnreadableImage as error:
                 name = samples.place(index) if error.name == "given" else error.name
                 advice = f"{error.reason}.\n`trainctl check` lists all such files. {SKIP_ADVICE[:-1]}"
@@ -51,6 +55,11 @@ class Split(Dataset[tuple[Sample, Any]]):
         if samples.texts is not None:
             sample["text"] = self.preprocessor.tokens(samples.texts[index])
         return sample, self.labels.target(self.encoded[position])
+
+    def reading_ahead(self, indices: Sequence[int], threads: int) -> AbstractContextManager[None]:
+        if self.read_image is None:
+            return nullcontext()
+        return self.read_image.reading_ahead(self.indices[list(indices)].tolist(), threads)
 
     def only(self, kept: np.ndarray) -> "Split":
         part = copy.copy(self)
@@ -64,6 +73,7 @@ class Labelled(HoldOutOptions, DataModule):
 
     label_type: LabelType | None = None
     """The task sets it. None is one class per sample, with a check that the labels look like that."""
+    preprocessor_type: ClassVar[type[Preprocessor]] = Preprocessor
 
     def sources(self, scoring: bool) -> dict[str, Source]:
         """By split. `scoring` says that a trained model is at hand, so that there need be no `train`."""
@@ -104,10 +114,8 @@ class Labelled(HoldOutOptions, DataModule):
 
         sizes: dict[str, int | None] = {name: len(split) for name, split in self.datasets.items()}
         self.info = dataclasses.replace(trained or self._describe(self.datasets["train"]), sizes=sizes)
+        self._augment = self.augmentation() if isinstance(self, ImageOptions) else PhotoAugment()
         self._use(self.info.preprocessing)
-        self._augment = self.augmentation() if isinstance(self, ImageOptions) else None
-        if self._augment is not None and not trained:
-            self.datasets["train"].augment = self._augment
 
     def adapt(self, model: nn.Module) -> None:
         fields, taken = self._preprocessor.fields, parameters(model.forward)
@@ -221,14 +229,17 @@ class Labelled(HoldOutOptions, DataModule):
         return info
 
     def _use(self, preprocessing: dict[str, Any]) -> None:
-        self.info.preprocessing, self._preprocessor = preprocessing, Preprocessor(preprocessing)
+        self.info.preprocessing, self._preprocessor = preprocessing, self.preprocessor_type(preprocessing)
         if "image" in self._preprocessor.fields:
             self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
-        for split in self.datasets.values():
+        for name, split in self.datasets.items():
             if split.samples.fields != self._preprocessor.fields:
                 wanted, has = (" and ".join(each.fields) for each in (self._preprocessor, split.samples))
                 raise InputError(f"The model takes {wanted}, but {split.samples.source} gives {has}.")
             split.preprocessor = self._preprocessor
+            if isinstance(self, ImageOptions) and split.samples.images is not None:
+                augment = self._augment if name == "train" and not self._trained else PhotoAugment()
+                split.read_image = ImageReader(split.samples, self._preprocessor, augment, self.cache)
 
 
 def _others(sources: dict[str, Source]) -> dict[str, Samples]:

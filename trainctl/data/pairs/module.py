@@ -1,5 +1,7 @@
 """What the data modules for pairs share: the missing halves, images of their own shapes, and pairs with no label."""
 
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +15,11 @@ from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.data.image_reader import damaged
 from trainctl.data.labelled import Labelled, Split
 from trainctl.data.pairs.missing import COMPLETE, NO_IMAGE, NO_TEXT, Missing, counts_line
 from trainctl.data.pairs.preprocess import PairPreprocessor
-from trainctl.data.photos import ImageOptions, PhotoAugment, damaged
+from trainctl.data.photos import ImageOptions, PhotoAugment
 from trainctl.data.preprocess import Sample
 from trainctl.data.samples import Samples
 from trainctl.data.texts import TextOptions
@@ -51,6 +54,9 @@ class PairSplit(Split):
             sample["text"] = self.preprocessor.tokens("")
         return sample | {"missing": code}, target
 
+    def reading_ahead(self, indices: Sequence[int], threads: int) -> AbstractContextManager[None]:
+        return super().reading_ahead([index for index in indices if self.given[index] != NO_IMAGE], threads)
+
     def text(self, position: int) -> str:
         assert self.samples.texts is not None
         return self.samples.texts[int(self.indices[position])]
@@ -61,6 +67,7 @@ class Pairs(ImageOptions, TextOptions, Labelled):
     keep_aspect: bool = False
     missing: Missing | None = field(default_factory=Missing)
     _preprocessor: PairPreprocessor = field(init=False, repr=False)
+    preprocessor_type = PairPreprocessor
 
     @staticmethod
     def check_config(**options: Any) -> None:
@@ -116,12 +123,6 @@ class Pairs(ImageOptions, TextOptions, Labelled):
         if not self.skip_damaged or not (has_image := _has_image(split)).any():
             return split
         return split.only(~has_image | np.isin(split.indices, super()._sound(name, split.only(has_image)).indices))
-
-    def _use(self, preprocessing: dict[str, Any]) -> None:
-        super()._use(preprocessing)
-        self._preprocessor = PairPreprocessor(preprocessing)
-        for split in self.datasets.values():
-            split.preprocessor = self._preprocessor
 
 
 def _has_image(split: Split) -> np.ndarray:
