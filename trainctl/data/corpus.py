@@ -23,7 +23,7 @@ def text_corpus(
     text_column: str | int = "text",
     prompt_column: str | int = "prompt",
     response_column: str | int = "response",
-    separator: str = "\n",
+    prompt_separator: str = "\n",
     encoding: str | None = None,
 ) -> DataModule:
     """`tokenizer` is `characters`, or the name or folder of a Hugging Face tokenizer."""
@@ -35,4 +35,4 @@ def text_corpus(
     if streams:
         raise InputError("'data.streams' needs data.tokenizer=characters. Set it to null.")
     layout = Layout(text_column, prompt_column, response_column, encoding)
-    return SubwordCorpus(files, tokenizer, layout, separator, sequence_length, eval_context, val_fraction)
+    return SubwordCorpus(files, tokenizer, layout, prompt_separator, sequence_length, eval_context, val_fraction)
