@@ -1,5 +1,8 @@
 """Where Hydra looks for configs: the working directory's `configs/` and `recipes/`, then the bundled ones."""
 
+import importlib.util
+import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +24,7 @@ LISTS = "_lists_"
 """Where a config's choices in the list groups are moved to, as Hydra cannot add to a list twice."""
 
 _SUFFIXES = (".yaml", ".yml")
+_REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)", re.MULTILINE | re.DOTALL)
 
 
 def make_hydra() -> Hydra:
@@ -92,7 +96,13 @@ class TorchvisionSource(ConfigSource):
         return "torchvision"
 
     @staticmethod
+    @cache
     def names() -> list[str]:
+        """Read from torchvision's source, since importing it would cost a Tab or a typo several seconds."""
+        spec = importlib.util.find_spec("torchvision")
+        files = Path(spec.origin).with_name("models").glob("*.py") if spec and spec.origin else ()
+        if names := sorted(name for file in files for name in _REGISTERED.findall(file.read_text(encoding="utf-8"))):
+            return names
         import torchvision
 
         return torchvision.models.list_models(torchvision.models)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ Entry = tuple[int, str, Any, Any]  # step, name, sum, count
 
 
 class Averages:
-    """Sums and counts stay tensors until `settle`. They are added up in one order whenever that happens."""
+    """Sums and counts on a device stay tensors until `settle`. They are added up in one order whenever that happens."""
 
     def __init__(self) -> None:
         self.step = 0  # the step that new entries belong to
@@ -19,18 +20,12 @@ class Averages:
         self.totals: dict[str, list[float]] = {}
 
     def add(self, name: str, total: Number, count: Number = 1) -> None:
-        self.pending.append((self.step, name, _detached(total), _detached(count)))
+        self.pending.append((self.step, name, cheap(total), cheap(count)))
 
     def settle(self, gather: Callable[[list[Entry]], list[list[Entry]]]) -> list[Entry]:
         """Read the pending entries of all ranks, with one wait for the device, and return them as numbers."""
-        values = iter(_read([part for entry in self.pending for part in entry[2:] if isinstance(part, torch.Tensor)]))
-
-        def number(part: Number) -> float:
-            return next(values) if isinstance(part, torch.Tensor) else part
-
-        own = [(step, name, number(total), number(count)) for step, name, total, count in self.pending]
-        self.pending = []
-        entries = sorted((entry for rank in gather(own) for entry in rank), key=lambda entry: entry[0])
+        by_rank, self.pending = gather(_read(self.pending)), []
+        entries = by_rank[0] if len(by_rank) == 1 else sorted(chain(*by_rank), key=lambda entry: entry[0])
         for _, name, total, count in entries:
             sums = self.totals.setdefault(name, [0.0, 0.0])
             sums[0] += total
@@ -49,12 +44,20 @@ class Averages:
         self.totals = state
 
 
-def _detached(value: Number) -> Number:
-    return value.detach() if isinstance(value, torch.Tensor) and value.requires_grad else value
+def cheap(value: Number) -> Number:
+    """A plain number if that takes no wait for a device, and else a tensor without its graph."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    return value.item() if value.is_cpu else value.detach()
 
 
-def _read(tensors: list[torch.Tensor]) -> list[float]:
-    device = next((tensor.device for tensor in tensors if not tensor.is_cpu), None)
-    if device is None:
-        return [tensor.item() for tensor in tensors]
-    return torch.stack([tensor.to(device, torch.float32).reshape(()) for tensor in tensors]).tolist()
+def _read(entries: list[Entry]) -> list[Entry]:
+    tensors = [part for entry in entries for part in entry[2:] if isinstance(part, torch.Tensor)]
+    if not tensors:
+        return entries
+    values = iter(torch.stack([each.to(tensors[0].device, torch.float32).reshape(()) for each in tensors]).tolist())
+
+    def number(part: Number) -> float:
+        return next(values) if isinstance(part, torch.Tensor) else part
+
+    return [(step, name, number(total), number(count)) for step, name, total, count in entries]

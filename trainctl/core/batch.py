@@ -50,6 +50,8 @@ def rows(batch: Batch, start: int, stop: int) -> Batch:
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:
+    if type(batch) is tuple and all(type(part) is torch.Tensor and part.device == device for part in batch):
+        return batch
     # Only CUDA orders an asynchronous copy before the kernels that read it and keeps its source alive.
     non_blocking = device.type == "cuda"
 

@@ -1,10 +1,17 @@
 """Calling a user's function with the arguments that it takes, out of those on offer."""
 
+import importlib
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 T = TypeVar("T")
+
+# From Python 3.14 an annotation may name what is imported only for type checkers, and is evaluated when asked for.
+_LAZY: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    _LAZY["annotation_format"] = importlib.import_module("annotationlib").Format.FORWARDREF
 
 Deferred = Annotated[Any, "deferred"]
 """Marks an argument whose `_target_`s arrive as `partial`s, to be called once more is known."""
@@ -13,7 +20,7 @@ Deferred = Annotated[Any, "deferred"]
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Its parameters by name; none for a callable that has no signature."""
     try:
-        return dict(inspect.signature(function).parameters)
+        return dict(inspect.signature(function, **_LAZY).parameters)
     except (TypeError, ValueError):
         return {}
 

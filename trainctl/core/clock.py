@@ -118,7 +118,7 @@ class Clock:
         if unit == "ba" or not value:
             return int(value)
         if unit == "dur":
-            total = self.total_steps
+            total = self._exact_steps(self.max_duration)
             return None if total is None else int(value * total + _SLACK)
         if unit in ("tok", "sec") or self.epoch_size is None or self.batch_schedule:
             return None

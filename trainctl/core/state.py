@@ -70,6 +70,12 @@ class State:
     """The latest logged value of each."""
     data_seconds: float = 0.0
     """How long this process has waited for training batches."""
+    reader: str = "samples"
+    """How training batches are read: from tensors in "memory", by "samples", from a "stream" or a "dataloader"."""
+    workers: int = 0
+    """The processes that read them for this rank."""
+    phase: Callable[[str], None] | None = None
+    """A profiler sets this, to be told what the engine turns to next."""
     microbatch_size: int | None = None
     skipped_steps: int = 0
     status: str = "running"

@@ -42,6 +42,8 @@ class Evaluator:
     ) -> dict[str, float]:
         """Metrics such as `val/loss`, with `weights` in place of the model's own. A signal raises `Stopped`."""
         values: dict[str, float] = {}
+        if self._state.phase:
+            self._state.phase("evaluation")
         with swapped(self._state.model, weights or {}):
             for split in splits:
                 with self._scoring() as metrics:

@@ -38,15 +38,13 @@ def _loop(run: Training) -> None:
 
     with closing(run.rig.feeds.training(clock)) as shares:
         while not run.done:
-            asked = time.perf_counter()
-            share = next(shares)
-            state.data_seconds += time.perf_counter() - asked
+            share = run.wait_for(shares)
             run.emit("on_step_start")
-            tokens = run.step(share)
+            own_tokens = run.step(share)
 
-            by_rank = run.rig.parallel.exchange(tokens, time.monotonic() - started)
-            clock.advance(share.total, int(sum(count for count, _ in by_rank)), share.ends_epoch)
-            clock.seconds = by_rank[0][1]
+            tokens, seconds = zip(*run.rig.parallel.exchange(own_tokens, time.monotonic() - started), strict=True)
+            clock.advance(share.total, int(sum(tokens)), share.ends_epoch)
+            clock.seconds = seconds[0]
             run.journal.after_step()
             for hook in run.after_step:
                 hook(state)

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from trainctl.core.averages import Number
+from trainctl.core.averages import Number, cheap
 from trainctl.core.batch import Batch, length, rows
 from trainctl.core.errors import InputError, RunError
 from trainctl.core.messages import log
@@ -77,7 +77,7 @@ class Gradients:
         rig, parallel, averages = self._rig, self._rig.parallel, self._rig.state.task.averages
         parts = split(batch, rig.state.microbatch_size) if real else []
         passes = int(max(parallel.exchange(len(parts)))[0]) if parallel.lockstep else len(parts)
-        alone = passes == parallel.size == 1
+        alone, phase = passes == parallel.size == 1, rig.state.phase
         count: Number = 0
         for index in range(passes):
             padding, logged = index >= len(parts), len(averages.pending)
@@ -85,11 +85,15 @@ class Gradients:
             lone = lone_sample(self._batchnorms) if self._batchnorms and length(part) == 1 else nullcontext()
             # A rank that may yet run out of memory must not begin an exchange that the others would wait in.
             with lone, parallel.training_pass(exchange=index == passes - 1 and not self._auto) as run:
+                if phase:
+                    phase("forward")
                 with rig.precision.autocast():
                     result = _checked(run(partial(loss, part)))
+                if phase:
+                    phase("backward")
                 # The step's count is not known yet, so the number of samples stands in for it and keeps fp16 in range.
                 divisor = _nonzero(result.count) if alone else total / parallel.size
-                rig.precision.backward(result.sum * 0 if padding else result.sum / divisor)
+                rig.precision.backward(result.sum * 0 if padding else result.sum, divisor)
             if padding:
                 del averages.pending[logged:]
             else:
@@ -111,7 +115,7 @@ class Gradients:
 def _checked(result: Loss) -> Loss:
     if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim:
         raise InputError("A task's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums.")
-    return result if type(result) is Loss else Loss(*result)
+    return Loss(result[0], cheap(result[1]))
 
 
 def _nonzero(count: Number) -> Number:

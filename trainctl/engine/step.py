@@ -60,6 +60,8 @@ class Step:
         for hook in self._before:
             hook(state)
 
+        if state.phase:
+            state.phase("transform")
         start, stop = (share.start, share.stop) if self._real else (0, 1)
         draws = Draws((state.settings.seed, "batch", clock.step), start, stop, share.total)
         batch = to_device(share.batch if self._real else rows(self._rig.filler, 0, 1), state.device)
@@ -82,6 +84,8 @@ class Step:
         with self._only(optimizer) if len(self._parameters) > 1 else nullcontext():
             self._backward(batch, loss or self._loss, optimizer)
         self._updates += 1
+        if state.phase:
+            state.phase("optimizer")
         if self._undo and self._skip(optimizer, logged):
             self._undo.revert()
             return
@@ -91,6 +95,8 @@ class Step:
                 hook(state)
             clip(self._parameters[optimizer], state.settings.grad_clip)
         precision.step(state.optimizers[optimizer])
+        if state.phase:
+            state.phase("other")
         if self.metrics and self._real:
             for outputs, part in self._measured:
                 self.metrics.update(outputs, part)

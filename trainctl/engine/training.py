@@ -1,6 +1,8 @@
 """What the loop calls on between steps: evaluating, saving, agreeing to stop, and the start and end of a run."""
 
 import math
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -16,6 +18,7 @@ from trainctl.engine.saver import Saver
 from trainctl.engine.session import Session
 from trainctl.engine.step import Step
 from trainctl.engine.weights import eval_weights
+from trainctl.loading.sampler import Share
 from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint, Damaged
 from trainctl.storage.store import checkpoint_name
@@ -56,10 +59,7 @@ class Training:
         self.resave = False  # the checkpoint that was restored is not yet kept as it should be
         self.saved: str | None = None  # the newest checkpoint
         self.safe_step = 0  # the newest step that a resume would not repeat
-
-    @property
-    def done(self) -> bool:
-        return self.state.stop_reason is not None or self.state.clock.finished
+        self.done = state.clock.finished  # all ranks know that the run stands at its last step
 
     def restore(self, checkpoint: Checkpoint) -> None:
         state, progress = self.state, checkpoint.progress
@@ -71,6 +71,7 @@ class Training:
             if not checkpoint.extended_by(state.settings.max_duration):
                 state.stop_reason = progress["stop_reason"]
             kept = set(self.rig.parallel.from_first(self.session.store.names))
+        self.done = state.stop_reason is not None or state.clock.finished
         # A later best, since lost, may have displaced the checkpoints that this one ranks.
         same = (progress["ranking"]["metric"], progress["ranking"]["mode"]) == (ranking.metric, ranking.mode)
         ranking.scores = [s for s in ranking.scores if same and (s.step == step or checkpoint_name(s.step) in kept)]
@@ -84,6 +85,7 @@ class Training:
     def begin(self) -> None:
         state, session = self.state, self.session
         state.task.train()
+        state.reader, state.workers = self.rig.feeds.reading()
         self.emit("on_fit_start")
         if batches := state.settings.debug.sanity_batches:
             self.evaluator(self.rig.feeds.splits("val"), batches=batches)
@@ -97,13 +99,20 @@ class Training:
         elif self.saved and session.run:
             self.saver.tidy(self.saved, self.ranked())
 
+    def wait_for(self, shares: Iterator[Share]) -> Share:
+        state, asked = self.state, time.perf_counter()
+        if state.phase:
+            state.phase("data")
+        share = next(shares)
+        state.data_seconds += time.perf_counter() - asked
+        return share
+
     def evaluate(self) -> bool:
         """Score the step and log it. Returns whether it is among the best."""
         state, splits = self.state, self.rig.feeds.splits("val")
         self.journal.settle()
         try:
-            if splits:
-                self.emit("on_eval_start")
+            self.emit("on_eval_start")
             scores = self.evaluator(splits, eval_weights(self.rig.job.algorithms.values()))
         except Stopped:
             if self.safe_step != state.clock.step:
@@ -139,10 +148,11 @@ class Training:
         """What any rank has been asked to do, all do."""
         state, parallel = self.state, self.rig.parallel
         asked = parallel.exchange(signals.received(), state.stop_request is not None, state.save_requested)
-        signum, stop, save = map(max, zip(*asked, strict=True))
+        signum, stop, save = asked[0] if len(asked) == 1 else map(max, zip(*asked, strict=True))
         self.signal, state.save_requested = int(signum), bool(save)
         if stop:
             state.stop_reason = next(reason for reason in parallel.gather(state.stop_request) if reason is not None)
+        self.done = state.stop_reason is not None or state.clock.finished
 
     def stop_if_signalled(self) -> None:
         if self.signal:

@@ -109,6 +109,13 @@ class Feeds:
         own = cores() // self._parallel.local_size
         return min(8, own // 4 if self._parallel.device.type == "cpu" else max(0, own - 1))
 
+    def reading(self) -> tuple[str, int]:
+        """How the training split is read, and by how many workers."""
+        reader, dataset = self._reader("train"), self._dataset("train")
+        if isinstance(reader, Stream):
+            return ("dataloader", dataset.num_workers) if isinstance(dataset, DataLoader) else ("stream", 0)
+        return ("memory", 0) if isinstance(reader, MemoryReader) else ("samples", self.workers())
+
     def state_dict(self) -> dict[str, Any]:
         reader = self._reader("train")
         return reader.state_dict() if isinstance(reader, Stream) else {}

@@ -1,10 +1,13 @@
 """Turning slots into batches: from tensors in memory, in this process, or in workers."""
 
 import copy
+import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -18,6 +21,7 @@ from trainctl.runtime import signals
 from trainctl.runtime.device import fits_on
 from trainctl.runtime.processes import die_with
 
+_MOST_AHEAD, _BYTES_AHEAD = 31, 1 << 17
 _SMALL = 64  # a list of datasets or a table of open files, as opposed to a list of samples
 
 
@@ -48,17 +52,23 @@ class MemoryReader:
     def __init__(self, tensors: tuple[torch.Tensor, ...], device: torch.device | None) -> None:
         if device is not None and fits_on(device, sum(tensor.nbytes for tensor in tensors)):
             tensors = tuple(tensor.to(device) for tensor in tensors)
-        self._tensors = tensors
+        self._tensors, self._sample_bytes = tensors, sum(tensor[:1].nbytes for tensor in tensors)
         self._pin = device is not None and device.type == "cuda" and tensors[0].is_cpu
 
     def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
-        for slot in slots:
-            indices = torch.from_numpy(slot.indices).to(self._tensors[0].device, non_blocking=True)
-            batch = tuple(tensor.index_select(0, indices) for tensor in self._tensors)
-            yield _share(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
+        """Small batches are taken several at a time, while the code for that is in the processor's cache."""
+        slots = iter(slots)
+        for first in slots:
+            ahead = min(_MOST_AHEAD, _BYTES_AHEAD // max(1, first.total * self._sample_bytes))
+            yield from [self._take(slot) for slot in (first, *islice(slots, ahead))]
 
     def close(self) -> None:
         pass
+
+    def _take(self, slot: Slot) -> Share:
+        indices = torch.from_numpy(slot.indices).to(self._tensors[0].device, non_blocking=True)
+        batch = tuple(tensor.index_select(0, indices) for tensor in self._tensors)
+        return _share(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
 
 
 class SampleReader:
@@ -102,6 +112,7 @@ class SampleReader:
                 num_workers=self._workers,
                 pin_memory=self._pin,
                 persistent_workers=True,
+                multiprocessing_context=_start_method(),
                 worker_init_fn=partial(_start_worker, os.getpid()),
                 generator=torch.Generator(),
             )
@@ -150,6 +161,12 @@ def _share(slot: Slot, batch: Batch) -> Share:
 
 def _unchanged(share: Any) -> Any:
     return share
+
+
+def _start_method() -> str | None:
+    """Python 3.14's default would have each worker import torch again and unpickle a copy of the data."""
+    chosen = multiprocessing.get_start_method(allow_none=True)
+    return "fork" if sys.platform == "linux" and chosen in (None, "forkserver") else chosen
 
 
 def _start_worker(parent: int, worker: int) -> None:

@@ -1,7 +1,7 @@
 """How a step is spread over processes. This class is the case of one; `ddp` and `fsdp` have the others."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -54,13 +54,12 @@ class Parallel:
     def prepare(self, optimizer: str) -> None:
         """Every rank calls this before the passes for one of the task's optimizers. It may leave gradients behind."""
 
-    @contextmanager
-    def training_pass(self, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
-        """Holds a forward pass, made through the yielded function, and its backward pass.
+    def training_pass(self, exchange: bool) -> AbstractContextManager[Callable[[Callable[[], Loss]], Loss]]:
+        """Holds a forward pass, made through the function that it gives, and its backward pass.
 
         With `exchange` the gradients so far are then averaged over the ranks.
         """
-        yield self.forward
+        return nullcontext(self.forward)
 
     def exchange_gradients(self) -> None:
         """Join the exchange without a pass of one's own."""

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 
 from trainctl.core.errors import InputError, RunError
+from trainctl.runtime.update import update
 
 _LEAST_SCALE = 2.0**-14  # 30 halvings from the start; below it fp16 has hardly a gradient left
+_NOTHING = nullcontext()
 _DTYPES = {"fp32": None, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
@@ -24,10 +26,16 @@ class Precision:
         self._overflows = torch.zeros((), dtype=torch.int64, device=device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, self.dtype) if self.dtype else nullcontext()
+        return torch.autocast(self._device.type, self.dtype) if self.dtype else _NOTHING
 
-    def backward(self, loss: torch.Tensor) -> None:
-        (self.scaler.scale(loss) if self.scaler else loss).backward()
+    def backward(self, total: torch.Tensor, divisor: torch.Tensor | float) -> None:
+        """Of `total / divisor`. Where it can, the division is the gradient that the pass starts from."""
+        if self.scaler:
+            self.scaler.scale(total / divisor).backward()
+        elif isinstance(divisor, torch.Tensor):
+            (total / divisor).backward()
+        else:
+            total.backward(total.new_full((), 1 / divisor))
 
     def unscale(self, optimizer: torch.optim.Optimizer) -> None:
         if self.scaler:
@@ -36,7 +44,7 @@ class Precision:
     def step(self, optimizer: torch.optim.Optimizer) -> None:
         """An overflow skips the update and halves the scale. With a fused optimizer neither waits for the device."""
         if self.scaler is None:
-            optimizer.step()
+            update(optimizer)
             return
         before = self.scaler.scale(self._one)
         self.scaler.step(optimizer)

@@ -1,0 +1,29 @@
+"""Calling an optimizer's `step` without the wrapper that torch puts around it for hooks and its profiler."""
+
+import sys
+
+import torch
+from torch.optim import Optimizer
+
+_WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
+_TORCH = vars(sys.modules[Optimizer.__module__])
+
+
+def update(optimizer: Optimizer) -> None:
+    """`optimizer.step()`. For a small model the wrapper costs as much as the fused update inside it.
+
+    It is left out only when it would do nothing. Whatever looks unfamiliar, as in a newer torch, gets the plain call.
+    """
+    step, own = type(optimizer).step, vars(optimizer)
+    if (
+        "step" in own
+        or getattr(getattr(step, "__code__", None), "co_qualname", None) != _WRAPPER
+        or own.get("_optimizer_step_pre_hooks", True)
+        or own.get("_optimizer_step_post_hooks", True)
+        or _TORCH.get("_global_optimizer_pre_hooks", True)
+        or _TORCH.get("_global_optimizer_post_hooks", True)
+        or torch.autograd._profiler_enabled()
+    ):
+        optimizer.step()
+    else:
+        step.__wrapped__(optimizer)  # type: ignore[attr-defined]
