@@ -12,6 +12,7 @@ COMMANDS = {
     "eval": ("evaluate", "Score a run on its own or other data"),
     "predict": ("predict", "Label files, folders, tables or text"),
     "export": ("export", "Write a model that runs without trainctl"),
+    "serve": ("serve", "Try a run's model on a web page"),
     "check": ("check", "Validate a job's config and scan its data"),
     "list": ("listing", "Show the recipes and the options of each group"),
     "init": ("init", "Write a starter project"),

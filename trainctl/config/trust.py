@@ -13,7 +13,7 @@ from trainctl.config.interpolation import escape, resolve, secrets_in
 from trainctl.config.project import Project
 from trainctl.core.errors import InputError
 
-_OUR_PACKAGES = ("tasks", "models", "data", "optim", "algorithms", "callbacks", "loggers")
+_OUR_PACKAGES = ("tasks", "models", "data", "optim", "algorithms", "callbacks", "loggers", "serving")
 _LIBRARIES = ("torch", "torchvision", "torchmetrics", "timm")
 _PART_MODULES = (
     *("torch.nn.", "torch.optim.", "torch.utils.data.dataset.", "torchvision.", "torchmetrics."),
@@ -27,6 +27,8 @@ _COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 # These load a pickle that anyone could have put there. So do torch's datapipes and timm's datasets, left out above.
 _UNPICKLERS = ("torchvision.datasets.lsun.",)
 _RISKY_KEYS = {"trust_remote_code": "runs code from a hub", "checkpoint_path": "may unpickle a file"}
+_SERVE = "trainctl.serving.Serve"
+LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 def admit(stored: Config, origin: Path | None, trust: bool) -> None:
@@ -45,7 +47,8 @@ def admit(stored: Config, origin: Path | None, trust: bool) -> None:
         advice = f"Run this from its project folder, {_printable(project)}, or" if elsewhere else "To run it,"
         listed = "".join(f"\n  {_printable(need)}" for need in needs)
         raise InputError(
-            f"This run names code outside trainctl, the known libraries and the working directory:{listed}\n"
+            "This run names code outside trainctl, the known libraries and the working directory, or settings that "
+            f"could expose this machine:{listed}\n"
             f"{advice} add --trust if you trust whoever made it."
         )
     if origin is None or not here.resolve().is_relative_to(origin.resolve()):
@@ -57,6 +60,7 @@ def untrusted(config: Config, origin: Path | None) -> list[str]:
     needs, project = [], Project(Path.cwd(), _senders_folder(config, origin))
     if origin and origin.resolve().parent == Path.cwd() and (origin / "__init__.py").exists():
         needs.append(f"{origin.name}/__init__.py: would be imported in place of any library called {origin.name}")
+    needs += _exposures(config, "", project)
     for key, value in _leaves(config, ""):
         name = key.rpartition(".")[2]
         if name == TARGET and not _allowed(value, project):
@@ -67,6 +71,22 @@ def untrusted(config: Config, origin: Path | None) -> list[str]:
             text = value if value.isascii() else resolve(escape({key: value}))[key]  # as a part would get it
             needs += [f"{key}: reads the secret {secret}" for secret in secrets_in(text)]
     return needs
+
+
+def _exposures(node: Any, key: str, project: Project) -> Iterator[str]:
+    """The settings that would show the page, and so the model, to other machines."""
+    if isinstance(node, dict) and isinstance(target := node.get(TARGET), str):
+        # A class derived from ours is known only by this key. Without it, the page asks for the user's own password.
+        if node.get("require_password", True) is not True:
+            yield f"{key}.require_password: serves the model without a password"
+        if node.keys() & {"host", "share"} and _SERVE in (target, _is_dotted(target) and project.source_of(target)):
+            if node.get("host", LOOPBACK[0]) not in LOOPBACK:
+                yield f"{key}.host: serves the model on {node['host']}"
+            if node.get("share", False) is not False:
+                yield f"{key}.share: opens a public link to the model"
+    if isinstance(node, dict | list):
+        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _exposures(item, f"{key}.{name}".lstrip("."), project)
 
 
 def _senders_folder(config: Config, origin: Path | None) -> Path | None:
@@ -85,10 +105,12 @@ def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{key}.{name}".lstrip("."))
 
 
+def _is_dotted(target: str) -> bool:
+    return all(part.isidentifier() and not part.startswith("__") for part in target.split("."))
+
+
 def _allowed(target: object, project: Project) -> bool:
-    if not isinstance(target, str) or not all(
-        part.isidentifier() and not part.startswith("__") for part in target.split(".")
-    ):
+    if not isinstance(target, str) or not _is_dotted(target):
         return False
     if not target.startswith(tuple(f"{name}." for name in ("trainctl", *_LIBRARIES))):
         # `my_module.system` is the project's only if it is defined there. If imported, it is judged by its source.

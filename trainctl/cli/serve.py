@@ -1,0 +1,49 @@
+"""`trainctl serve`."""
+
+from trainctl.cli.arguments import Parser
+from trainctl.core.errors import InputError
+
+_EXAMPLES = """\
+  trainctl serve RUN
+  trainctl serve RUN --port 8000 --max-new-tokens 1000
+  TRAINCTL_PASSWORD=... trainctl serve RUN --host 0.0.0.0      for other machines too
+  trainctl fit '+callback=[serve]'                             the same page, while the model trains"""
+_LIMITS = ("port", "max_queue", "max_upload_mb", "max_new_tokens")
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser("serve", "Try a run's best checkpoint on a web page.", _EXAMPLES)
+    parser.add_run()
+    parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    parser.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
+    parser.add_argument("--share", action="store_true", help="also open a public link, through Gradio's servers")
+    parser.add_argument(
+        "--no-password", action="store_true", help="allow --host and --share without TRAINCTL_PASSWORD set"
+    )
+    parser.add_argument("--max-queue", type=int, metavar="N", help="requests that may wait (default: 16)")
+    parser.add_argument("--max-upload-mb", type=float, metavar="MB", help="the largest file (default: 20)")
+    parser.add_argument("--max-new-tokens", type=int, metavar="N", help="the longest reply (default: 256)")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
+    given = parser.parse(arguments)
+
+    from trainctl.core.schema import load
+    from trainctl.serving.options import Options
+    from trainctl.serving.site import listen
+    from trainctl.storage.locate import best_checkpoint, origin_of
+
+    options = Options(host=given.host, share=given.share, require_password=not given.no_password)
+    for name in _LIMITS:
+        if (value := getattr(given, name)) is not None:
+            try:
+                setattr(options, name, getattr(load(Options, {name: value}), name))
+            except InputError as error:
+                raise InputError(str(error).replace(f"'{name}'", f"--{name.replace('_', '-')}")) from None
+    options.check("--no-password")
+    checkpoint, origin = best_checkpoint(given.run), origin_of(given.run)
+
+    with listen(options.host, options.port, exact=options.port is not None) as listener:
+        from trainctl.runner.restore import restore
+        from trainctl.serving.standalone import serve
+
+        trained = restore(checkpoint, origin, device=given.device, trust=given.trust)
+        serve(trained, checkpoint, origin, listener, options)

@@ -1,0 +1,74 @@
+"""What the model's process and the page's process say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from trainctl.core.info import DataInfo
+from trainctl.serving.options import Options
+
+Point = tuple[float, float]
+
+
+@dataclass
+class Form:
+    """What the page takes and shows."""
+
+    kind: Literal["classes", "labels", "values", "text"]
+    fields: tuple[str, ...]
+    model: str
+    optional: bool = False  # either of the two fields may be left out
+    threshold: float = 0.5  # for "labels"
+    generation: dict[str, Any] = field(default_factory=dict)  # for "text": the settings to start from
+
+
+@dataclass
+class Setup:
+    """The first message."""
+
+    options: Options
+    password: str
+    name: str
+    form: Form
+    info: DataInfo
+
+
+@dataclass
+class Status:
+    phase: str  # training, evaluating, checkpoint, or how the run ended
+    step: int
+    total_steps: int | None = None
+    progress: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    curves: dict[str, list[Point]] = field(default_factory=dict)
+
+
+@dataclass
+class Closing:
+    """The last message."""
+
+    reason: str
+
+
+@dataclass
+class Question:
+    """Decoded, tokenized and checked by the page's process. `sample` is None once the visitor has left."""
+
+    number: int
+    sample: Any = None
+    generation: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Reply:
+    """A row, one token, or with neither the end of the answer."""
+
+    number: int
+    step: int
+    value: dict[str, Any] | int | None = None
+    error: str | None = None
+
+
+@dataclass
+class Ready:
+    share_url: str | None = None
+    share_error: str | None = None
