@@ -21,7 +21,7 @@ class Vilt(nn.Module):
     """A classifier of image-text pairs. Without classes it has no head, and gives the pooled vector.
 
     `pretrained` is a ViLT or a ViT, on the hub or in a folder, or a run of this model. A ViT knows no text, so BERT's
-    `text_embeddings` are added to it. Without `pretrained`, `config` changes the shape from ViLT-B/32's.
+    `text_embeddings` are added to it. Without `pretrained`, `options` change the shape from ViLT-B/32's.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class Vilt(nn.Module):
         num_classes: PositiveInt | None = None,
         pretrained: str | None = "dandelin/vilt-b32-mlm",
         text_embeddings: str = "google-bert/bert-base-uncased",
-        config: dict[str, Any] | None = None,
+        options: dict[str, Any] | None = None,
         prompts: Literal["input", "attention", "none"] | None = "input",
         prompt_length: Annotated[int, Range(3)] = 16,
         prompt_layers: PositiveInt = 6,
@@ -38,14 +38,14 @@ class Vilt(nn.Module):
         architecture: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self.check_config(pretrained=pretrained, config=config, prompts=prompts, prompt_length=prompt_length)
+        self.check_config(pretrained=pretrained, options=options, prompts=prompts, prompt_length=prompt_length)
         weights: Weights | None = None
         if architecture is None:
             needed = _needed_by(data_info)
             if pretrained:
                 shape, weights = read_start(pretrained, text_embeddings)
                 _require_fit(shape, needed, pretrained)
-            architecture = (shape if pretrained else SHAPE | (config or {})) | needed
+            architecture = (shape if pretrained else SHAPE | (options or {})) | needed
         self.architecture = architecture
         width, depth = architecture["hidden_size"], architecture["num_hidden_layers"]
         prompted = prompts in ("input", "attention")
@@ -73,21 +73,21 @@ class Vilt(nn.Module):
         self.preprocessing = {"size": [side, side], "interpolation": "bicubic", "mean": [0.5] * 3, "std": [0.5] * 3}
 
     @staticmethod
-    def check_config(pretrained: str | None = "default", config: Mapping[str, Any] | None = None, **rest: Any) -> None:
+    def check_config(pretrained: str | None = "default", options: Mapping[str, Any] | None = None, **rest: Any) -> None:
         if rest.get("prompts") == "attention" and ((length := rest.get("prompt_length", 16)) % 2 or length < 6):
             raise InputError("'model.prompt_length' must be even and at least 6, since keys and values get half each.")
-        if config and pretrained:
-            raise InputError("'model.config' shapes a new model. Add model.pretrained=null, or leave it out.")
+        if options and pretrained:
+            raise InputError("'model.options' shape a new model. Add model.pretrained=null, or leave them out.")
         free = {key: value for key, value in SHAPE.items() if key not in _FROM_DATA}
-        for key, value in (config or {}).items():
+        for key, value in (options or {}).items():
             if key not in free:
-                raise InputError(f"Unknown key 'model.config.{key}'. {suggest(key, free, 'model.config.')}")
-            coerce(value, PositiveInt if type(free[key]) is int else type(free[key]), f"model.config.{key}")
-        shape = SHAPE | dict(config or {})
+                raise InputError(f"Unknown key 'model.options.{key}'. {suggest(key, free, 'model.options.')}")
+            coerce(value, PositiveInt if type(free[key]) is int else type(free[key]), f"model.options.{key}")
+        shape = SHAPE | dict(options or {})
         for whole, part in (("hidden_size", "num_attention_heads"), ("image_size", "patch_size")):
             if shape[whole] % shape[part]:
                 raise InputError(
-                    f"'model.config.{whole}', {shape[whole]}, must be a multiple of {part}, {shape[part]}."
+                    f"'model.options.{whole}', {shape[whole]}, must be a multiple of {part}, {shape[part]}."
                 )
 
     def forward(
