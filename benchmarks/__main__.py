@@ -48,7 +48,6 @@ def measure(name: str, options: argparse.Namespace) -> None:
     row, out = ROWS[name], sys.stdout
     budget = row.cuda_seconds if options.device == "cuda" else row.cpu_seconds or math.inf
     with tempfile.TemporaryDirectory(prefix="trainctl-bench-") as scratch, redirect_stdout(sys.stderr):
-        os.environ["TRAINCTL_CACHE"] = str(Path(scratch, "cache"))
         cifar10 = options.cifar10 and options.cifar10.resolve()
         bench = Bench(Path(scratch), budget, options.device, cifar10, options.quick, options.cpu_time)
         try:

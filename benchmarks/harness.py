@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
@@ -18,6 +18,12 @@ CHECKOUT = Path(__file__).parents[1]
 
 class Skipped(Exception):
     """Says why a row cannot be measured here."""
+
+
+class Workers(NamedTuple):
+    tutorial: int
+    """The faster of the two that tutorials use: none, or half the cores."""
+    best: int
 
 
 @dataclass
@@ -64,6 +70,14 @@ class Bench:
             for name in reversed(list(sides)) if number % 2 else sides:
                 found[name].append(sides[name]())
         return found
+
+    def workers(self, seconds: Callable[[int], float]) -> Workers:
+        """The peers' numbers of loader workers, found by trial."""
+        if self.cpu_time or self.quick:  # a living worker's CPU time is not counted
+            return Workers(0, 0)
+        usual = [cores() // 2] if self.cuda else [0, cores() // 2]  # no tutorial starves a GPU
+        tried = {count: seconds(count) for count in sorted({*usual, cores() // 4 or cores(), cores()})}
+        return Workers(min(usual, key=tried.__getitem__), min(tried, key=tried.__getitem__))
 
     @contextmanager
     def folder(self) -> Iterator[Path]:

@@ -11,7 +11,15 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "step": Row("Time per step, MLP", 45, 20),
-    "startup": Row("Command to first step", 80, 35),
-    "checkpoint": Row("Stall per checkpoint", 70, 20),
+    "step": Row("Time per step, MLP", 45, 25),
+    "cifar_input": Row("CIFAR input", 25, 15),
+    "small_cnn": Row("Small CNN, an epoch", 120, 45),
+    "resnet50": Row("ResNet-50, steps", 190, 45),
+    "photos": Row("12-megapixel JPEGs", 80, 35),
+    "accuracy": Row("Time to accuracy", 1500, 90),
+    "startup": Row("Command to first step", 90, 40),
+    "checkpoint": Row("Stall per checkpoint", 70, 25),
+    "memory": Row("Memory over a long run", 60, 30),
+    "waits": Row("Hidden waits for the GPU", None, 20),
+    "compiled": Row("`compile=reduce-overhead`", None, 85),
 }

@@ -48,6 +48,7 @@ def workload(bench: Bench) -> Workload:
         optimizer=partial(torch.optim.AdamW, lr=0.003),
         train=lambda setup: Shuffled(points(size), bench.device),
         overrides=[*data, f"model._target_={__name__}.mlp", "optimizer.lr=0.003", f"batch_size={BATCH}"],
+        batch=BATCH,
         warmup=warmup,
         steps=steps,
     )

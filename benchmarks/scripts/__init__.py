@@ -1,1 +1,1 @@
-"""What the rows run as whole commands. The Lightning scripts import nothing of trainctl."""
+"""What the rows run as whole commands."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.harness import Bench, Stopwatch
-from benchmarks.sides.workload import LOG_STEPS, Setup, Workload, half_precision
+from benchmarks.sides.workload import LOG_STEPS, Batches, Setup, Workload, half_precision
 
 
 def seconds(bench: Bench, work: Workload, setup: Setup) -> float:
@@ -61,3 +61,10 @@ def seconds(bench: Bench, work: Workload, setup: Setup) -> float:
                         right += (logits.argmax(1) == labels).sum()
                 log.write(f"{step},,{float(lost)},{int(right)}\n")
                 torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, folder / "last.pt")
+
+
+def rate(bench: Bench, loader: Batches) -> float:
+    """Images a second that an epoch of `loader` brings to the device, with the start of any workers."""
+    began = bench.now()
+    images = sum(len(inputs.to(bench.device, non_blocking=bench.cuda)) for inputs, _ in loader)
+    return images / (bench.now() - began)

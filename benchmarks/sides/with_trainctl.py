@@ -1,12 +1,22 @@
 """The same job as `trainctl fit`, with every other key at its default."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from typing import ClassVar
+
+import torch
 
 from benchmarks.harness import CHECKOUT, Bench, Stopwatch
 from benchmarks.sides.workload import Workload
 from trainctl import Callback
 from trainctl.cli import main
+from trainctl.cli.jobs import checked_config
+from trainctl.config.build import build_data
+from trainctl.config.validate import check_settings
+from trainctl.core.batch import to_device
+from trainctl.core.draws import Draws
+from trainctl.loading.feeds import Feeds
+from trainctl.runtime.parallel import Parallel
 
 
 class Probe(Callback):
@@ -44,3 +54,25 @@ def seconds(bench: Bench, work: Workload, *more: str) -> float:
         Ticks(watch),
     )
     return watch.seconds
+
+
+class Input:
+    """A job's training batches as the step gets them, with no model behind."""
+
+    def __init__(self, bench: Bench, overrides: Sequence[str]) -> None:
+        config = checked_config(list(overrides))
+        self._bench, self._settings = bench, check_settings(config)
+        self._parallel = Parallel(torch.device("cuda", 0) if bench.cuda else torch.device("cpu"))
+        self._data = build_data(config, self._settings.seed, self._parallel)
+
+    def rate(self, epochs: int = 1) -> float:
+        """Images a second, with the start of any workers."""
+        with closing(Feeds(self._data, self._settings, self._parallel)) as feeds:
+            clock, images, began = feeds.clock(False), 0, self._bench.now()
+            for share in feeds.training(clock):
+                draws = Draws((self._settings.seed, "batch", clock.step), share.start, share.stop, share.total)
+                images += len(self._data.transform(to_device(share.batch, self._parallel.device), draws)[0])
+                clock.advance(share.total, 0, share.ends_epoch)
+                if clock.epoch == epochs:
+                    break
+            return images / (self._bench.now() - began)

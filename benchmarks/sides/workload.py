@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.harness import Bench
 
@@ -22,6 +23,13 @@ class Setup:
     workers: int = 0
     compile: str | None = None
 
+    def __str__(self) -> str:
+        return f"{self.workers} worker{'s' * (self.workers != 1)}"
+
+    def loader(self, dataset: Dataset, batch: int, shuffle: bool, cuda: bool) -> DataLoader:
+        extras = {"persistent_workers": self.workers > 0, "pin_memory": cuda} if self.tuned else {}
+        return DataLoader(dataset, batch, shuffle, num_workers=self.workers, **extras)
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -30,11 +38,16 @@ class Workload:
     train: Callable[[Setup], Batches]
     overrides: Sequence[str]
     """The same model, optimizer and data, for trainctl."""
+    batch: int
     warmup: int
     steps: int
     """Those that are timed, after the warm-up."""
     val: Callable[[Setup], Batches] | None = None
     """Scored after each epoch, and followed by a checkpoint."""
+
+    def rates(self, seconds: dict[str, list[float]]) -> dict[str, list[float]]:
+        """Samples a second."""
+        return {side: [self.batch * self.steps / each for each in found] for side, found in seconds.items()}
 
     def build(self, bench: Bench, setup: Setup) -> tuple[nn.Module, torch.optim.Optimizer]:
         """For a peer. On CUDA it gets the switches that trainctl turns on by default."""
