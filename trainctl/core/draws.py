@@ -28,8 +28,17 @@ class Draws:
     This rank holds samples `start` to `stop` of the step's `total`.
     """
 
-    def __init__(self, place: tuple[object, ...], start: int, stop: int, total: int) -> None:
+    def __init__(
+        self,
+        place: tuple[object, ...],
+        start: int,
+        stop: int,
+        total: int,
+        epoch: int = 0,
+        indices: np.ndarray | None = None,
+    ) -> None:
         self._place, self.start, self.stop, self.total = place, start, stop, total
+        self.epoch, self._indices = epoch, indices
 
     @cached_property
     def shared(self) -> np.random.Generator:
@@ -40,6 +49,20 @@ class Draws:
         """Values in [0, 1) on the CPU, with a row for each of this rank's samples: `(stop - start, *shape)`."""
         return torch.from_numpy(self.shared.random((self.total, *shape), dtype=np.float32)[self.start : self.stop])
 
+    def per_sample(self, name: str) -> np.ndarray:
+        """A value in [0, 1) for each of this rank's samples, which that sample has in every epoch of the run.
+
+        A stream's samples have no index, so theirs follow from the step.
+        """
+        if self._indices is None:
+            return self.named(name).uniform().numpy()
+        # SplitMix64, whose n-th output needs none of the others. The first part of a place is the run's seed.
+        bits = self._indices.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+        bits += np.uint64(address(self._place[0], "per_sample", name))
+        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+            bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+        return (bits >> np.uint64(40)).astype(np.float32) / 2**24
+
     def named(self, name: str) -> Draws:
         """An independent set, so that adding one user of randomness does not disturb another."""
-        return Draws((*self._place, name), self.start, self.stop, self.total)
+        return Draws((*self._place, name), self.start, self.stop, self.total, self.epoch, self._indices)

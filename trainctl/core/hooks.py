@@ -32,6 +32,12 @@ class Algorithm:
     def modify_model(self, model: nn.Module) -> None:
         """Surgery, in place and on the CPU. It is done again whenever a checkpoint is opened."""
 
+    def initialise(self, model: nn.Module, samples: Callable[[int], Iterable[Batch]]) -> None:
+        """Set starting weights, on the CPU: after surgery, before `load_weights`, and never for a checkpoint.
+
+        `samples(count)` gives batches of that many training samples, without augmentation and the same on every rank.
+        """
+
     def start(self, state: State) -> None:
         """Runs before saved state is restored. Raise `InputError` here if the algorithm cannot apply to this job."""
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from trainctl.core.ranking import Ranking
 from trainctl.core.state import State
 from trainctl.engine.job import Job
 from trainctl.engine.microbatch import batchnorms
-from trainctl.engine.weights import operate
+from trainctl.engine.weights import initialise, operate
 from trainctl.loading.feeds import Feeds
 from trainctl.runtime.blocks import checkpoint_activations
 from trainctl.runtime.device import seed_device, tuned
@@ -49,6 +50,8 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
     with tuned(settings, device), closing(Feeds(job.data, settings, parallel)) as feeds:
         precision = Precision(settings.precision, device)
         operate(task.model, job.algorithms, settings.seed)
+        if fresh and split == "train":
+            initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, feeds))
         if fresh and job.initialise:
             job.initialise(task.model)
         _refuse_unshardable(job, parallel)
@@ -76,6 +79,10 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
         if settings.compile:
             task.model.compile(mode=None if settings.compile is True else settings.compile)
         yield rig
+
+
+def _samples(job: Job, feeds: Feeds, count: int) -> Iterator[Batch]:
+    return (job.data.transform(batch, None) for batch in feeds.sample(count))
 
 
 def _trial_pass(rig: Rig) -> Any:

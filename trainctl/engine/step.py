@@ -63,7 +63,7 @@ class Step:
         if state.phase:
             state.phase("transform")
         start, stop = (share.start, share.stop) if self._real else (0, 1)
-        draws = Draws((state.settings.seed, "batch", clock.step), start, stop, share.total)
+        draws = Draws((state.settings.seed, "batch", clock.step), start, stop, share.total, clock.epoch, share.indices)
         batch = to_device(share.batch if self._real else rows(self._rig.filler, 0, 1), state.device)
         batch = self._rig.job.data.transform(batch, draws)
         for name, transform in self._transforms:

@@ -1,13 +1,14 @@
 """Putting weights into a model, for good or for a while."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from trainctl.core.batch import Batch
 from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.hooks import Algorithm, overriding
@@ -23,6 +24,17 @@ def operate(model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int) ->
             seed_cpu(address(seed, "surgery", name))
             algorithm.modify_model(model)
             vars(model).setdefault("_surgeries", set()).add(name)
+
+
+def initialise(
+    model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int, samples: Callable[[int], Iterable[Batch]]
+) -> None:
+    """The algorithms' starting weights. A model that a caller in Python brings again keeps what it has learnt."""
+    for name, algorithm in algorithms.items():
+        if overriding([algorithm], Algorithm, "initialise") and name not in vars(model).get("_initialised", ()):
+            seed_cpu(address(seed, "initialise", name))
+            algorithm.initialise(model, samples)
+            vars(model).setdefault("_initialised", set()).add(name)
 
 
 def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] | None = None) -> None:

@@ -102,6 +102,17 @@ class Feeds:
             raise InputError(f"The {split} split is empty.")
         return batch
 
+    def sample(self, count: int, batch_size: int = 64) -> Iterator[Batch]:
+        """Up to `count` training samples, the same on every rank: evenly spaced ones, or a stream's first."""
+        reader = self._open("train", workers=0, resident=False)
+        if isinstance(reader, Stream):
+            shares = reader.first(count, batch_size)
+        else:
+            size = len(self._dataset("train"))
+            slots = evaluation_slots(count := min(count, size), batch_size, 0, 1)
+            shares = reader.read([slot._replace(indices=slot.indices * size // count) for slot in slots])
+        return (share.batch for share in shares if share.batch is not None)
+
     def workers(self) -> int:
         asked = self._settings.loader.num_workers
         if asked != "auto":

@@ -156,7 +156,9 @@ class _Slots:
 
 
 def _share(slot: Slot, batch: Batch) -> Share:
-    return Share(batch if len(slot.indices) else None, slot.start, slot.start + len(slot.indices), slot.total)
+    if not len(slot.indices):
+        return Share(None, slot.start, slot.start, slot.total)
+    return Share(batch, slot.start, slot.start + len(slot.indices), slot.total, False, slot.indices)
 
 
 def _unchanged(share: Any) -> Any:

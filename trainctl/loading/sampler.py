@@ -28,6 +28,7 @@ class Share(NamedTuple):
     stop: int
     total: int
     ends_epoch: bool = False  # said only by a stream, whose end the clock cannot foresee
+    indices: np.ndarray | None = None  # of the samples in their dataset, if it has indices
 
 
 def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:

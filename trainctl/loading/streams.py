@@ -88,8 +88,12 @@ class Stream:
 
     def example(self, size: int) -> Batch:
         """The first samples, or None if there are none."""
-        shares = list(Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(size, size))
+        shares = list(self.first(size, size))
         return rows(shares[0].batch, 0, size) if shares else None
+
+    def first(self, count: int, batch_size: int) -> Iterator[Share]:
+        """The first samples, whichever rank asks."""
+        return Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(batch_size, count)
 
     def state_dict(self) -> dict[str, Any]:
         replayed = self._ahead and "source" not in self._saved
