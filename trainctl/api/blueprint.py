@@ -17,7 +17,7 @@ from trainctl.config.groups import TARGET, Config
 from trainctl.core.data import DataModule
 from trainctl.core.errors import InputError
 
-_NOT_STRUCTURE = ("training", "_modules", "_flat_weight_refs", "_surgeries")
+_NOT_STRUCTURE = ("training", "_modules", "_flat_weight_refs", "_surgeries", "_initialised")
 # What a model was before a trainer changed it, the surgery that it got, and the outline that this left.
 _trained: WeakKeyDictionary[nn.Module, tuple[Config, Config, str]] = WeakKeyDictionary()
 

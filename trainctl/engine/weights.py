@@ -29,16 +29,19 @@ def operate(model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int) ->
 def initialise(
     model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int, samples: Callable[[int], Iterable[Batch]]
 ) -> None:
-    """The algorithms' starting weights. A model that a caller in Python brings again keeps what it has learnt."""
+    """The algorithms' starting weights. A model that has had them, or a checkpoint's, keeps what it has learnt."""
+    if vars(model).get("_initialised"):
+        return
     for name, algorithm in algorithms.items():
-        if overriding([algorithm], Algorithm, "initialise") and name not in vars(model).get("_initialised", ()):
+        if overriding([algorithm], Algorithm, "initialise"):
             seed_cpu(address(seed, "initialise", name))
             algorithm.initialise(model, samples)
-            vars(model).setdefault("_initialised", set()).add(name)
+            vars(model)["_initialised"] = True
 
 
 def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] | None = None) -> None:
     """Give the task a checkpoint's weights: those for evaluation, unless `weights` says otherwise."""
+    vars(task.model)["_initialised"] = True
     entries = {f"model.{name}": value for name, value in (weights or checkpoint.weights()).items()}
     entries |= checkpoint.task_state()
     own, base = task.state_dict(), {f"model.{name}": mark for name, mark in checkpoint.progress["base"].items()}
