@@ -12,6 +12,7 @@ from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import locate, use_project
 from trainctl.config.validate import validate
 from trainctl.core.errors import InputError
+from trainctl.core.lazy import importing
 from trainctl.core.messages import log
 from trainctl.runtime.signals import STOP_SIGNALS
 
@@ -23,7 +24,8 @@ def checked_config(overrides: list[str], composed: Composed | None = None) -> Co
     if any(override.lstrip("+").startswith(("hydra/", "hydra.")) for override in overrides):
         raise InputError("Keys under 'hydra' choose and tune a sweep's launcher, so they need -m.")
     use_project(Path.cwd())
-    validate(composed.config, composed.invented)
+    with importing("torch"):
+        validate(composed.config, composed.invented)
     for note in composed.notes:
         log.info(note)
     return composed.config

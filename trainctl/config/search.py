@@ -63,8 +63,7 @@ class ProjectSource(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file(config_path)
         assert path is not None
-        loaded, text = read_yaml(path)
-        config: Any = OmegaConf.to_container(loaded)
+        config, text = read_yaml(path)
         header, group = self._get_header_dict(text), config_path.partition("/")[0]
         if group == "recipe":
             header["package"] = "_global_"
@@ -118,10 +117,10 @@ class TorchvisionSource(ConfigSource):
 
     def load_config(self, config_path: str) -> ConfigResult:
         config, name = read_yaml(bundled() / "configs/model/torchvision.yaml")[0], config_path.removeprefix("model/")
-        config.name = name
+        config["name"] = name
         if "resne" not in name:
             del config["stem"]
-        return ConfigResult(self.provider, self.full_path(), config, {"package": None})
+        return ConfigResult(self.provider, self.full_path(), OmegaConf.create(config), {"package": None})
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
         return []

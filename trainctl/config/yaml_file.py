@@ -1,11 +1,14 @@
 """Reading a YAML file as people save it."""
 
 import codecs
+import copy
 import io
+from functools import lru_cache
 from pathlib import Path
+from typing import Any
 
 import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainctl.core.errors import InputError
@@ -14,11 +17,16 @@ MAX_BYTES = 1_000_000
 _MAX_NODES = 100_000
 
 
-def read_yaml(path: Path) -> tuple[DictConfig, str]:
+def read_yaml(path: Path) -> tuple[dict[str, Any], str]:
     """The file's keys, and its text."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES // 1_000_000} MB that a config may be.")
     text = _decode(path)
+    return copy.deepcopy(_parse(text, path)), text
+
+
+@lru_cache(maxsize=256)  # Hydra asks for each file twice, and a sweep for every trial
+def _parse(text: str, path: Path) -> Any:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
         if root is not None and not isinstance(root, yaml.MappingNode):
@@ -26,7 +34,7 @@ def read_yaml(path: Path) -> tuple[DictConfig, str]:
                 f"{path} must hold keys and values, such as 'batch_size: 64'. Is a space after ':' missing?"
             )
         _refuse_huge(root, path)
-        return OmegaConf.load(io.StringIO(text)), text  # type: ignore[return-value]
+        return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         tab = "\t" in "".join(text.splitlines()[line : line + 1])

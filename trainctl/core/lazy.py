@@ -1,6 +1,9 @@
-"""Package-level names that import their module on first use."""
+"""Paying for imports late, and as little as possible."""
 
-from collections.abc import Callable, Mapping
+import gc
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -17,3 +20,18 @@ def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], A
         return getattr(import_module(f"{package}.{modules[name]}"), name)
 
     return find, sorted(modules)
+
+
+@contextmanager
+def importing(module: str) -> Iterator[None]:
+    """Around what may be the first import of a large library. Looking for garbage in it takes a seventh of a start."""
+    if module in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        if module in sys.modules:
+            gc.freeze()  # and later collections, during training, pass over it
+        gc.enable()

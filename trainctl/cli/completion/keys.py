@@ -5,8 +5,6 @@ from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from omegaconf import OmegaConf
-
 from trainctl.cli.listing import all_groups
 from trainctl.config.compose import compose
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, Config
@@ -77,7 +75,7 @@ def _job(library: Library, typed: list[str]) -> Config:
 
 
 def _stored(run: Path) -> Config:
-    config: Any = OmegaConf.to_container(read_yaml(run / "config.yaml")[0]) if (run / "config.yaml").is_file() else {}
+    config: Any = read_yaml(run / "config.yaml")[0] if (run / "config.yaml").is_file() else {}
     return config or _job(Library(), [])
 
 
