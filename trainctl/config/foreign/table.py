@@ -84,6 +84,7 @@ _KEYS = {
     "gradient_clip_val max_grad_norm grad_clip_norm": Rule(limit("grad_clip.threshold"), 1),
     "gradient_clip_algorithm": Rule("grad_clip.type", "value"),
     "label_smoothing_factor label_smoothing": Rule(values.smoothing, 0.1),
+    "algorithm_passes": _no("Algorithms run in the order of their rank, which a subclass can change."),
     "stochastic_weight_avg": Rule(switch({"+algorithm": ["swa"]})),
     "auto_lr_find": _no("Run `trainctl find-lr` with the job's overrides."),
     "automatic_optimization": _no("For updates of your own, override Task.train_step."),
@@ -140,7 +141,13 @@ _KEYS = {
     "enable_progress_bar progress_bar progress_bar_refresh_rate": Rule(switch({}, {"display": "none"}), False),
     "log_to_console disable_tqdm": Rule(switch({"display": "plain"})),
     "run_name": Rule("name", "first"),
-    "report_to": Rule(entries("logger", ("tensorboard",)), "tensorboard"),
+    "report_to": Rule(entries("logger", ("tensorboard", "wandb")), "wandb"),
+    "enable_model_summary weights_summary": Rule(switch({"+callback": ["model_summary"]})),
+    "profiler": Rule(switch({"+callback": ["profiler"]}), "simple"),
+    "log_gpu_memory": Rule(switch({"+callback": ["gpu_memory"]}), "all"),
+    "track_grad_norm": Rule(values.grad_norm, 2),
+    "console_stream python_log_level log_level log_traces": _no("Messages go to stderr and to the run's train.log."),
+    "train_dataloader_label": _no("Training values are always logged as train/NAME."),
     "flush_logs_every_n_steps": _idle("Logs are flushed before every checkpoint."),
     "enable_autolog_hparams auto_log_hparams": _idle("The whole config is always recorded."),
     "move_metrics_to_cpu process_position enable_pl_optimizer": _idle("It tunes a part that only Lightning has."),
@@ -162,7 +169,13 @@ _KEYS = {
     "ckpt_path resume_from_checkpoint load_path": _no(
         "`trainctl resume RUN` continues a run, and load_weights=PATH starts one from any trainer's weights."
     ),
-    "load_weights_only": _no("load_weights=PATH starts a new run from weights alone."),
+    "load_weights_only load_strict_model_weights load_ignore_keys load_exclude_algorithms": _no(
+        "load_weights=PATH starts a new run from weights alone, and load_weights.skip leaves some out."
+    ),
+    "load_object_store load_progress_bar": _no("`trainctl resume` takes a URL, with credentials from the environment."),
+    "save_filename save_latest_filename save_overwrite save_ignore_keys save_metrics save_last": _no(
+        "Checkpoints have fixed names and contents, and summary.json points to the last and the best."
+    ),
     "autoresume": _no("The same command with the same output_dir continues its run."),
     "model_registry push_to_hub": _no("No model is uploaded. `trainctl export` writes the files."),
 }

@@ -3,8 +3,6 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import is_dataclass
-from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 from trainctl.config.foreign.table import KEYS, VALUES, Rule
@@ -12,13 +10,16 @@ from trainctl.config.foreign.values import Spelling, Swept
 from trainctl.config.groups import SINGLE_GROUPS, Config
 from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError
-from trainctl.core.schema import NonNegative, coerce
+from trainctl.core.schema import Fraction, NonNegative, coerce, load
 from trainctl.core.settings import Settings
 
-_CREDENTIALS = re.compile(r"://.*[@?]", re.DOTALL)
+_SETTINGS = get_type_hints(Settings, include_extras=True)
+_UNPRINTABLE = re.compile(r"://.*[@?]|[\\\n]|\$\{")  # a URL with a password, and what quotes do not protect
 _PARTS_KEYS = {
     **dict.fromkeys(("optimizer.lr", "optimizer.weight_decay", "optimizer.eps"), NonNegative),
+    "optimizer.betas": tuple[Fraction, Fraction],
     "scheduler.warmup": Duration,
+    "algorithm.label_smoothing.smoothing": Fraction,
 }
 
 
@@ -35,7 +36,7 @@ class Advice(NamedTuple):
 def advise(key: str, value: Any, job: Config) -> Advice | None:
     """None for a setting that is ours, or that nobody has. `job` holds the other settings, theirs and ours."""
     if key in VALUES:
-        if isinstance(value, Swept) or not _fault({key: value}):
+        if isinstance(value, Swept) or _takes(key, value):
             return None
         ours = _carried(VALUES[key], value, job)
         return None if ours is None else Advice(key, value, ours, VALUES[key].note)
@@ -62,7 +63,7 @@ def in_config(config: Mapping[str, Any]) -> list[Advice]:
 
 def own(key: str, value: Any) -> Advice | None:
     """For a key of ours that was given as a flag, or under `trainer`."""
-    if key.partition(".")[0] not in (*get_type_hints(Settings), *SINGLE_GROUPS, "recipe"):
+    if key.partition(".")[0] not in (*_SETTINGS, *SINGLE_GROUPS, "recipe"):
         return None
     if fault := not isinstance(value, Swept) and _fault({key: value}):
         return Advice(key, value, None, f"Write it as {key}=VALUE. {fault}")
@@ -90,20 +91,25 @@ def _swept(rule: Rule, key: str, sweep: Swept, job: Config) -> Spelling | None:
 
 
 def _fault(ours: Spelling) -> str:
-    """Why a value is not one that its key takes, or may not be printed."""
-    if any(isinstance(value, str) and _CREDENTIALS.search(value) for value in ours.values()):
-        return "A URL may not hold a password or a query."
+    """Why a job could not have these values, or why they may not be printed."""
+    if any(isinstance(value, str) and _UNPRINTABLE.search(value) for value in ours.values()):
+        return "That value cannot be shown."
+    settings: Config = {"max_duration": "1e15tok"}  # which no minimum exceeds
     try:
         for key, value in ours.items():
-            coerce(value, _PARTS_KEYS.get(key) or _annotation(key), key)
+            root, _, name = key.partition(".")
+            if root in _SETTINGS:
+                settings[root] = {name: value} if name else value
+            coerce(value, _PARTS_KEYS.get(key, Any), key)
+        load(Settings, settings)
     except InputError as error:
         return str(error)
     return ""
 
 
-@cache
-def _annotation(key: str) -> Any:
-    hint: Any = Settings
-    for name in key.split("."):
-        hint = get_type_hints(hint, include_extras=True).get(name, Any) if is_dataclass(hint) else Any
-    return hint
+def _takes(key: str, value: Any) -> bool:
+    try:
+        coerce(value, _SETTINGS[key], key)
+    except InputError:
+        return False
+    return True

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from trainctl.config.foreign.table import KEYS
@@ -37,8 +38,12 @@ def _settings(arguments: list[str], own_flags: Collection[str]) -> Iterator[tupl
         if (flag := _FLAG.fullmatch(argument)) and flag[1] not in own_flags:
             bare = re.match(r"-\D|~", following.replace("~/", "/", 1)) or _OVERRIDE.fullmatch(following)
             yield flag[1], flag[2] if flag[2] is not None else "true" if bare else following
-        elif override := _OVERRIDE.fullmatch(argument):
+        elif (override := _OVERRIDE.fullmatch(argument)) and not _is_own_group(override[1]):
             yield override[1], override[2]
+
+
+def _is_own_group(key: str) -> bool:
+    return key in KEYS and Path("configs", key).is_dir()
 
 
 def _name(given: str) -> str:

@@ -137,6 +137,12 @@ def smoothing(value: Any, job: Config) -> Spelling:
     return {"+algorithm": ["label_smoothing"], "algorithm.label_smoothing.smoothing": value}
 
 
+def grad_norm(value: Any, job: Config) -> Spelling:
+    if value not in ("inf", math.inf) and _number(value) <= 0:
+        return {}
+    return {"+callback": ["grad_norm"], "callback.grad_norm.p": "inf" if value == math.inf else value}
+
+
 def compiled(value: Any, job: Config) -> Spelling:
     mode = value.get("mode", "default") if isinstance(value, dict) else value
     return {"compile": True if mode == "default" else mode}
