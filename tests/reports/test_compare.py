@@ -108,6 +108,13 @@ def test_names_stay_text_in_the_page_the_spreadsheet_and_the_terminal():
     }
 
 
+def test_no_cell_becomes_a_formula_where_a_spreadsheet_splits_at_semicolons():
+    make_run("a", 0.7, name="x;=1+1;"), make_run("b", 0.9, name="\u202e＝1", note="＝1")
+    text = cli("compare", "a", "b", "--csv").out
+    assert '"x;=1+1;"' in text and "'＝1" in text
+    assert "\u202e" not in cli("compare", "a", "b").out
+
+
 def test_curves_follow_the_logged_values_whatever_those_are():
     make_run("runs/a", 0.9, "running", curve=[0.2, 0.4, "nan", 0.8])
     make_run("runs/b", 0.5, metric="val/loss", curve=[1e-3, 1e250, "inf"])

@@ -1,7 +1,6 @@
 """`trainctl compare`."""
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError
 
 _EXAMPLES = """\
   trainctl compare RUN_A RUN_B
@@ -51,18 +50,9 @@ def run(arguments: list[str]) -> int:
 def _write(target: str, text: str) -> None:
     from trainctl.core.messages import log
     from trainctl.core.schema import absolute
-    from trainctl.storage.files import cause, write_atomically
+    from trainctl.inference.destination import opened, writing
 
-    if target == _STDOUT:
-        print(text, end="")
-        return
-    path = absolute(target)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink() or (path.exists() and not path.is_file()):  # /dev/stdout is not to be replaced
-            path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        else:
-            write_atomically(path, text)
-    except OSError as error:
-        raise InputError(f"Cannot write {target}: {cause(error)}.") from None
-    log.info(f"Wrote {target}")
+    with opened(None if target == _STDOUT else absolute(target)) as file, writing(target):
+        file.write(text)
+    if target != _STDOUT:
+        log.info(f"Wrote {target}")

@@ -7,6 +7,8 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from trainctl.core.text import printable
+
 MOST_CLASSES = 30
 """Past this many, a terminal gets the weakest classes and the commonest mistakes."""
 _WEAKEST, _MISTAKES, _NAME_WIDTH = 20, 15, 32
@@ -107,7 +109,7 @@ def aligned(table: Sequence[Sequence[str]], texts: int = 1) -> list[str]:
 
 def _name(name: str) -> str:
     """A class's name comes from the data, and must not steer the terminal."""
-    text = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+    text = printable(name)
     return text if cell_len(text) <= _NAME_WIDTH else set_cell_size(text, _NAME_WIDTH - 3) + "..."
 
 

@@ -1,9 +1,11 @@
 """Output files that appear whole or not at all, and never in place of something that the user needs."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 from trainctl.core.errors import InputError, RunError
 from trainctl.storage.checkpoint import MANIFEST
@@ -11,6 +13,20 @@ from trainctl.storage.files import cause, sync
 from trainctl.storage.run import CONFIG, is_run
 
 _RUN_FILES = (CONFIG, "summary.json", "metrics.csv", "train.log")
+_SWEEP_FILES = ("sweep.json", "study.db")  # the others are rewritten from these
+
+
+@contextmanager
+def opened(output: Path | None) -> Iterator[TextIO]:
+    """A text file to write, or standard output for None."""
+    if output is None:
+        yield sys.stdout
+    elif output.exists() and not output.is_file():  # a pipe or a device, which must not be replaced
+        with _file(output, output) as file:
+            yield file
+    else:
+        with staged(output) as aside, _file(aside, output) as file:
+            yield file
 
 
 @contextmanager
@@ -24,7 +40,7 @@ def staged(target: Path) -> Iterator[Path]:
             target.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent)
         except OSError as error:
-            raise InputError(f"Cannot write in {target.parent}: {cause(error)}. Choose another --output.") from None
+            raise InputError(f"Cannot write in {target.parent}: {cause(error)}. Choose another place.") from None
         with scratch as folder:
             yield Path(folder, target.name)
             with writing(target):
@@ -50,8 +66,23 @@ def writing(target: object) -> Iterator[None]:
         raise RunError(f"Could not write {target}: {cause(error)}.") from None
 
 
+@contextmanager
+def _file(path: Path, name: Path) -> Iterator[TextIO]:
+    with writing(name):
+        file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+    try:
+        yield file
+        with writing(name):
+            file.flush()
+    finally:
+        with suppress(OSError):
+            file.close()
+
+
 def _refuse_run_file(target: Path) -> None:
     if (target.parent / MANIFEST).exists() and (target.parent / "progress.json").exists():
-        raise InputError(f"{target.parent} is a checkpoint, which must stay as it is. Choose another --output.")
+        raise InputError(f"{target.parent} is a checkpoint, which must stay as it is. Choose another place.")
     if target.name in _RUN_FILES and is_run(target.parent):
-        raise InputError(f"{target} belongs to a run. Choose another --output.")
+        raise InputError(f"{target} belongs to a run. Choose another name.")
+    if target.name in _SWEEP_FILES and (target.parent / _SWEEP_FILES[0]).exists():
+        raise InputError(f"{target} belongs to a sweep. Choose another name.")

@@ -1,23 +1,18 @@
 """Writing rows as they come, as CSV, TSV or JSON Lines."""
 
-import csv
 import json
 import math
-import re
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
 from trainctl.core.errors import InputError
-from trainctl.inference.destination import staged, writing
+from trainctl.core.text import csv_line
+from trainctl.inference.destination import opened, writing
 
 Row = dict[str, Any]
 
 _BY_SUFFIX = {".csv": "csv", ".txt": "csv", "": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 
 
 def choose_format(output: Path | None, asked: str | None = None) -> str:
@@ -33,11 +28,11 @@ def choose_format(output: Path | None, asked: str | None = None) -> str:
 def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
     """To standard output if `output` is None. The first row gives the columns. Returns how many there were."""
     count, names = 0, list[str]()
-    with _opened(output) as file:
+    with opened(output) as file:
         for count, row in enumerate(rows, start=1):
             with writing(output or "the output"):
                 if form == "jsonl":
-                    file.write(_encodable(json.dumps(_plain(row), ensure_ascii=False, default=str)) + "\n")
+                    file.write(_encodable(_json(_plain(row))) + "\n")
                 else:
                     if count == 1:
                         names = list(row)
@@ -48,40 +43,12 @@ def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
     return count
 
 
-@contextmanager
-def _opened(output: Path | None) -> Iterator[TextIO]:
-    if output is None:
-        yield sys.stdout
-    elif output.exists() and not output.is_file():  # a pipe or a device, which must not be replaced
-        with _file(output, output) as file:
-            yield file
-    else:
-        with staged(output) as aside, _file(aside, output) as file:
-            yield file
-
-
-@contextmanager
-def _file(path: Path, name: Path) -> Iterator[TextIO]:
-    with writing(name):
-        file = path.open("w", encoding="utf-8", newline="")
-    try:
-        yield file
-        with writing(name):
-            file.flush()
-    finally:
-        with suppress(OSError):
-            file.close()
-
-
 def _write_cells(file: TextIO, values: list[Any], form: str) -> None:
     values = _plain(values)
     if all(_joins(value) for value in values if isinstance(value, list)) and any(map(_is_names, values)):
         values = ["|".join(map(str, value)) if isinstance(value, list) else value for value in values]
-    cells = [_cell(value) for value in values]
-    # Where Excel splits at semicolons, what follows an unquoted one would be a cell of its own.
-    risky = any(isinstance(cell, str) and re.search("[;\t\r]", cell) for cell in cells)
-    quoting: Any = csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL
-    csv.writer(file, delimiter="\t" if form == "tsv" else ",", lineterminator="\n", quoting=quoting).writerow(cells)
+    cells = (_json(value) if isinstance(value, list | dict) else value for value in values)
+    file.write(_encodable(csv_line(cells, "\t" if form == "tsv" else ",")))
 
 
 def _is_names(value: Any) -> bool:
@@ -93,13 +60,8 @@ def _joins(items: list[Any]) -> bool:
     return all(isinstance(item, float) or (isinstance(item, str) and "|" not in item) for item in items)
 
 
-def _cell(value: Any) -> Any:
-    """Text that a spreadsheet would run gets the apostrophe that marks it as text."""
-    if isinstance(value, list | dict):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    if not isinstance(value, str):
-        return value
-    return _encodable(f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value)
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
 
 
 def _plain(value: Any) -> Any:

@@ -2,10 +2,11 @@
 
 from html import escape
 
+from trainctl.core.text import printable
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.curves import Line, chart, read_curves
 from trainctl.reports.results import ENDED, metrics_of
-from trainctl.reports.tables import Table, printable
+from trainctl.reports.tables import Table
 
 MOST_CURVES, MOST_CHARTS = 100, 24
 # Okabe and Ito's colours, which most colour-blind readers can tell apart. Runs ranked after these are grey.

@@ -1,18 +1,13 @@
 """Results as aligned text and as CSV. Names and values stay text in both."""
 
-import csv
-import io
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rich.cells import cell_len
 
+from trainctl.core.text import csv_line, printable
 from trainctl.reports.results import Mean, Result, columns_of, metrics_of
-
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
-_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 @dataclass
@@ -26,11 +21,6 @@ class Table:
         widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
         padded = ([cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True)] for row in lines)
         return "\n".join("  ".join(row).rstrip() for row in padded)
-
-
-def printable(text: str) -> str:
-    """With no character that would move a terminal's cursor."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
 
 
 def shown(value: Any) -> str:
@@ -86,14 +76,12 @@ def means_table(means: list[Mean], by_run: bool = False) -> Table:
 
 
 def results_csv(results: list[Result], latest: Sequence[str] = ()) -> str:
-    keys, text = columns_of(results), io.StringIO()
+    keys = columns_of(results)
     rows: list[list[Any]] = [[*keys, "status", "best", "metric", "step", *latest, "run", "error"]]
     for each in results:
         scores = [each.best, each.metric, each.step, *map(each.metrics.get, latest)]
-        rows.append([*_cells(each.values, keys), each.status, *scores, each.folder, each.error])
-    # With \r\n as the terminator, a cell that holds either character is quoted.
-    csv.writer(text).writerows([_inert(cell) for cell in row] for row in rows)
-    return text.getvalue()
+        rows.append([*_cells(each.values, keys), each.status, *scores, str(each.folder), each.error])
+    return "".join(map(csv_line, rows))
 
 
 def _last(metric: str) -> str:
@@ -102,10 +90,3 @@ def _last(metric: str) -> str:
 
 def _cells(values: dict[str, Any], keys: list[str]) -> list[str]:
     return [shown(values[key]) if key in values else "" for key in keys]
-
-
-def _inert(cell: Any) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
-    text = "" if cell is None else str(cell)
-    risky = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if risky and not _NUMBER.fullmatch(text) else text

@@ -7,9 +7,10 @@ from trainctl.config.trust import untrusted
 from trainctl.core.commands import command
 from trainctl.core.errors import abridge
 from trainctl.core.messages import log
+from trainctl.core.text import printable
 from trainctl.reports.record import Record, Trial
 from trainctl.reports.results import ENDED, Result, columns_of, means, metrics_of, read_trials
-from trainctl.reports.tables import means_table, printable, ranking_table, results_csv, score, spread
+from trainctl.reports.tables import means_table, ranking_table, results_csv, score, spread
 from trainctl.runtime import signals
 from trainctl.storage.files import retrying, write_atomically
 from trainctl.sweeps.launchers import untrusted_launcher

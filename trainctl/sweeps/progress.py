@@ -12,9 +12,10 @@ from rich.live import Live
 from rich.text import Text
 
 from trainctl.core.messages import log
+from trainctl.core.text import printable
 from trainctl.reports.record import log_file
 from trainctl.reports.results import Result
-from trainctl.reports.tables import printable, score
+from trainctl.reports.tables import score
 from trainctl.sweeps.plan import described
 
 _REFRESH_SECONDS = 0.5
