@@ -12,12 +12,14 @@ import torch.nn.functional as F
 from torch import nn
 
 import trainctl
+from tests.inference.samples import labels
 from tests.support import runs
 from tests.support.commands import SGD, cli, refused, sabotage
 from tests.support.meta import meta_steps
 from tests.support.processes import spawn
 from trainctl.data import character_corpus
 from trainctl.models import CharLSTM
+from trainctl.tasks import generation
 
 _words = random.Random(0)
 TRAIN, VAL = (" ".join(_words.choices(["the", "café", "is", "open\n", "now"], k=size)) for size in (45, 12))
@@ -118,8 +120,32 @@ def test_perplexity_counts_each_character_once_whatever_the_batch_size():
         scores = json.loads(cli("eval", "run", f"eval_batch_size={size}", "--json").out)
         assert scores == pytest.approx({"val/loss": expected, "val/perplexity": math.exp(expected)}, rel=1e-5)
     sample = next(Path("run/samples").iterdir()).read_text(encoding="utf-8")
-    assert len(sample) == 301 and set(sample) <= {*VOCABULARY, "\ufffd"}
-    assert trained.task.predict(trained(tokens[None, :5])[0])[0]["prediction"] in VOCABULARY
+    assert len(sample) == 301 and set(sample) <= set(VOCABULARY)
+
+
+def test_predict_continues_each_prompt_as_the_model_does_by_hand(monkeypatch):
+    cli("fit", *LSTM, "optimizer.lr=0.1", "max_duration=40ba", "output_dir=run")
+    monkeypatch.setattr(generation, "_STRIDE", 4)
+    trained, prompts, expected = trainctl.load("run"), ["the café is ", "no"], []
+    for text in prompts:
+        for _ in range(12):
+            text += VOCABULARY[trained(numbered(text)[None])[0][0, -1, :-1].argmax()]
+        expected.append(text[-12:])
+    greedy = ("task.generation.temperature=0", "task.generation.max_new_tokens=12")
+    assert labels("run", *prompts, *greedy) == expected and expected[0] != expected[1]
+    assert [len(row["prediction"]) for row in trained.predict(["", "unknown: \u4e2d"])] == [300, 300]
+    assert trained.predict(numbered("no")[None]) == [{"prediction": trained.predict("no")[0]["prediction"]}]
+
+
+def test_a_causal_model_of_characters_continues_text_and_exports():
+    Path("bigram.py").write_text(
+        "import torch\ndef model(vocab_size):\n    return torch.nn.Embedding(vocab_size, vocab_size)"
+    )
+    data = ("data=text_corpus", "data.train=train.txt", "data.sequence_length=8", "batch_size=8", "accelerator=cpu")
+    task = ("task=language_modeling", "model._target_=bigram.model", "task.generation.temperature=0")
+    cli("fit", *data, *task, "optimizer.lr=0.5", "output_dir=run")
+    assert labels("run", "the c", "task.generation.max_new_tokens=4") == ["afé "]
+    assert Path(cli("export", "run", "--format=pt2").out.strip()).exists()
 
 
 def test_the_batch_size_cannot_leave_the_number_of_streams():

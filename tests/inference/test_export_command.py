@@ -172,7 +172,6 @@ def test_a_recurrent_model_exports_only_its_weights():
         "output_dir=run",
     )
     assert "safetensors" in refused("export", "run", "--format=pt2")
-    assert "samples/" in refused("predict", "run", "to be")
     runs.assert_close(load_file(exported("run", "safetensors")[0]), runs.tensors("run", which="best"))
 
 
@@ -254,3 +253,25 @@ def test_a_hugging_face_model_opens_with_from_pretrained():
     runs.assert_close(model(ids).logits, load("run")(ids), 1e-6)
     assert model.config.id2label == {0: "bad", 1: "good"}
     assert exported("run", "pt2")[1]["inputs"][0]["shape"] == ["batch", "sequence"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["multilabel", "regression"])
+def test_a_hugging_face_pipeline_reads_the_outputs_as_predict_does(task):
+    transformers, tokenizers = map(pytest.importorskip, ("transformers", "tokenizers"))
+    Path("nets.py").write_text(MODELS)
+    labels = {"multilabel": {"good": "a|b", "bad": "c"}, "regression": {"good": 900, "bad": 100}}[task]
+    table("train.csv", [("text", "label"), *((text, labels[label]) for text, label in reviews(16))])
+    fit("data=text_table", "data.train=train.csv", "model._target_=nets.bert", "max_duration=1ep", f"task={task}")
+    done, (row,) = cli("export", "run", "--format=hf", "--output=out"), load("run").predict("warm film", top_k=3)
+    about = json.loads(Path("out/trainctl.json").read_text())
+    words = {word: at for at, word in enumerate(about["preprocessing"]["tokenizer"]["vocabulary"])}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    got = transformers.pipeline("text-classification", "out", tokenizer=tokenizer, device="cpu")("warm film", top_k=3)
+    if task == "regression":
+        value = got[0]["score"] * about["target_std"][0] + about["target_mean"][0]
+        assert value == pytest.approx(row["prediction"], rel=1e-5) and "target_std" in done.err
+    else:
+        assert [each["score"] for each in got] == pytest.approx(row["confidence"], abs=1e-5)

@@ -172,6 +172,17 @@ def test_arrays_match_the_model_run_by_hand():
     assert ".npy" in refused("predict", "run", photo("a.png", "red"))
 
 
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_a_nan_does_not_pass_for_an_empty_answer(task):
+    Path("wide.py").write_text(
+        "import toys, torch\ndef data():\n    x = toys.points().tensors[0]\n"
+        "    return torch.utils.data.TensorDataset(x, (x[:, :3] > 0).float())"
+    )
+    cli("fit", *job(val=0), "data.train={_target_:wide.data}", f"task={task}", "output_dir=run")
+    np.save("nan.npy", np.full((1, 6), np.nan))
+    assert "NaN for nan.npy[0]" in refused("predict", "run", "nan.npy")
+
+
 def test_a_model_that_cannot_take_channels_last_still_predicts():
     Path("flat.py").write_text(
         "import torch\n\nclass Net(torch.nn.Module):\n    def __init__(self):\n        super().__init__()\n"
@@ -206,7 +217,7 @@ def test_the_output_never_replaces_an_input_or_a_file_of_the_run(text_run):
     shutil.copytree(text_run, "run")
     before = snapshot(".")
     for output in ("t.csv", "./link.csv", "run/metrics.csv", f"run/{runs.summary('run')['best_checkpoint']}/x.csv"):
-        assert "--output" in refused("predict", "run", "t.csv", "--output", output)
+        assert "Choose another" in refused("predict", "run", "t.csv", "--output", output)
     assert snapshot(".") == before
 
 

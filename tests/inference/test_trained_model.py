@@ -123,6 +123,18 @@ def test_a_models_code_in_another_folder_needs_trust(command, tmp_path, monkeypa
     assert name == "export" or cli(name, "run", *rest, "--trust").out
 
 
+def test_load_imports_nothing_that_came_with_a_run_unless_trusted(photo_run, tmp_path):
+    (tmp_path / "theirs").mkdir()
+    (tmp_path / "theirs/their_code.py").write_text("open('marker', 'w').close()\nfrom trainctl.models import SmallCNN")
+    model = yaml.safe_load((photo_run / "config.yaml").read_text())["model"] | {"_target_": "their_code.SmallCNN"}
+    copy = copy_with(photo_run, model=model, project_dir=str(tmp_path / "theirs"))
+    with pytest.raises(InputError, match=r"(?s)their_code\.SmallCNN.*trust=True"):
+        load(copy)
+    assert load(copy, model=load(photo_run).model).classes and not Path("marker").exists()
+    assert load(copy, trust=True).predict(photo("a.png", "red"))[0]["prediction"] == "red"
+    assert Path("marker").exists()
+
+
 def test_a_run_from_python_takes_its_model_from_the_caller():
     cli("fit", *job(), "task.loss._target_=torch.nn.CrossEntropyLoss", "output_dir=run")
     inputs, unnamed = toys.points(4).tensors[0], {"python": "__main__.Net"}

@@ -15,7 +15,8 @@ from trainctl.core.errors import InputError, RunError, TrainctlError, abridge
 from trainctl.core.messages import log
 from trainctl.inference.destination import staged, writing
 from trainctl.inference.formats import GRAPH_FORMATS, METADATA, Plan, Reloaded
-from trainctl.inference.pretrained import save_tokenizer
+from trainctl.inference.intake import is_task
+from trainctl.inference.pretrained import name_outputs, save_tokenizer
 from trainctl.inference.signature import Signature, describe
 from trainctl.inference.trained import TrainedModel
 from trainctl.storage import tensors
@@ -47,9 +48,8 @@ def export(trained: TrainedModel, checkpoint: Checkpoint, form: str, target: Pat
 def _export_graph(trained: TrainedModel, checkpoint: Checkpoint, form: str, path: Path) -> dict[str, Any]:
     signature = Signature(trained)
     graph, cases = signature.graph, [signature.inputs(*size) for size in _CHECKED]
-    expected = [
-        signature.outputs(inputs) for inputs in cases
-    ]  # outside `_library`, so a user's error keeps its traceback
+    # Outside `_library`, so that a user's error keeps its traceback.
+    expected = [signature.outputs(inputs) for inputs in cases]
     description = describe(trained, checkpoint, signature)
     outputs = [output["name"] for output in description["outputs"]]
     plan = Plan(graph, signature.inputs(*_TRACED), signature.axes, outputs, description)
@@ -96,11 +96,18 @@ def _export_weights(trained: TrainedModel, checkpoint: Checkpoint, path: Path) -
     _require_equal(weights, tensors.read([path]))
     if left_out := [name for name in state if name not in weights]:
         log.warning(f"These entries of the state dict are not tensors, and are left out: {abridge(left_out, 3)}.")
-    if surgery := description["surgery"]:
-        log.warning(
-            f"The weights are those of the model as changed by {abridge(surgery)}. The other formats hold that change."
-        )
+    _warn_of_what_weights_lack(trained)
     return description
+
+
+def _warn_of_what_weights_lack(trained: TrainedModel) -> None:
+    held = "onnx, pt2 and torchscript hold that."
+    if trained.surgery:
+        log.warning(f"The weights are those of the model as changed by {abridge(trained.surgery)}. The formats {held}")
+    if is_task(trained.task, "Regression") and trained.info.offers().get("target_std"):
+        log.warning(
+            f"A prediction is the output times target_std plus target_mean, in the description. The formats {held}"
+        )
 
 
 def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Path) -> None:
@@ -111,9 +118,9 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
             f"--format hf needs a Hugging Face model, with save_pretrained, and this one is a {type(model).__name__}. "
             "Use onnx, pt2, torchscript or safetensors."
         )
-    if trained.classes and getattr(getattr(model, "config", None), "num_labels", None) == len(trained.classes):
-        model.config.id2label = dict(enumerate(trained.classes))
-        model.config.label2id = {name: index for index, name in enumerate(trained.classes)}
+    if (source := (trained.info.architecture or {}).get("source")) and Path(source).resolve() == folder.resolve():
+        raise InputError(f"{folder} holds the model that this run started from. Choose another --output.")
+    name_outputs(trained, model)
     with staged(folder / METADATA) as aside:
         with _library("The model cannot be exported as hf"):
             model.save_pretrained(aside.parent)
@@ -122,6 +129,7 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
         _require_equal(model.state_dict(), reloaded.state_dict())
         with writing(folder):
             aside.write_text(to_json(describe(trained, checkpoint)), "utf-8", "backslashreplace")
+    _warn_of_what_weights_lack(trained)
 
 
 def _require_equal(ours: dict[str, Any], theirs: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """What a trained model takes as raw input, and how that becomes a batch."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.task import Task
+from trainctl.data.character_corpus import encode
 from trainctl.data.pairs.preprocess import PairPreprocessor
 from trainctl.data.preprocess import Preprocessor
 from trainctl.data.tables import Column
@@ -50,6 +52,18 @@ class Arrays:
         return inputs
 
 
+class Characters(Preprocessor):
+    """Prompts for a language model whose tokens are characters. The task keeps as much of one as its model takes."""
+
+    def __init__(self, vocabulary: str) -> None:
+        tokenizer = {"pad_id": 0, "vocab_size": len(vocabulary) + 1}
+        super().__init__({"type": "text", "tokenizer": tokenizer, "max_length": sys.maxsize})
+        self._vocabulary = vocabulary
+
+    def tokens(self, text: str) -> list[int]:
+        return encode(text, self._vocabulary).tolist()
+
+
 Intake = Preprocessor | Arrays
 
 
@@ -64,6 +78,8 @@ def intake_for(info: DataInfo) -> Intake:
         return PairPreprocessor(info.preprocessing)
     if kind in ("image", "text", "image_text"):
         return Preprocessor(info.preprocessing)
+    if kind == "characters":
+        return Characters(info.preprocessing["vocabulary"])
     if kind in ("tensor", None) and info.input_shape is not None:
         return Arrays(info.input_shape, info.preprocessing.get("dtype", "float32"))
     raise InputError(

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from trainctl import __version__
+from trainctl.core.errors import InputError
 from trainctl.core.task import Task
 from trainctl.inference.intake import Arrays, Intake, is_task, made_up
 from trainctl.inference.trained import TrainedModel
@@ -44,6 +45,11 @@ class _Generator(Task):
 class Signature:
     def __init__(self, trained: TrainedModel) -> None:
         task: Any = trained.task
+        if is_task(task, "RecurrentLanguageModeling"):
+            raise InputError(
+                "A recurrent language model carries a state from call to call, so it has no one graph. Export its "
+                "weights with --format safetensors, or call trainctl.load(RUN).model(tokens, state) in Python."
+            )
         if is_task(task, "GAN"):
             self._intake: Intake = Arrays([task.latent_size], "float32")
             self.graph, self._name, self.stem = Graph(_Generator(task.model.generator)), "noise", "image"

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -79,12 +78,6 @@ class TrainedModel:
                 "A GAN labels nothing. Its pictures are in the run's samples/, `trainctl export` writes its generator, "
                 "and in Python that is trainctl.load(RUN).model.generator."
             )
-        if is_task(self.task, "RecurrentLanguageModeling"):
-            raise InputError(
-                "A recurrent language model carries a state from call to call, so it has no labels and no one graph. "
-                "Its texts are in the run's samples/. Export its weights with --format safetensors, or call "
-                "trainctl.load(RUN).model(tokens, state) in Python."
-            )
         return intake_for(self.info)
 
     def sources(self, **options: Any) -> Sources:
@@ -103,8 +96,7 @@ class TrainedModel:
         intake, items = self.intake, iter(items)
         with ThreadPoolExecutor(min(8, cores())) as pool:  # Pillow decodes without the interpreter's lock
             while chunk := list(islice(items, batch_size)):
-                with warnings.catch_warnings():  # threads that each restore the filters may leave the wrong ones
-                    samples = list((pool.map if "image" in intake.fields else map)(self._sample, chunk))
+                samples = list((pool.map if "image" in intake.fields else map)(self._sample, chunk))
                 kept = []
                 for item, sample in zip(chunk, samples, strict=True):
                     if not isinstance(sample, InputError):
@@ -117,7 +109,7 @@ class TrainedModel:
                     continue
                 batch = intake.finish(to_device(intake.collate([sample for _, sample in kept]), self.device))
                 for (item, _), row in zip(kept, self._predict(batch, top_k), strict=True):
-                    if isinstance(confidence := row.get("confidence"), float) and math.isnan(confidence):
+                    if _has_nan(row.get("confidence", row.get("prediction"))):
                         raise InputError(f"The model gives NaN for {item.place or item.shown['input']}.")
                     yield item.shown | row
 
@@ -140,7 +132,7 @@ class TrainedModel:
         if isinstance(inputs, Mapping):
             return {name: torch.as_tensor(part) for name, part in inputs.items()}
         batch, shape = torch.as_tensor(inputs), self.info.input_shape
-        if shape is None or is_task(self.task, "GAN", "RecurrentLanguageModeling"):
+        if shape is None or is_task(self.task, "GAN", "LanguageModeling", "RecurrentLanguageModeling"):
             return batch
         batch = batch[None] if list(batch.shape) == shape else batch
         if isinstance(self.intake, Arrays):
@@ -173,6 +165,10 @@ class TrainedModel:
 
 class BadInput(InputError):
     """One input among many cannot be used."""
+
+
+def _has_nan(value: Any) -> bool:
+    return any(map(_has_nan, value)) if isinstance(value, list) else isinstance(value, float) and math.isnan(value)
 
 
 def _is_ready(inputs: Any) -> bool:

@@ -41,7 +41,11 @@ def load(
     `device` is the CPU unless named; "auto" takes the fastest. `trust` lets the run's config name any code.
     `model` is a newly built module, or a whole `Task`, to fill in place of the one that the config names.
     """
-    return restore(best_checkpoint(run), origin_of(run), device=device, trust=trust, model=model)
+    try:
+        return restore(best_checkpoint(run), origin_of(run), device=device, trust=trust, model=model)
+    except InputError as error:
+        error.args = (str(error).replace("add --trust", "pass trust=True"),)
+        raise
 
 
 def restore(

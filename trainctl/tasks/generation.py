@@ -48,14 +48,6 @@ class Codec:
             return self._backend.decode(tokens)
         return "".join(self._characters[token : token + 1] for token in tokens)  # type: ignore[index]
 
-    def reply(self, prompt: list[int], new: list[int]) -> str:
-        """Some tokenizers drop the space that starts a text, so the new tokens are decoded behind the old ones."""
-        before, whole = self.decode(prompt), self.decode(prompt + new)
-        return whole.removeprefix(before) if whole.startswith(before) and not self.separator else self.decode(new)
-
-    def usual_temperature(self, how: Generation) -> float:
-        return (0 if self.responds else 0.8) if how.temperature is None else how.temperature
-
     def after(self, prompt: list[int], new: list[int]) -> Any:
         """The text that `new` adds to `prompt`, or `new` itself where tokens have no text."""
         if not self.size:

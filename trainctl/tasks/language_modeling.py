@@ -1,8 +1,7 @@
 """Next-token prediction by a causal model."""
 
 import math
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Task
-from trainctl.storage.files import retrying
+from trainctl.tasks.completions import BETWEEN_TEXTS, completions
 from trainctl.tasks.generation import Codec, Generation, continuation, is_hugging_face, prompts_in, tokens_in
 
 _IGNORED = -100
@@ -71,8 +70,10 @@ class LanguageModeling(Task):
         return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts_in(inputs)]
 
     def generate(self, prompt: list[int]) -> Any:
-        new = continuation(self.model, prompt, self.generation, self.codec, self._context)
-        return self.codec.after(prompt, list(new))
+        return self.codec.after(prompt, list(self.stream(prompt, self.generation)))
+
+    def stream(self, prompt: list[int], how: Generation) -> Iterator[int]:
+        return continuation(self.model, prompt, how, self.codec, self._context)
 
     def callbacks(self) -> dict[str, Callback]:
         return {"samples": _Samples(self)}
@@ -82,35 +83,22 @@ class LanguageModeling(Task):
 
 
 class _Samples(Callback):
-    """What the model makes of a few prompts, shown and written to the run's `samples/` at each evaluation."""
+    """What the model makes of a few prompts, shown and logged at each evaluation."""
 
     def __init__(self, task: LanguageModeling) -> None:
         self._task = task
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         task, codec = self._task, self._task.codec
-        if not codec.size or task.prompts == [] or state.folder is None:
+        if not codec.size or task.prompts == []:
             return
         prompts = [codec.encode(text) + codec.separator for text in task.prompts or ()] or [
             _first_prompt(state.example)
         ]
-        task.eval()
-        try:
-            with state.autocast():
-                answers = [state.ranks.forward(partial(task.generate, prompt)) for prompt in prompts]
-        finally:
-            task.train()
-        shown = list(zip(map(codec.decode, prompts), answers, strict=True))
-        path = state.folder / "samples" / f"step-{state.clock.step:06}.txt"
-
-        def write() -> None:
-            path.parent.mkdir(exist_ok=True)
-            path.write_text("\n\n-----\n\n".join(map("".join, shown)) + "\n", encoding="utf-8")
-
-        if state.ranks.rank == 0:
-            retrying(write, path)
-            if state.settings.display != "none":
-                log.info(f"  {shown[0][0][-60:]!r} -> {shown[0][1][:200]!r}")
+        shown = list(zip(map(codec.decode, prompts), completions(state, prompts), strict=True))
+        state.log_text("samples", BETWEEN_TEXTS.join(map("".join, shown)))
+        if state.ranks.rank == 0 and state.settings.display != "none":
+            log.info(f"  {shown[0][0][-60:]!r} -> {shown[0][1][:200]!r}")
 
 
 def _first_prompt(example: Batch) -> list[int]:

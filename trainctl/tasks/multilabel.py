@@ -84,7 +84,8 @@ class MultiLabel(Supervised):
         """The classes above the threshold, likeliest first; or the `top_k` likeliest, if that is more than 1."""
         ranked, rows = outputs.float().sigmoid().sort(dim=1, descending=True, stable=True), []
         for confidences, indices in zip(ranked.values.tolist(), ranked.indices.tolist(), strict=True):
-            count = top_k if top_k > 1 else sum(confidence > self.threshold for confidence in confidences)
+            # A NaN is kept, so that it cannot pass for a sample without labels.
+            count = top_k if top_k > 1 else sum(not confidence <= self.threshold for confidence in confidences)
             rows.append({"prediction": [self.classes[i] for i in indices[:count]], "confidence": confidences[:count]})
         return rows
 

@@ -1,6 +1,6 @@
 """Next-token prediction by a recurrent model, with truncated back-propagation through time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Stepper, Task
-from trainctl.storage.files import retrying
+from trainctl.tasks.completions import completions
 from trainctl.tasks.generation import Codec, Generation, prompts_in, recurrent_continuation
 
 _IGNORED = -100
@@ -74,7 +74,10 @@ class RecurrentLanguageModeling(Task):
         return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts_in(inputs)]
 
     def generate(self, prompt: list[int]) -> Any:
-        return self.codec.after(prompt, list(recurrent_continuation(self.model, prompt, self.generation, self.codec)))
+        return self.codec.after(prompt, list(self.stream(prompt, self.generation)))
+
+    def stream(self, prompt: list[int], how: Generation) -> Iterator[int]:
+        return recurrent_continuation(self.model, prompt, how, self.codec)
 
     def callbacks(self) -> dict[str, Callback]:
         return {"streams": _Streams(self), "samples": _Samples(self)}
@@ -129,26 +132,11 @@ class _Streams(Callback):
 
 
 class _Samples(Callback):
-    """Text drawn from the model, in the run's `samples/` at each evaluation."""
+    """Logs text drawn from the model at each evaluation."""
 
     def __init__(self, task: RecurrentLanguageModeling) -> None:
         self._task = task
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
-        task = self._task
-        if not task.codec.size or state.folder is None:
-            return
-        task.eval()
-        try:
-            with torch.no_grad(), state.autocast():
-                text = state.ranks.forward(lambda: task.generate(state.example[0][0].tolist()))
-        finally:
-            task.train()
-        path = state.folder / "samples" / f"step-{state.clock.step:06}.txt"
-
-        def write() -> None:
-            path.parent.mkdir(exist_ok=True)
-            path.write_text(text + "\n", encoding="utf-8")
-
-        if state.ranks.rank == 0:
-            retrying(write, path)
+        if self._task.codec.size:
+            state.log_text("samples", completions(state, [state.example[0][0].tolist()])[0])
