@@ -27,6 +27,8 @@ from trainctl.data import FashionSample
 from trainctl.data.augment import Augment
 from trainctl.models import SmallCNN
 from trainctl.optim import ConstantSchedule
+from trainctl.tasks import LanguageModeling
+from trainctl.tasks.generation import Generation
 
 
 def test_the_defaults_give_the_command_lines_run():
@@ -231,6 +233,48 @@ def test_fine_tuning_keys_apply_and_leave_the_model_trainable():
     assert all(parameter.requires_grad for parameter in made.model.parameters())
 
 
+def test_a_second_stage_starts_from_the_first_and_not_from_load_weights():
+    trainer(output_dir="base").fit()
+    for _ in range(2):  # the second time as when the script is run again
+        made = trainer(load_weights="base", freeze="0", output_dir="first")
+        made.fit()
+        made.fit(output_dir="second", freeze=None)
+    by_hand = mlp()
+    by_hand.load_state_dict(runs.tensors("first"))
+    trainer(by_hand, output_dir="by_hand").fit()
+    runs.assert_close(runs.tensors("second"), runs.tensors("by_hand"))
+
+
+def test_every_metric_is_reported_however_it_is_given():
+    from torchmetrics import MetricCollection
+    from torchmetrics.classification import MulticlassAccuracy as Accuracy
+
+    pair = [Accuracy(3, top_k=1, average="micro"), Accuracy(3, top_k=3, average="micro")]
+    scores = trainer(metrics=pair).evaluate()
+    assert (scores["val/multiclass_accuracy"], scores["val/multiclass_accuracy_2"]) == pytest.approx(
+        (scores["val/accuracy"], 1)
+    )
+    assert trainer(metrics=pair[1]).evaluate()["val/multiclass_accuracy"] == 1
+    assert trainer(metrics=MetricCollection({"top3": pair[1]})).evaluate()["val/top3"] == 1
+    assert "val/accuracy" in trainer(loss=partial(F.cross_entropy, label_smoothing=0.1)).evaluate()
+
+
+@pytest.mark.parametrize("loss", [nn.MSELoss(), F.mse_loss])
+def test_one_output_is_compared_with_its_own_label_only(loss):
+    inputs, model = toys.points().tensors[0], mlp(outputs=1)
+    labels = inputs.sum(1)
+    scores = trainer(model, (inputs, labels), (inputs, labels), loss=loss).evaluate()
+    assert scores["val/loss"] == pytest.approx((model(inputs)[:, 0] - labels).square().mean().item())
+
+
+def test_predict_gives_the_answer_that_the_command_would():
+    tokens, model = toys.sequences(length=4), nn.Embedding(5, 5)
+    model.weight.data = torch.eye(5).roll(1, 1)
+    task = LanguageModeling(model, generation=Generation(max_new_tokens=3, temperature=0))
+    rows = trainer(task, tokens, tokens).predict(torch.tensor([[0, 1], [2, 3]]))
+    assert rows == [{"prediction": [2, 3, 4]}, {"prediction": [4, 0, 1]}]
+
+
 class Scaled(nn.Module):
     def __init__(self, factor=1.0):
         super().__init__()
@@ -297,8 +341,8 @@ def test_every_config_key_is_a_typed_option():
     [
         ({"max_duraton": "1ep"}, "Did you mean 'max_duration'"),
         ({"max_duration": 10}, "needs a unit"),
-        ({"lr": 0.1}, "Give it to the optimizer"),
-        ({"num_workers": 2}, 'Use loader={"num_workers"'),
+        ({"lr": 0.1}, r"partial\(torch.optim.AdamW, lr=0.1\)"),
+        ({"num_workers": 2}, 'loader={"num_workers": 2}'),
         ({"grad_clip": {"treshold": 1}}, "Did you mean 'grad_clip.threshold'"),
         ({"model": nn.Linear}, r"Build it first: Linear\("),
         ({"model": Logging(mlp()), "loss": F.mse_loss}, "brings its own loss"),

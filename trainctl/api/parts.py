@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -37,10 +37,18 @@ def as_task(model: Any, loss: Callable[..., torch.Tensor] | None, metrics: Any) 
         return model
     if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise InputError("'loss' must be called as loss(outputs, targets), as torch.nn.MSELoss() is.")
-    if isinstance(metrics, list | tuple):
-        metrics = {each if isinstance(each, str) else _snake(type(each).__name__): each for each in metrics}
-    classifies = loss in (None, F.cross_entropy, F.nll_loss) or isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss)
-    return (Classification if classifies else Supervised)(model, loss, metrics)
+    bare = loss.func if isinstance(loss, partial) else loss
+    classifies = bare in (None, F.cross_entropy, F.nll_loss) or isinstance(bare, nn.CrossEntropyLoss | nn.NLLLoss)
+    return (Classification if classifies else Supervised)(model, loss, _named_metrics(metrics))
+
+
+def _named_metrics(given: Any) -> Any:
+    if isinstance(given, nn.ModuleDict):  # a MetricCollection
+        return dict(given.items())
+    if given is None or isinstance(given, Mapping):
+        return given
+    metrics = list(given) if isinstance(given, list | tuple) else [given]
+    return _numbered([(each if isinstance(each, str) else _snake(type(each).__name__), each) for each in metrics])
 
 
 def task_node(task: Task) -> Config:
@@ -87,12 +95,8 @@ def named(given: Iterable[Any] | Mapping[str, Any], kind: type, group: str) -> d
             raise InputError(f"'{group}s' must hold trainctl.{kind.__name__} objects, not {part!r}.{hint}")
     if isinstance(given, Mapping):
         return {str(name): part for name, part in given.items()}
-    entries: dict[str, Any] = {}
-    for part in parts:
-        stem = _bundled_names(group).get(name_of(type(part))) or _snake(type(part).__name__)
-        names = (stem, *(f"{stem}_{number}" for number in range(2, len(parts) + 1)))
-        entries[next(name for name in names if name not in entries)] = part
-    return entries
+    stems = (_bundled_names(group).get(name_of(type(part))) or _snake(type(part).__name__) for part in parts)
+    return _numbered(list(zip(stems, parts, strict=True)))
 
 
 def observer_node(part: Any) -> Config:
@@ -111,6 +115,15 @@ def default_part(group: str, name: str) -> Any:
 def _bundled_names(group: str) -> dict[str, str]:
     paths = sorted((bundled() / "configs" / group).glob("*.yaml"), reverse=True)
     return {yaml.safe_load(path.read_bytes()).get(TARGET): path.stem for path in paths}
+
+
+def _numbered(parts: list[tuple[str, Any]]) -> dict[str, Any]:
+    """By name. A second `ema` is `ema_2`."""
+    entries: dict[str, Any] = {}
+    for stem, part in parts:
+        names = (stem, *(f"{stem}_{number}" for number in range(2, len(parts) + 1)))
+        entries[next(name for name in names if name not in entries)] = part
+    return entries
 
 
 def _snake(name: str) -> str:

@@ -110,6 +110,8 @@ class Trainer:
         the last step's weights, averaged if an algorithm averages them.
         """
         before, self._spec = self._spec, self._spec.changed(options)
+        if self._begun_in not in (None, self.output_dir) and resume_from is None and "load_weights" not in options:
+            self._spec = self._spec.changed({"load_weights": None})  # a new run starts from the model as it stands
         try:
             with self._working() as parallel, interruptible(quiet=parallel.rank > 0):
                 return self._fit(parallel, None if resume_from is None else _full_checkpoint(resume_from))

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from trainctl.core.batch import Batch
@@ -12,6 +13,9 @@ from trainctl.core.calling import Deferred, call_with_offers
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.task import Loss, Task
+
+_BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_BROADCASTING_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
 
 
 class Supervised(Task):
@@ -52,11 +56,11 @@ class Supervised(Task):
     def loss(self, outputs: Any, batch: Batch) -> Loss:
         if self.criterion is None:
             raise InputError("'task.loss' is required. Give the _target_ of one, such as torch.nn.MSELoss.")
-        return self.custom_loss(outputs, batch[1])
+        return self.custom_loss(outputs, self._labels(outputs, batch[1]))
 
     def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Any]) -> None:
         for metric in metrics.values():
-            metric.update(outputs, batch[1])
+            metric.update(outputs, self._labels(outputs, batch[1]))
 
     def count_tokens(self, batch: Batch) -> int:
         inputs = batch[0]
@@ -80,6 +84,14 @@ class Supervised(Task):
 
     def metrics(self) -> dict[str, Any]:
         return {name: self._metric(spec) for name, spec in self._metrics.items() if spec is not None}
+
+    def _labels(self, outputs: Any, labels: Any) -> Any:
+        """These losses broadcast (batch,) against (batch, 1), and so would compare every output with every label."""
+        loss = getattr(self.criterion, "func", self.criterion)
+        broadcasts = isinstance(loss, _BROADCASTING) or loss in _BROADCASTING_FUNCTIONS
+        if broadcasts and torch.is_tensor(outputs) and torch.is_tensor(labels) and labels.numel() == outputs.numel():
+            return labels.reshape(outputs.shape) if labels.ndim != outputs.ndim else labels
+        return labels
 
     def _metric(self, spec: Any) -> Any:
         import torchmetrics  # two seconds, so only when a job names a metric
