@@ -23,6 +23,7 @@ def expand(*arguments, paired=False):
     [
         ["a=1,2,3", "b=x,y"],
         ["a=range(3)", "b=range(2,10,3)", "c=range(0,1,0.25)"],
+        ["a=range(3,0,-1)", "b=sort(range(0,1,0.5),reverse=true)"],
         ["a=choice(0.1,1e-3)", "b=null,true,'a,b',\"it's\""],
         ["+algorithm=[],[ema],[a,b]", "b={x:1,y:[1,2]},{x:2}"],
         ["optimizer=glob(*,exclude=sgd)", "b=sort(3,1,2)", "c=int(1.5,2.5)"],

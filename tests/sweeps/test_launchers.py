@@ -76,7 +76,7 @@ def test_the_preset_saves_and_requeues_under_the_local_executor_and_outlives_a_l
     preempted.send_signal(signal.SIGUSR2)
     sweep.wait(1)
     assert statuses() == ["failed", "finished"] and starts()[2:] == [("trial-001", 4)]
-    assert any("Requeued job" in path.read_text() for path in Path("sweep/logs/.submitit").glob("*/*.out"))
+    assert any("Requeued job" in path.read_text() for path in Path("sweep/logs").glob("launch-*/.submitit/*/*.out"))
     assert_ends_as_if_alone("trial-001")
 
 
@@ -97,6 +97,20 @@ def test_the_preset_asks_slurm_for_its_warning_and_outlasts_a_preemption(project
     assert Path("scontrol.log").read_text() == "requeue 7\n"
     assert starts() == [("trial-000", 0), ("trial-000", 4)]
     assert_ends_as_if_alone()
+
+
+@pytest.mark.slow
+def test_a_second_submission_opens_no_stored_pickle_and_finds_the_project(project, monkeypatch):
+    mock_slurm(project, monkeypatch, sbatch=f"[[ -e refusing ]] && exit 1; {SLURM['sbatch']}")
+    Path("refusing").touch()
+    cli(*SWEEP, "hydra/launcher=slurm", status=1)
+    (kept,) = Path("sweep/logs").glob("**/.submitit")
+    (kept / "7").mkdir()
+    (kept / "7/7_0_result.pkl").write_bytes(b"cos\nmkdir\n(Vunpickled\ntR.")
+    (project.parent / "other").mkdir()
+    monkeypatch.chdir(project.parent / "other")
+    cli("resume", project / "sweep", "--trust")
+    assert statuses(project / "sweep") == ["finished"] and not Path("unpickled").exists()
 
 
 def test_a_refused_submission_is_reported_and_stored_commands_need_trust(project, monkeypatch):

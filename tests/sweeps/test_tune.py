@@ -93,6 +93,16 @@ def test_a_small_space_is_tried_once_a_failure_is_retried_and_a_divergence_is_a_
     assert sorted(each.state.name for each in study().trials) == ["COMPLETE", "COMPLETE", "FAIL", "PRUNED", "PRUNED"]
 
 
+def test_a_searched_list_may_stand_beside_a_fixed_one():
+    cli(*TUNE, "+algorithm=[],[label_smoothing]", "+algorithm=[mixup]", "max_duration=1ep")
+    assert sorted(trial.params["algorithm"] for trial in study().trials) == ["[]", "[label_smoothing]"]
+
+
+def test_a_trial_that_skips_every_step_has_diverged():
+    cli(*TUNE, "optimizer.lr=choice(1e38)", "on_nonfinite=skip", "max_duration=60ba", "eval_interval=null")
+    assert statuses() == ["diverged"]
+
+
 def test_a_budget_in_time_counts_over_all_sessions():
     Path("slow.py").write_text(
         "import time, trainctl\nclass Slow(trainctl.Callback):\n    def on_fit_end(self, state): time.sleep(2)"

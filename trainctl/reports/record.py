@@ -45,11 +45,15 @@ class Record:
     sample: dict[str, Any] = field(default_factory=dict)  # the config at the space's first corner
     seconds: float = 0.0
 
+    def __post_init__(self) -> None:
+        if self.launcher and (type(self.launcher.get("name")), type(self.launcher.get("settings"))) != (str, dict):
+            raise InputError("'launcher' lacks its name or its settings.")
+
     def next_name(self) -> str:
         return f"trial-{len(self.trials):03}"
 
     def save(self, folder: Path) -> None:
-        text = json.dumps({"format": FORMAT, "version": __version__, **asdict(self)}, indent=1) + "\n"
+        text = json.dumps({"format": FORMAT, "version": __version__, **_keyed(asdict(self))}, indent=1) + "\n"
         retrying(lambda: write_atomically(folder / RECORD, text), folder / RECORD)
 
 
@@ -59,10 +63,10 @@ def is_sweep(folder: Path) -> bool:
 
 def read_record(folder: Path) -> Record:
     try:
-        stored = json.loads((folder / RECORD).read_bytes())
+        stored = json.loads((folder / RECORD).read_bytes(), object_hook=_unkeyed)
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
             raise ValueError("it is not trainctl's record of a sweep")
-    except (OSError, ValueError, RecursionError) as error:
+    except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"Cannot read {folder / RECORD}: {cause(error)}.") from None
     refuse_newer(stored["format"], folder)
     try:
@@ -97,6 +101,21 @@ def read_note(folder: Path, name: str) -> dict[str, Any]:
         return {}
     current = isinstance(note, dict) and note.get("summary") == _mark(read_summary(folder / name))
     return note if current else {}
+
+
+def _keyed(node: Any) -> Any:
+    """JSON would turn a config's keys into text, so a mapping with other keys is stored in pairs."""
+    if isinstance(node, list):
+        return [_keyed(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    plain = all(isinstance(key, str) and key != "$dict" for key in node)
+    pairs = [(key, _keyed(value)) for key, value in node.items()]
+    return dict(pairs) if plain else {"$dict": pairs}
+
+
+def _unkeyed(node: dict[str, Any]) -> dict[Any, Any]:
+    return dict(node["$dict"]) if "$dict" in node else node
 
 
 def _mark(summary: dict[str, Any] | None) -> list[Any] | None:

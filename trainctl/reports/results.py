@@ -22,7 +22,7 @@ PRUNED = "pruned"
 ENDED = ("finished", "pruned", "diverged")
 """There is no more to learn from a trial with such a status."""
 
-_DIVERGED = re.compile(r"The loss is (nan|-?inf)\b")
+_DIVERGED = re.compile(r"The loss (is (nan|-?inf)|was not finite)\b")
 
 
 @dataclass

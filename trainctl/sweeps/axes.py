@@ -31,6 +31,7 @@ class Span:
     step: float | None = None  # None for all that lie between
     whole: bool = False
     log: bool = False
+    falling: bool = False  # the order in which a grid takes them, which matters when they are paired
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Axis:
         low, step = Decimal(str(span.low)), Decimal(str(span.step))  # so that 3 x 0.1 is 0.3
         count = round((Decimal(str(span.high)) - low) / step) + 1
         refuse_many(count)
-        return [str((int if span.whole else float)(low + step * index)) for index in range(count)]
+        rising = [str((int if span.whole else float)(low + step * index)) for index in range(count)]
+        return rising[::-1] if span.falling else rising
 
 
 def read_axis(argument: str, library: Library) -> Axis | None:
@@ -138,6 +140,8 @@ def _from_function(axis: Axis, raw: str, library: Library) -> Axis | None:
     if not parsed.is_sweep_override():
         return None
     sweep = parsed.value()
+    if isinstance(sweep, RangeSweep) and sweep.shuffle:
+        raise InputError(f"'{axis.text}' would differ each time. For a random sample, use `trainctl tune`.")
     if isinstance(sweep, RangeSweep | IntervalSweep):
         return Axis(axis.prefix, axis.key, axis.text, span=_span(sweep, axis.text))
     if isinstance(sweep, Glob) and not library.is_group(axis.key):
@@ -163,7 +167,7 @@ def _span(sweep: Any, text: str) -> Span:
         if not step or (count := math.ceil((stop - start) / step)) < 1:
             raise InputError(f"'{text}' is empty. It is range(start, stop, step), and the stop is left out.")
         low, high = sorted(map(int if whole else float, (start, start + step * (count - 1))))
-        span = Span(low, high, abs(sweep.step), whole, log)
+        span = Span(low, high, abs(sweep.step), whole, log, falling=step < 0)
     if log and (span.low <= 0 or span.step not in (None, 1) or (span.step and not whole)):
         raise InputError(f"'{text}': a log scale needs bounds above 0, and no step.")
     return span

@@ -3,6 +3,7 @@
 import math
 import os
 import signal
+import sys
 import time
 import uuid
 from contextlib import suppress
@@ -28,8 +29,10 @@ def run_launched(folder: Path, record: Record, queue: Queue, progress: Progress,
     report.unlink(missing_ok=True)
     for name in waiting:
         write_note(folder, name, "pending")
+    projects = {str(Path.cwd()), *(str(trial.config.get("project_dir")) for trial in waiting.values())}
+    job = Job(folder, permit, fail_fast, tuple(entry for entry in sys.path if entry in projects))
     # In a process of its own, since a Ctrl-C that reached the launcher would kill its jobs before they had saved.
-    launcher = processes.start(launch, Job(folder, permit, fail_fast, str(Path.cwd())), list(waiting))
+    launcher = processes.start(launch, job, list(waiting))
     deadline, running = math.inf, []
     try:
         while waiting and time.monotonic() < deadline:

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from dataclasses import dataclass
@@ -43,14 +44,15 @@ class Job:
     folder: Path
     permit: Permit
     fail_fast: bool
-    project: str
+    import_path: tuple[str, ...]  # the folders in which the submitting command found the user's code
 
     def __call__(self, config: Any) -> None:
         record = read_record(self.folder)
         trial = next(trial for trial in record.trials if trial.name == config.trial)
         if not self.permit:
             return
-        use_project(Path(self.project))
+        for folder in reversed(self.import_path):
+            use_project(Path(folder))
         multiprocessing.set_start_method("forkserver", force=True)  # a child would not know joblib's own
         # submitit's handler requeues the job and exits at once, so it has to wait until the trial has saved.
         requeue, heard = _requeue_signal(), set()
@@ -89,7 +91,10 @@ def launch(job: Job, names: list[str]) -> int:
     try:
         record = read_record(job.folder)
         configs = [trial.config for trial in record.trials if trial.name in names]
-        launcher = make_launcher(record.launcher, configs, job.folder / LOGS, job)
+        # submitit takes a pickle named after a job's number for its result, so it gets a folder that has none yet.
+        scratch = Path(tempfile.mkdtemp(prefix="launch-", dir=job.folder / LOGS))
+        scratch.chmod(scratch.parent.stat().st_mode)
+        launcher = make_launcher(record.launcher, configs, scratch, job)
         if type(launcher).__module__.startswith(SUBMITIT):
             _follow_submitit(job, names)
         for outcome in launcher.launch([[f"+trial={name}"] for name in names], initial_job_idx=0):

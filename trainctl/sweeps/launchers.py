@@ -66,9 +66,10 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
     if name.startswith(("slurm", "submitit")):
         require("submitit", "slurm")
         require(SUBMITIT, "slurm")
+    if name == "joblib":
+        require("hydra_plugins.hydra_joblib_launcher", "joblib")
     if name not in library.options(_GROUP):
-        hint = "pip install hydra-joblib-launcher" if name == "joblib" else suggest(name, library.options(_GROUP))
-        raise InputError(f"Unknown launcher '{name}'. {hint}")
+        raise InputError(f"Unknown launcher '{name}'. {suggest(name, library.options(_GROUP))}")
     place = spelled(str(scratch).replace("${", "\\${"))
     try:
         config = library.hydra.compose_config(
@@ -95,7 +96,8 @@ def untrusted_launcher(launcher: dict[str, Any], origin: Path) -> list[str]:
     return [
         f"hydra.launcher.{key}: {value}"
         for key, value in (flatten(launcher["settings"]) if launcher.get("settings") else {}).items()
-        if re.search(r"_target_|setup|additional|folder|[^\w.]", key) or not re.fullmatch(r"[\w.,:-]*", str(value))
+        if re.search(r"_target_|setup|additional|folder|python|[^\w.]", key)
+        or not re.fullmatch(r"[\w.,:-]*", str(value))
     ]
 
 

@@ -10,6 +10,7 @@ from trainctl.config.layers import merge
 from trainctl.config.trust import admit
 from trainctl.config.validate import check_settings, validate
 from trainctl.core.errors import InputError
+from trainctl.core.text import printable
 from trainctl.reports.record import Record, Trial, read_record, write_note
 from trainctl.sweeps.axes import read_axis
 from trainctl.sweeps.folder import opened
@@ -45,7 +46,7 @@ def _change_sweep(folder: Path, record: Record, typed: list[overrides.Override],
     name = typed_launcher(typed)
     stored = record.launcher if name in (None, record.launcher.get("name")) else {}
     if not trust and (needs := untrusted_launcher(stored, folder)):
-        listed = "".join(f"\n  {need}" for need in needs)
+        listed = "".join(f"\n  {printable(need)}" for need in needs)
         raise InputError(
             f"This sweep's launcher has settings that can run commands:{listed}\n"
             "Add --trust if you trust whoever made it, or hydra/launcher=basic to go on without them."

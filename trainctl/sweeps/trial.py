@@ -12,6 +12,7 @@ from typing import Any
 
 from trainctl.config.groups import Config
 from trainctl.core.errors import Stopped, TrainctlError, describe
+from trainctl.core.secrets import redact
 from trainctl.reports.record import log_file, read_note, write_note
 from trainctl.runtime import processes
 from trainctl.storage.run import RunFolder, read_summary
@@ -84,8 +85,9 @@ def _main(config: Config, cores: tuple[int, ...], callbacks: Mapping[str, Any] |
         _note(run.parent, run.name, "stopped")
         return stop.status
     except BaseException as error:
-        print(f"Error: {error}" if isinstance(error, TrainctlError) else traceback.format_exc(), file=sys.stderr)
-        _note(run.parent, run.name, "failed", describe(error))
+        told = f"Error: {error}" if isinstance(error, TrainctlError) else traceback.format_exc()
+        print(redact(told), file=sys.stderr)
+        _note(run.parent, run.name, "failed", redact(describe(error)))
         return 1
     _note(run.parent, run.name, "finished")
     return 0

@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -53,7 +54,7 @@ def run_tune(arguments: list[str]) -> int:
     with opened(request.output_dir, request.name, blank) as (folder, record):
         if record.trials:
             refuse_other_search(folder, record, space, configs[0])
-        blank.trials, blank.seconds = _carried_over(record, plan, space), record.seconds
+        blank.trials, blank.seconds = _carried_over(record, plan), record.seconds
         return search(folder, blank, plan, plan.trial, slots)
 
 
@@ -167,23 +168,24 @@ class _Proposals(Queue):
         return None
 
     def _point(self, trial: Trial) -> dict[str, str]:
-        return _point_of(trial, self._record.space)
+        return _point_of(trial, self._record)
 
     def _save(self) -> None:
         self._record.seconds = round(time.monotonic() - self._started, 3)
         self._record.save(self._folder)
 
 
-def _point_of(trial: Trial, space: list[str]) -> dict[str, str]:
-    typed = {(prefix, key): raw for prefix, key, raw in map(overrides.split, trial.overrides)}
-    return {key: str(typed[prefix, key]) for prefix, key, _ in map(overrides.split, space)}
+def _point_of(trial: Trial, record: Record) -> dict[str, str]:
+    """A trial's overrides are the search's, with a value in place of each axis."""
+    own = {key: raw for _, key, raw in map(overrides.split, Counter(trial.overrides) - Counter(record.overrides))}
+    return {key: str(own[key]) for _, key, _ in map(overrides.split, record.space)}
 
 
-def _carried_over(record: Record, plan: Plan, space: list[str]) -> list[Trial]:
+def _carried_over(record: Record, plan: Plan) -> list[Trial]:
     """The folder's trials, composed anew, as this command may have changed what is harmless."""
     trials = []
     for old in record.trials:
-        trials.append(plan.trial(_point_of(old, space)))
+        trials.append(plan.trial(_point_of(old, record)))
         trials[-1].name = old.name
     return trials
 
