@@ -1,0 +1,98 @@
+"""The names that users rely on, one to a line. `python -m tests.surface` writes them to `surface.txt`."""
+
+import dataclasses
+import inspect
+import tomllib
+from importlib import import_module
+from pathlib import Path
+from unittest.mock import patch
+
+import trainctl
+from trainctl.cli.arguments import Parser
+from trainctl.cli.main import COMMANDS
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, flatten
+from trainctl.config.layers import Library
+from trainctl.core.calling import parameters
+from trainctl.inference.trained import TrainedModel
+
+LIST = Path(__file__).with_name("surface.txt")
+ROOT = Path(__file__).parents[1]
+GROUPS = (*SINGLE_GROUPS, *LIST_GROUPS)
+PACKAGES = ("algorithms", "callbacks", "data", "loggers", "models", "optim", "serving", "tasks")
+
+
+def surface():
+    return sorted({*_commands(), *_configs(), *_targets(), *_python(), *_extras()})
+
+
+class _Built(BaseException):
+    """Carries a command's parser out before the command does anything."""
+
+
+def _commands():
+    def stop(parser, arguments):
+        raise _Built(parser)
+
+    for name, (module, _) in COMMANDS.items():
+        yield f"command {name}"
+        try:
+            with patch.object(Parser, "parse", stop):
+                import_module(f"trainctl.cli.{module}").run([])
+        except _Built as built:
+            for action in built.args[0]._actions:
+                for flag in set(action.option_strings) - {"-h", "--help"}:
+                    yield f"command {name} {flag}"
+                    yield from (f"command {name} {flag} {choice}" for choice in action.choices or ())
+        else:
+            raise AssertionError(f"`trainctl {name}` does not parse its arguments with Parser.parse")
+
+
+def _configs():
+    library = Library()
+    yield from (f"key {key}" for key in flatten(library.job([], [])) if key.partition(".")[0] not in GROUPS)
+    yield from (f"recipe {path.stem}" for path in (ROOT / "recipes").glob("*.yaml"))
+    yield from (f"launcher {path.stem}" for path in (ROOT / "configs/hydra/launcher").glob("*.yaml"))
+    for group in GROUPS:
+        for path in (ROOT / "configs" / group).glob("*.yaml"):
+            yield f"option {group}={path.stem}"
+            keys = (key for key in flatten(library.option(group, path.stem)) if not key.endswith(TARGET))
+            yield from (f"option {group}={path.stem} {key}" for key in keys)
+
+
+def _targets():
+    """With their arguments, which a stored config may set even where no bundled option does."""
+    for package in (import_module(f"trainctl.{name}") for name in PACKAGES):
+        for name in package.__all__:
+            yield from _callable(f"target {package.__name__}.{name}", getattr(package, name))
+
+
+def _python():
+    for name in trainctl.__all__:
+        label, found = f"python trainctl.{name}", getattr(trainctl, name)
+        yield from [label] if name == "State" else _callable(label, found)  # only the engine makes one
+        if isinstance(found, type):
+            fields = [field.name for field in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else []
+            yield from _members(label, found, [*vars(found), *fields])
+    yield from _members("python trainctl.load()", TrainedModel, ["predict", "model", "classes"])
+
+
+def _members(label, kind, names):
+    for name in (name for name in names if not name.startswith("_")):
+        member = getattr(kind, name, None)
+        yield from _callable(f"{label}.{name}", member) if inspect.isroutine(member) else [f"{label}.{name}"]
+
+
+def _callable(label, target):
+    yield label
+    for name, parameter in parameters(target).items():
+        if name != "self" and parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            yield f"{label}({name})"
+
+
+def _extras():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    return (f"extra {name}" for name in extras)
+
+
+if __name__ == "__main__":
+    LIST.write_text("".join(f"{line}\n" for line in surface()))
