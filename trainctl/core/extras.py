@@ -52,7 +52,8 @@ def _source(origin: dict[str, Any], extra: str) -> list[str]:
     if url.scheme == "file" and "vcs_info" not in origin and (path.is_dir() or not inside):
         editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
         return [*editable, f"{path / inside}[{extra}]"]
-    address = origin["url"].partition("#")[0]
+    # The pip that comes with Python 3.11 refuses `NAME @ git+file:///...` for its lack of a host.
+    address = re.sub("^file:///", "file://localhost/", origin["url"].partition("#")[0])
     if vcs := origin.get("vcs_info"):  # the same commit, so that adding an extra upgrades nothing
         address = f"{vcs['vcs']}+{address}@{vcs['commit_id']}"
     return [f"trainctl[{extra}] @ {address}{f'#subdirectory={inside}' if inside else ''}"]

@@ -1,0 +1,74 @@
+"""The README's commands, run in its order on a few pictures and for two steps."""
+
+import re
+import urllib.request
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import manual, runs
+from tests.support.commands import cli
+from tests.support.processes import Process
+from trainctl.config.compose import compose
+from trainctl.config.groups import TARGET
+
+SHORT = ["max_duration=2ba", "batch_size=4", "eval_interval=null", "debug.limit_val_batches=1", "accelerator=cpu"]
+
+
+def pictures(folder, count):
+    folder.mkdir(parents=True)
+    rng = np.random.default_rng(list(str(folder.parts[-2:]).encode()))
+    for index in range(count):
+        Image.fromarray(rng.integers(0, 256, (32, 32, 3), np.uint8)).save(folder / f"{index}.png")
+
+
+def shortened(arguments):
+    """The same job, with nothing to download and on at most two ranks."""
+    typed = [word for word in arguments if "=" in word]
+    config = compose([word if "[" in word else word.partition(",")[0] for word in typed]).config
+    data, swept = config["data"][TARGET].rpartition(".")[2], {word.partition("=")[0] for word in typed if "," in word}
+    assert data in ("FashionSample", "ImageFolder", "CIFAR10"), f"give this test a small stand-in for {data}"
+    short = SHORT + ["data.root=cifar"] * (data == "CIFAR10") + ["devices=2"] * (config["devices"] != 1)
+    short += ["model.pretrained=false", "data.image_size=32"] * bool(config["model"].get("pretrained"))
+    short += ["model.name=resnet18"] * (config["model"].get("name") == "resnet50")
+    return [*arguments, *(word for word in short if word.partition("=")[0] not in swept)]
+
+
+def serve(arguments):
+    server = Process(*arguments, "--port", "0")
+    server.until(lambda: re.search(r"http://127\.0\.0\.1:\d+", server._out.read_text()))
+    address = re.search(r"http://127\.0\.0\.1:\d+", server._out.read_text())[0]
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=120) as page:
+        assert b"<html" in page.read()
+    server.end()
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run(project, monkeypatch):
+    monkeypatch.setenv("HOME", str(project))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    for name in ("cat", "dog"):
+        for folder in ("photos", "cifar/train", "cifar/test"):
+            pictures(project / folder / name, 8)
+    pictures(project / "new_photos", 3)
+    manual.write_files("README.md", project)
+
+    ran = set()
+    for line, _ in manual.shell_lines("README.md"):
+        if (entered := re.search(r"(?:^|&& )cd (\S+)", line)) and Path(entered[1]).is_dir():
+            monkeypatch.chdir(entered[1])
+        for name, *arguments in manual.in_line(line):
+            if name == "serve":
+                serve([name, *arguments])
+            else:
+                cli(name, *(shortened(arguments) if name in ("fit", "check", "find-lr") else arguments))
+            outputs = [word for flag, word in pairwise(arguments) if flag in ("-o", "--output")]
+            assert all(Path(output).stat().st_size for output in outputs), line
+            ran.add(name)
+
+    assert {"fit", "resume", "predict"} <= ran
+    made = [path.parent for path in project.rglob("metrics.csv") if "checkpoints" not in path.parts]
+    assert made and all(runs.summary(run)["status"] == "finished" for run in made)
