@@ -8,7 +8,7 @@ from trainctl.config.build import build_job
 from trainctl.config.compose import compose
 from trainctl.config.imports import use_project
 from trainctl.config.validate import validate
-from trainctl.core.hooks import Algorithm, overriding
+from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.engine.rig import rigged
 from trainctl.engine.step import Step
 from trainctl.runtime.parallel import Parallel
@@ -26,9 +26,17 @@ def meta_steps(overrides, steps=2):
             algorithm.start(state)
         step, shares = Step(rig), rig.feeds.training(state.clock)
         state.task.train()
+
+        def emit(name):
+            for hook in overriding(job.callbacks.values(), Callback, name):
+                hook(state)
+
+        emit("on_fit_start")
         for _ in range(steps):
             share = next(shares)
+            emit("on_step_start")
             state.clock.advance(share.total, step(share))
             for hook in overriding(job.algorithms.values(), Algorithm, "after_step"):
                 hook(state)
+            emit("on_step_end")
     return state

@@ -37,7 +37,7 @@ class Display(Timed):
         for label, text in rows:
             log.info(f"{label:<11}{text}", extra=FILE_ONLY if live else self._quiet)
         self._pace = Pace(state, self.lap)
-        self._next_line = time.monotonic() + _LINE_SECONDS[0]
+        self._next_line = time.perf_counter() + _LINE_SECONDS[0]
         if live:
             table = Table.grid(Column(style="bold cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
             for label, text in rows:
@@ -56,9 +56,10 @@ class Display(Timed):
             self._bar.start()
 
     def on_step_end(self, state: State) -> None:
+        now = self._ended = time.perf_counter()  # as `Timed` does, without the cost of a call in every step
         if self._timeline:
-            super().on_step_end(state)
-        if (now := time.monotonic()) < self._next:
+            self._timeline.enter("between")
+        if now < self._next:
             return
         self._next = now + (_BAR_SECONDS if self._bar else _PLAIN_SECONDS)
         self._pace.mark()

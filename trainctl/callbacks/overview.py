@@ -1,5 +1,7 @@
 """The few lines that describe a job before it starts."""
 
+from pathlib import Path
+
 from trainctl.core.errors import abridge
 from trainctl.core.state import State
 from trainctl.runtime.device import device_name
@@ -18,7 +20,7 @@ def overview(state: State, config: dict) -> list[tuple[str, str]]:
         f"{state.ranking.mode} {state.ranking.metric}" if state.ranking.metric else "the last step (no validation data)"
     )
     lines = [
-        ("run", str(state.folder)),
+        ("run", _near(state.folder)),
         ("data", ", ".join(data)),
         *_model(state, config.get("model", {}).get("name")),
         *_optimizers(state),
@@ -28,6 +30,10 @@ def overview(state: State, config: dict) -> list[tuple[str, str]]:
         ("best", best),
     ]
     return [(label, text) for label, text in lines if text]
+
+
+def _near(folder: Path | None) -> str:
+    return str(folder.relative_to(Path.cwd()) if folder and Path.cwd() in folder.parents else folder)
 
 
 def _model(state: State, name: object) -> list[tuple[str, str]]:

@@ -48,7 +48,7 @@ class Predictions(Callback):
         if self._kept is None or state.ranks.rank or split != (self._split or split):
             return
         first, self._seen, self._split = self._seen, self._seen + length(batch), split
-        while self._seen > 2 * self.count * self._stride:
+        while self._seen > 4 * self.count * self._stride:
             self._kept, self._stride = self._kept[::2], self._stride * 2
         for row in range(-first % self._stride, length(batch), self._stride):
             self._kept.append(self._specimen(state, batch, outputs, row))
@@ -56,7 +56,7 @@ class Predictions(Callback):
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         kept, self._kept = self._kept or [], None
         count = min(self.count, len(kept))
-        kept = [kept[place * len(kept) // count] for place in range(count)]
+        kept = [kept[int((place + 0.5) * len(kept) / count)] for place in range(count)]
         if not state.ranks.gather(count)[0]:  # there is no validation data
             outputs = None if self._writes else state.try_forward(state.example)
             samples = range(min(self.count, length(state.example)))

@@ -36,6 +36,7 @@ class Profiler(Callback):
         self._traced: str | None = None  # the window that has been written
         self._timeline: Timeline | None = None
         self._trace: Trace | None = None
+        self._trace_end = 0.0  # in the unit of `trace_length`
 
     def on_fit_start(self, state: State) -> None:
         for key, duration in (("trace_start", self.trace_start), ("trace_length", self.trace_length)):
@@ -48,7 +49,7 @@ class Profiler(Callback):
             )
         self._state, self._first_step = state, state.clock.step + 1
         self._window = self.trace_start and f"{self.trace_start} {self.trace_length}"
-        self._timeline = Timeline(state.device, "other")
+        self._timeline, self._traced_steps = Timeline(state.device, "other"), 0
         state.phase = self._enter
 
     def on_step_start(self, state: State) -> None:
@@ -57,10 +58,17 @@ class Profiler(Callback):
     def on_step_end(self, state: State) -> None:
         self._steps += state.clock.step > self._first_step
         if self._trace is not None:
+            self._traced_steps += 1
             whole = state.clock.elapsed(self.trace_length.unit) + 1e-9 >= self._trace_end
-            if whole or state.clock.finished or state.clock.step - self._trace.first_step + 1 >= _MOST_TRACED_STEPS:
+            if whole or self._traced_steps >= _MOST_TRACED_STEPS:
                 self._end_trace()
+                self._traced = self._window
         self._enter("other")
+
+    def on_eval_start(self, state: State) -> None:
+        """An evaluation may be thousands of batches, which no viewer would open. The rest gets a file of its own."""
+        self._end_trace()
+        self._enter("evaluation")
 
     def on_log(self, state: State, metrics: dict[str, float]) -> None:
         self._enter("logging")
@@ -73,9 +81,9 @@ class Profiler(Callback):
             return
         state.phase = None
         try:
-            if self._trace is not None:
-                self._end_trace()
-            elif self._window not in (None, self._traced) and state.status == "finished" and state.ranks.rank == 0:
+            self._end_trace()
+            missed = self._window not in (None, self._traced) and not self._traced_steps
+            if missed and state.status == "finished" and state.ranks.rank == 0:
                 log.warning(f"The run ended before the profiler's trace_start, {self.trace_start}, so it has no trace.")
             self._enter("other")
             if state.device.type == "cuda":
@@ -83,6 +91,7 @@ class Profiler(Callback):
             self._report(state)
         except (RunError, RuntimeError) as error:  # a full disk or a broken device, which must not hide the run's end
             log.warning(f"The profile is incomplete. {error}")
+        self._earlier, self._timeline = self._seconds(), None
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self._seconds(), "steps": self._steps, "traced": self._traced}
@@ -94,16 +103,12 @@ class Profiler(Callback):
         state, start = self._state, self.trace_start
         if state.device.type == "mps":  # it has no events to rely on
             torch.mps.synchronize()
-        if (
-            phase == "data"
-            and start
-            and not self._trace
-            and self._traced != self._window
-            and state.clock.reached(start)
-        ):
+        wanted = phase == "data" and self._trace is None and self._traced != self._window
+        if wanted and start and state.clock.reached(start):
             self._count(_UNCOUNTED)
             self._trace = Trace(state.device, state.clock.step + 1, self.trace_details)
-            self._trace_end = state.clock.elapsed(self.trace_length.unit) + self.trace_length.value
+            if not self._traced_steps:
+                self._trace_end = state.clock.elapsed(self.trace_length.unit) + self.trace_length.value
         if self._trace is not None:
             self._trace.enter(phase)
         # The first step starts workers, picks kernels and compiles, which would pass for the cost of every step.
@@ -116,15 +121,14 @@ class Profiler(Callback):
 
     def _end_trace(self) -> None:
         state, trace, self._trace = self._state, self._trace, None
-        assert trace is not None
+        if trace is None:
+            return
         self._count(_UNCOUNTED)
         trace.stop()
-        self._traced = self._window
-        if state.folder is not None:
-            rank = f"-rank{state.ranks.rank}" if state.ranks.size > 1 else ""
-            trace.write(path := state.folder / "profile" / f"trace-step-{trace.first_step:06}{rank}.json")
-            if state.ranks.rank == 0:
-                log.info(f"Traced steps {trace.first_step} to {max(trace.first_step, state.clock.step)}: {path}")
+        rank = f"-rank{state.ranks.rank}" if state.ranks.size > 1 else ""
+        path = state.folder and state.folder / "profile" / f"trace-step-{trace.first_step:06}{rank}.json"
+        if path and trace.write(path) and state.ranks.rank == 0:
+            log.info(f"Traced steps {trace.first_step} to {max(trace.first_step, state.clock.step)}: {path}")
 
     def _seconds(self) -> dict[str, float]:
         own = self._timeline.seconds() if self._timeline else {}

@@ -31,7 +31,7 @@ class Timed(Callback):
     """A callback with a stopwatch. It stops only where the engine has waited for the device, so no work is missed."""
 
     def on_fit_start(self, state: State) -> None:
-        self._state, self._seconds = state, 0.0
+        self._state, self._seconds, self._ended = state, 0.0, 0.0
         self._since: float | None = None  # None while it is stopped
         self._waited_at_stop = state.data_seconds
         self._timeline: Timeline | None = None
@@ -46,6 +46,7 @@ class Timed(Callback):
             self._timeline.enter("step")
 
     def on_step_end(self, state: State) -> None:
+        self._ended = time.perf_counter()
         if self._timeline:
             self._timeline.enter("between")
 
@@ -73,7 +74,8 @@ class Timed(Callback):
 
     def _stop(self) -> None:
         if self._since is not None:
-            self._seconds += time.perf_counter() - self._since
+            # Other callbacks may have had their turn since the step ended, but a GPU has been working until now.
+            self._seconds += (self._ended if self._state.device.type == "cpu" else time.perf_counter()) - self._since
             self._since, self._waited_at_stop = None, self._state.data_seconds
             if self._timeline:
                 self._timeline.enter("stopped")

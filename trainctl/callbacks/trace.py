@@ -1,11 +1,13 @@
 """One recording by `torch.profiler`, with the engine's phases as its top level."""
 
+import os
 from pathlib import Path
 
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from trainctl.storage.files import retrying
+from trainctl.core.messages import log
+from trainctl.storage.files import cause
 
 _OPERATORS = 40
 
@@ -15,40 +17,37 @@ class Trace:
 
     def __init__(self, device: torch.device, first_step: int, details: bool) -> None:
         self.first_step, self._cuda = first_step, device.type == "cuda"
-        self._activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._cuda
+        if not self._cuda:  # else torch's recorder reports it as an error that it finds no GPU
+            os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * self._cuda
         self._profile = profile(
-            activities=self._activities, record_shapes=details, profile_memory=details, with_stack=details
+            activities=activities, record_shapes=details, profile_memory=details, with_stack=details
         )
         self._range: record_function | None = None
-        self._recording = True
         self._profile.start()
 
     def enter(self, phase: str) -> None:
         self._leave()
-        # An evaluation may be thousands of batches, which no viewer would open.
-        if self._recording != (phase != "evaluation"):
-            self._recording = not self._recording
-            self._profile.toggle_collection_dynamic(self._recording, self._activities)
-        if self._recording:
-            self._range = record_function(phase)
-            self._range.__enter__()
+        self._range = record_function(phase)
+        self._range.__enter__()
 
     def stop(self) -> None:
-        self.enter("other")
         self._leave()
         self._profile.stop()
 
-    def write(self, path: Path) -> None:
-        """The trace, and beside it a table of the dearest operators."""
+    def write(self, path: Path) -> bool:
+        """The trace, and beside it a table of the dearest operators. A failure is not worth the run."""
         order = "self_device_time_total" if self._cuda else "self_cpu_time_total"
-        table = self._profile.key_averages().table(sort_by=order, row_limit=_OPERATORS)
-
-        def write_table() -> None:
+        try:
             path.parent.mkdir(exist_ok=True)
+            self._profile.export_chrome_trace(str(path))
+            path.stat()  # torch raises nothing if it could not write
+            table = self._profile.key_averages().table(sort_by=order, row_limit=_OPERATORS)
             path.with_suffix(".txt").write_text(table, encoding="utf-8")
-
-        retrying(write_table, path.with_suffix(".txt"))
-        self._profile.export_chrome_trace(str(path))  # torch allows one attempt
+        except OSError as error:
+            log.warning(f"Could not write {path}: {cause(error)}.")
+            return False
+        return True
 
     def _leave(self) -> None:
         if self._range is not None:

@@ -8,6 +8,7 @@ from typing import Any
 from PIL.Image import Image
 
 from trainctl.core.hooks import Logger
+from trainctl.core.secrets import redact
 from trainctl.storage.files import retrying
 
 _OURS = re.compile(r"step-(\d{6,})\.(png|txt)")
@@ -31,7 +32,7 @@ class SampleFiles(Logger):
             self._write(name, f"step-{step:06}.png", picture.save)
 
     def log_text(self, name: str, text: str, step: int) -> None:
-        content = f"{text}\n".encode(errors="backslashreplace")
+        content = f"{redact(text)}\n".encode(errors="backslashreplace")
         self._write(name, f"step-{step:06}.txt", lambda path: path.write_bytes(content))
 
     def _write(self, name: str, file: str, save: Callable[[Path], object]) -> None:

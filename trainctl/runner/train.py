@@ -17,6 +17,7 @@ from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
 from trainctl.engine.fit import fit
 from trainctl.engine.session import Session, opened
+from trainctl.loggers.sample_files import SampleFiles
 from trainctl.runner.review import require_same_data, review, review_restart
 from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
@@ -67,6 +68,7 @@ def _train(config: Config, session: Session, checkpoint: Checkpoint | None, call
         job.callbacks |= callbacks
         if session.parallel.rank == 0:
             job.callbacks["_display"] = Display(config)
+            job.loggers["_samples"] = SampleFiles()
         fit(job, session, checkpoint)
     except Exception:
         # At start-up a signal cuts into whatever is running, and a library may report that as an error of its own.

@@ -18,7 +18,6 @@ from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Stepper, Task
-from trainctl.storage.files import retrying
 
 _GRID = 8  # samples along each side of the picture
 _POOLED = 8  # the side to which images are shrunk for their statistics
@@ -149,7 +148,7 @@ class PixelDistance(Metric):
 
 
 class _Samples(Callback):
-    """A picture in the run's `samples/` at each evaluation, always from the same noise."""
+    """Logs a picture at each evaluation, always from the same noise."""
 
     def __init__(self, latent_size: int) -> None:
         self._latent_size = latent_size
@@ -159,17 +158,11 @@ class _Samples(Callback):
         noise = torch.randn(_GRID, _GRID, self._latent_size, generator=generator).to(state.device)
         images = _images(state.example)[[0] * _GRID]
         rows = [torch.cat([*state.try_forward(_Paired(images, row)).fake.float().cpu()], dim=2) for row in noise]
-        if state.ranks.rank or state.folder is None:
+        if state.ranks.rank:
             return
         pixels = ((torch.cat(rows, dim=1).nan_to_num().clamp(-1, 1) + 1) * 127.5).round().to(torch.uint8)
         picture = Image.fromarray((pixels.permute(1, 2, 0) if len(pixels) == 3 else pixels[0]).numpy())
-        path = state.folder / "samples" / f"step-{state.clock.step:06}.png"
-
-        def write() -> None:
-            path.parent.mkdir(exist_ok=True)
-            picture.save(path)
-
-        retrying(write, path)
+        state.log_images("samples", [picture])
 
 
 def _images(batch: Batch) -> torch.Tensor:
