@@ -57,7 +57,7 @@ class Capture:
         self._parts["loader"] = rig.feeds
         self._own = {"metrics": step.metrics} if step.metrics else {}  # these differ from rank to rank
         self._carries = type(state.task).get_extra_state is not torch.nn.Module.get_extra_state
-        self._config = to_yaml(job.config)
+        self._config, self._snapshots = to_yaml(job.config), tensors.Snapshots()
         self._placeholders = {name for name, value in self._float_buffers() if local(value).isnan().any()}
         # A model with adapters names what to save, and its config builds the rest again, unless load_weights gave it.
         self._base: dict[str, str] = {}
@@ -70,7 +70,7 @@ class Capture:
             tensors.split(part.state_dict(), name, {})
 
     def files(self, full: bool, scored: bool = True, done: bool = False, evaluated: bool = False) -> Files:
-        """Every rank calls this. Unless the model is sharded, only rank 0 gets anything."""
+        """Every rank calls this, once the files before are written. Unless sharded, only rank 0 gets anything."""
         state, parallel, files = self._state, self._rig.parallel, Files()
         self._refuse_nonfinite()
         own = parallel.gather(self._own_state()) if full else []
@@ -96,6 +96,7 @@ class Capture:
                 files, "state", parts | {"trained_weights": {name: trained[name] for name in averaged}, "ranks": own}
             )
 
+        self._snapshots.keep_only(files.arrays)
         progress = {
             "clock": state.clock.state_dict(),
             "epochs": state.clock.elapsed("ep"),
@@ -164,21 +165,21 @@ class Capture:
         """A sharded run deals whole tensors out to its ranks, so the files open on any layout."""
         parallel = self._rig.parallel
         if not parallel.sharded and not apart:
-            files.arrays[f"{stem}.safetensors"] = {name: tensors.snapshot(tensor) for name, tensor in found.items()}
+            files.arrays[f"{stem}.safetensors"] = self._snapshots(f"{stem}.safetensors", found.items())
             return
         writers, index = parallel.size if parallel.sharded else 1, {}
         groups = [[name for name in found if (name in apart) == kind] for kind in (False, True)[: 1 + bool(apart)]]
         count = writers * len(groups)
         for number, group in enumerate(groups):
             names = [f"{stem}-{number * writers + rank + 1:05}-of-{count:05}.safetensors" for rank in range(writers)]
-            loads, mine = [0] * writers, files.arrays.setdefault(names[parallel.rank], {})
+            loads, mine = [0] * writers, names[parallel.rank]
             for name in group:
                 # What is not sharded may exist on rank 0 alone, such as a logger's state.
                 owner = loads.index(min(loads)) if is_sharded(found[name]) else 0
                 loads[owner] += _size(found, [name]) if is_sharded(found[name]) else 0
-                index[name], gathered = names[owner], whole(found[name])
-                if owner == parallel.rank:
-                    mine[name] = tensors.snapshot(gathered)
+                index[name] = names[owner]
+            gathered = ((name, whole(found[name])) for name in group)  # by every rank, one tensor at a time
+            files.arrays[mine] = self._snapshots(mine, (pair for pair in gathered if index[pair[0]] == mine))
         if stem == "model":
             listing = {"metadata": {"total_size": _size(found, found)}, "weight_map": index}
             files.texts["model.safetensors.index.json"] = json.dumps(listing, indent=2) + "\n"

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 
 from trainctl.core.errors import InputError
 from trainctl.core.settings import Settings
+from trainctl.runtime.allocator import keeping_memory
 
 
 def accelerator(settings: Settings) -> str:
@@ -52,7 +53,8 @@ def tuned(settings: Settings, device: torch.device) -> Iterator[None]:
     try:
         for owner, name, value in switches:
             setattr(owner, name, value)
-        with torch.autograd.set_detect_anomaly(settings.debug.detect_anomaly):
+        allocator = keeping_memory() if device.type == "cpu" else nullcontext()
+        with allocator, torch.autograd.set_detect_anomaly(settings.debug.detect_anomaly):
             yield
     finally:
         for owner, name, value in previous:
