@@ -35,7 +35,7 @@ def main() -> None:
     torch.manual_seed(0)
     known = {"type": "image_text", "tokenizer": {"vocab_size": VOCABULARY}, "max_length": MAX_LENGTH, "channels": 3}
     shape, info = {"num_hidden_layers": options.layers}, DataInfo(preprocessing=known)
-    model = Vilt(CLASSES, None, config=shape, prompt_layers=min(6, options.layers), data_info=info).to(options.device)
+    model = Vilt(CLASSES, None, options=shape, prompt_layers=min(6, options.layers), data_info=info).to(options.device)
     model.backbone.requires_grad_(False)
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4)
 

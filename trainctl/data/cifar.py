@@ -12,8 +12,9 @@ import numpy as np
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
+from trainctl.data.cache_folder import cache_folder
 from trainctl.data.decode import decode
-from trainctl.data.download import cache_folder, download
+from trainctl.data.download import download
 from trainctl.data.folders import scan_classes, split_folders
 from trainctl.data.image_cache import ImageCache, file_stamp
 from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
@@ -54,8 +55,8 @@ class CIFAR10(SmallImages):
             )
 
     def read(self) -> tuple[Labelled, Labelled, list[str]]:
-        source = self._source()
-        assert source is not None
+        if (source := self._source()) is None:
+            raise InputError(f"'data.root': {self.root} has neither CIFAR's archive nor train/ and test/ folders.")
         if source.is_dir() and not self._has_batches(source):
             return _read_folders(source)
         try:

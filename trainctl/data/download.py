@@ -17,13 +17,6 @@ from trainctl.storage.files import cause
 _TIMEOUT_SECONDS = 20
 
 
-def cache_folder(name: str) -> Path:
-    base = os.environ.get("TRAINCTL_CACHE") or Path(
-        os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trainctl"
-    )
-    return Path(base, name)
-
-
 def download(url: str, md5: str, folder: Path, otherwise: str) -> None:
     """The file appears in `folder` only when it is whole. `otherwise` says what else `data.root` may hold."""
     target = folder / url.rpartition("/")[2]

@@ -9,7 +9,8 @@ import numpy as np
 
 from trainctl.core.errors import InputError
 from trainctl.core.schema import PositiveInt
-from trainctl.data.download import cache_folder, download
+from trainctl.data.cache_folder import cache_folder
+from trainctl.data.download import download
 from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
 from trainctl.data.splits import ValFraction
 

@@ -9,7 +9,7 @@ import numpy as np
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
 from trainctl.core.schema import Count, Range
-from trainctl.data.labels import natural_order
+from trainctl.data.label_text import natural_order
 from trainctl.data.samples import Coded, Samples
 from trainctl.data.splits import group_folds, hold_out, hold_out_groups, stratified_folds
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
-from trainctl.data.download import cache_folder, download
+from trainctl.data.cache_folder import cache_folder
+from trainctl.data.download import download
 from trainctl.data.labelled import Labelled
 from trainctl.data.photos import ImageOptions
 from trainctl.data.samples import Files, Samples, Source

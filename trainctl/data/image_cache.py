@@ -28,7 +28,7 @@ from PIL import Image, features
 from trainctl import __version__
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
-from trainctl.data.download import cache_folder
+from trainctl.data.cache_folder import cache_folder
 from trainctl.storage.files import cause
 
 LIMIT_VARIABLE = "TRAINCTL_IMAGE_CACHE_GB"

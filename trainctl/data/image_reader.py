@@ -30,6 +30,7 @@ Decoded = np.ndarray | Image.Image
 
 _MOST_THREADS = 8
 _WORTH_THREADS = 1e-3  # CPU seconds an image. Below it, threads mostly wait for the interpreter's lock
+_NOT_DECODING = ("type", "columns", "mean", "std", "tokenizer", "max_length", "missing")  # of the preprocessing
 _SPARE = 1.5  # an image with more than this many times the side that crops need is reduced to that side
 
 
@@ -44,7 +45,7 @@ class ImageReader:
         self._side: int | None = 2 * side  # that the augmentation needs; None where there is none to do here
         if isinstance(augment, PhotoAugment):
             self._side = math.floor(side / math.sqrt(augment.min_area)) if augment.crop else None
-        rule = [settings.get(key) for key in ("channels", "size", "crop_ratio", "interpolation", "keep_aspect")]
+        rule = sorted((key, value) for key, value in settings.items() if key not in _NOT_DECODING)
         self._cache = ImageCache(str(samples.source), rule, self._side, self._own_transform) if cache else None
         self._ahead: Iterator[Future[Decoded]] | None = None
         self._cost = 0.0  # of decoding an image of late, in CPU seconds

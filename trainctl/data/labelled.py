@@ -1,16 +1,12 @@
 """What the data modules for users' folders and tables share: splits, labels, preprocessing and the scan."""
 
-import copy
 import dataclasses
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset
 
 from trainctl.core.batch import Batch
 from trainctl.core.calling import parameters
@@ -19,52 +15,14 @@ from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
-from trainctl.data.decode import UnreadableImage
 from trainctl.data.folds import HoldOutOptions
 from trainctl.data.image_reader import ImageReader, damaged
+from trainctl.data.labelled_split import Split
 from trainctl.data.labels import Labels, LabelType, learn_labels, trained_labels
 from trainctl.data.photos import ImageOptions, PhotoAugment, flip_some
-from trainctl.data.preprocess import Preprocessor, Sample, wanted_by
+from trainctl.data.preprocess import Preprocessor, wanted_by
 from trainctl.data.samples import Samples, Source
 from trainctl.data.texts import TextOptions, text_report
-from trainctl.loading.ahead import ReadsAhead
-
-SKIP_ADVICE = "Mend or remove them, or set data.skip_damaged=true to leave them out."
-
-
-class Split(Dataset[tuple[Sample, Any]], ReadsAhead):
-    preprocessor: Preprocessor
-    read_image: ImageReader | None = None
-
-    def __init__(self, samples: Samples, labels: Labels) -> None:
-        self.samples, self.labels = samples, labels
-        self.indices, self.encoded = np.arange(len(samples)), labels.encode(samples)
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    def __getitem__(self, position: int) -> tuple[Sample, Any]:
-        index, samples, sample = int(self.indices[position]), self.samples, Sample()
-        if self.read_image is not None:
-            try:
-                sample["image"] = self.read_image(index)
-            except UnreadableImage as error:
-                name = samples.place(index) if error.name == "given" else error.name
-                advice = f"{error.reason}.\n`trainctl check` lists all such files. {SKIP_ADVICE[:-1]}"
-                raise UnreadableImage(name, advice) from None
-        if samples.texts is not None:
-            sample["text"] = self.preprocessor.tokens(samples.texts[index])
-        return sample, self.labels.target(self.encoded[position])
-
-    def reading_ahead(self, indices: Sequence[int], threads: int) -> AbstractContextManager[None]:
-        if self.read_image is None:
-            return nullcontext()
-        return self.read_image.reading_ahead(self.indices[list(indices)].tolist(), threads)
-
-    def only(self, kept: np.ndarray) -> "Split":
-        part = copy.copy(self)
-        part.indices, part.encoded = self.indices[kept], self.encoded[kept]
-        return part
 
 
 @dataclass(kw_only=True, eq=False)

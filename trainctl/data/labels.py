@@ -1,10 +1,6 @@
 """From labels as they were written to targets: one class, several classes, or numbers."""
 
-import ast
-import re
-import unicodedata
 from collections import Counter
-from contextlib import suppress
 from typing import Any, Literal
 
 import numpy as np
@@ -12,15 +8,14 @@ import numpy as np
 from trainctl.core.errors import InputError, abridge, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.data.label_text import SEPARATORS, cells_of, listed, natural_order, refuse_unlike_classes, tidy
 from trainctl.data.numerals import BadNumber, is_plain_number, read_numbers
 from trainctl.data.samples import RawLabel, Samples
 from trainctl.data.splits import aligned, class_counts
 
 LabelType = Literal["single", "multi", "number"]
 
-_SEPARATORS = ("|", ";", ",")
 _YES, _NO = ("1", "1.0", "true", "yes", "y", "x"), ("0", "0.0", "false", "no", "n", "")
-_INSIST = "If they really are classes, set data.label_type=single."
 
 
 class Labels:
@@ -52,7 +47,7 @@ class Labels:
         return class_counts(self.classes or [], encoded)
 
     def _indices(self, samples: Samples, names: dict[RawLabel, list[str]]) -> list[list[int]]:
-        index = {_tidy(name): number for number, name in enumerate(self.classes or ())}
+        index = {tidy(name): number for number, name in enumerate(self.classes or ())}
         unknown = {name: raw for raw in reversed(names) for name in names[raw] if name not in index}
         if unknown:
             first, name = min((samples.labels.first(raw), name) for name, raw in list(unknown.items())[-100:])
@@ -73,7 +68,7 @@ class OneClass(Labels):
     def learn(cls, train: Samples, insist: bool) -> "OneClass":
         names = [name for (name,) in cls._names(train).values()]
         if train.lines and not train.classes and not insist:
-            _refuse_unlike_classes(train, names)
+            refuse_unlike_classes(train, names)
         return cls(train.classes or _ordered(train, set(names)))
 
     def encode(self, samples: Samples) -> np.ndarray:
@@ -84,7 +79,7 @@ class OneClass(Labels):
 
     @staticmethod
     def _names(samples: Samples) -> dict[RawLabel, list[str]]:
-        names = {raw: [_tidy(name) for name in _cells(raw)] for raw in samples.labels.values}
+        names = {raw: [tidy(name) for name in cells_of(raw)] for raw in samples.labels.values}
         for raw, each in names.items():
             if len(each) > 1:
                 raise _fault(samples, raw, "has several labels. Use task=multilabel, or task=regression for numbers")
@@ -106,19 +101,19 @@ class SeveralClasses(Labels):
         raws = train.labels.values
         if len(train.label_columns) > 1:
             return cls(train.label_columns, None, True)
-        lists = [_listed(raw, None) for raw in raws]
+        lists = [listed(raw, None) for raw in raws]
         width = len(lists[0])
         if not train.classes and width > 1 and all(len(e) == width and set(e) <= {*_YES[:2], *_NO[:2]} for e in lists):
             return cls([str(index) for index in range(width)], None, True)
         plain = [raw for raw in raws if isinstance(raw, str) and not raw.startswith("[")]
-        found = separator or next((mark for mark in _SEPARATORS if any(mark in raw for raw in plain)), None)
+        found = separator or next((mark for mark in SEPARATORS if any(mark in raw for raw in plain)), None)
         if not found and len(plain) == len(raws) and all(plain):
             parted = ", or say what parts the labels, as in data.label_separator=\"' '\"" if train.lines else ""
             raise InputError(
                 f"The task is multilabel, but each sample of {train.source} has one label, such as '{plain[0]}'. "
                 f"Use task=classification{parted}."
             )
-        names = {name for raw in raws for name in _listed(raw, found)}
+        names = {name for raw in raws for name in listed(raw, found)}
         return cls(train.classes or _ordered(train, names), found, False)
 
     def encode(self, samples: Samples) -> np.ndarray:
@@ -145,13 +140,13 @@ class SeveralClasses(Labels):
 
     def _names(self, samples: Samples, raw: RawLabel) -> list[str]:
         if not self._flags:
-            return _listed(raw, self._separator)
-        flags, classes = [flag.lower() for flag in (_listed(raw, None) if isinstance(raw, str) else raw)], self.classes
+            return listed(raw, self._separator)
+        flags, classes = [flag.lower() for flag in (listed(raw, None) if isinstance(raw, str) else raw)], self.classes
         if len(flags) != len(classes or ()) or not set(flags) <= {*_YES, *_NO}:
             raise _fault(
                 samples, raw, f"must have a 0 or a 1 for each of {abridge(classes or ())}, not {abridge(flags)}"
             )
-        return [_tidy(name) for name, flag in zip(classes or (), flags, strict=True) if flag in _YES]
+        return [tidy(name) for name, flag in zip(classes or (), flags, strict=True) if flag in _YES]
 
 
 class Numbers(Labels):
@@ -162,11 +157,11 @@ class Numbers(Labels):
 
     @classmethod
     def learn(cls, train: Samples) -> "Numbers":
-        width, names = len(_cells(next(iter(train.labels.values)))), train.label_columns or ["label"]
+        width, names = len(cells_of(next(iter(train.labels.values)))), train.label_columns or ["label"]
         return cls(names if len(names) == width else [f"{names[0]}_{index}" for index in range(width)])
 
     def encode(self, samples: Samples) -> np.ndarray:
-        rows = {raw: _cells(raw) for raw in samples.labels.values}
+        rows = {raw: cells_of(raw) for raw in samples.labels.values}
         for raw, row in rows.items():
             if len(row) != len(self._names) or not all(row):
                 raise _fault(samples, raw, f"must have a number for {abridge(self._names)}")
@@ -217,11 +212,6 @@ def trained_labels(info: DataInfo, separator: str | None) -> Labels:
     return OneClass(info.classes or [])
 
 
-def natural_order(name: str) -> tuple[list[Any], str]:
-    """A key that puts `s2` before `s10`."""
-    return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"([0-9]{1,18})", name))], name
-
-
 def _ordered(train: Samples, names: set[str]) -> list[str]:
     """By name, as in torchvision; but whole numbers by value, so that class `10` is output 10."""
     if len(names) < 2:
@@ -230,45 +220,6 @@ def _ordered(train: Samples, names: set[str]) -> list[str]:
     if alike := sorted(name for name in names if spellings[name.casefold()] > 1):
         log.warning(f"These classes of {train.source} differ only in letter case, and stay apart: {abridge(alike)}.")
     return sorted(names, key=natural_order if all(name.isdecimal() for name in names) else None)
-
-
-def _refuse_unlike_classes(train: Samples, names: list[str]) -> None:
-    rows, start = len(train), f"The task is classification, but the labels in {train.source}"
-    unique = rows >= 10 and len(names) > 0.8 * rows
-    if all(map(is_plain_number, names)):
-        fractions = [name for name in names if re.search(r"[.,]\d*[1-9]", name)]
-        if unique or (fractions and len(names) > min(10, rows / 2)):
-            example = (fractions or names)[0]
-            raise InputError(f"{start} look like measurements, such as {example}. Use task=regression. {_INSIST}")
-        return
-    for mark in _SEPARATORS:
-        parts = {name: _listed(name, mark) for name in names}
-        seen = Counter(part for each in parts.values() for part in set(each))
-        joined = [name for name, each in parts.items() if len(each) > 1]
-        shared = [name for name in joined if all(seen[part] > 1 for part in parts[name])]
-        if len(shared) * 2 >= len(joined) > 0:
-            raise InputError(f"{start} look like lists, such as '{shared[0]}'. Use task=multilabel. {_INSIST}")
-    if unique:
-        raise InputError(f"{start} hardly repeat: '{names[0][:40]}' is one. Is data.label_column right? {_INSIST}")
-
-
-def _cells(raw: RawLabel) -> tuple[str, ...]:
-    return (raw,) if isinstance(raw, str) else raw
-
-
-def _listed(raw: RawLabel, separator: str | None) -> list[str]:
-    parts: Any = raw
-    if isinstance(raw, str):
-        parts = raw.split(separator) if separator else [raw]
-        if raw.startswith("[") and raw.endswith("]"):  # a list, as pandas writes one into a CSV
-            with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-                parts = ast.literal_eval(re.sub(r"(?<=['\"\d])\s+(?=['\"])", ",", raw))
-    return [name for part in parts if (name := _tidy(str(part)))]
-
-
-def _tidy(name: str) -> str:
-    """Without the differences that cannot be seen."""
-    return unicodedata.normalize("NFC", name.replace("\xa0", " ").strip().strip("\0\u200b"))
 
 
 def _fault(samples: Samples, raw: RawLabel, what: str) -> InputError:

@@ -68,8 +68,9 @@ def random_box(size: tuple[int, int], aspect: float, min_area: float) -> tuple[f
 
 
 def flip_some(images: torch.Tensor, draws: Draws) -> torch.Tensor:
-    coins = (draws.uniform(1, 1, 1) < 0.5).to(images.device, non_blocking=images.is_cuda)
-    return torch.where(coins, images.flip(3), images)
+    chosen = (draws.uniform() < 0.5).nonzero()[:, 0].to(images.device, non_blocking=images.is_cuda)
+    images = images.clone(memory_format=torch.contiguous_format)  # in which rows are mirrored fastest
+    return images.index_copy_(0, chosen, images.index_select(0, chosen).flip(3))
 
 
 def _usual_side(train: Samples) -> int:

@@ -17,8 +17,8 @@ from trainctl.core.errors import InputError
 from trainctl.core.extras import require
 from trainctl.core.messages import log
 from trainctl.data import corpus_files
+from trainctl.data.cache_folder import cache_folder
 from trainctl.data.corpus_files import Layout
-from trainctl.data.download import cache_folder
 from trainctl.storage.files import cause, sync
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from trainctl.config.validate import check_settings
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger
 from trainctl.core.messages import log
-from trainctl.data.labelled import SKIP_ADVICE, Labelled
+from trainctl.data.labelled import Labelled
+from trainctl.data.labelled_split import SKIP_ADVICE
 from trainctl.data.preview import draw_batch, save_picture
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.files import cause

@@ -9,7 +9,7 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
 from trainctl.data.pairs.json_files import read_json, read_splits
-from trainctl.data.pairs.layout import Collector, Layout
+from trainctl.data.pairs.published import Collector, PublishedPairs
 from trainctl.data.samples import Samples, Source
 from trainctl.data.tables import Row, read_table
 
@@ -18,7 +18,7 @@ _COLUMNS = {"image": 0, "text": 1, "label": 2}
 
 
 @dataclass(kw_only=True, eq=False)
-class UPMCFood101(Layout):
+class UPMCFood101(PublishedPairs):
     """`split.json` and `class_idx.json` in the root, where present, give the splits and the order of the classes."""
 
     max_length: PositiveInt = 512

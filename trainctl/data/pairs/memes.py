@@ -7,7 +7,7 @@ from typing import Any
 
 from trainctl.core.errors import InputError
 from trainctl.core.schema import PositiveInt
-from trainctl.data.pairs.layout import Collector, Layout
+from trainctl.data.pairs.published import Collector, PublishedPairs
 from trainctl.data.samples import Samples, Source
 from trainctl.data.tables import read_table
 
@@ -22,7 +22,7 @@ _FILES = {
 
 
 @dataclass(kw_only=True, eq=False)
-class HatefulMemes(Layout):
+class HatefulMemes(PublishedPairs):
     max_length: PositiveInt = 128
     image_place = ".."
 

@@ -13,7 +13,7 @@ from trainctl.core.schema import PositiveInt
 from trainctl.data.labelled import Split
 from trainctl.data.labels import Labels, SeveralClasses
 from trainctl.data.pairs.json_files import read_json, read_splits
-from trainctl.data.pairs.layout import Collector, Layout
+from trainctl.data.pairs.published import Collector, PublishedPairs
 from trainctl.data.samples import Samples, Source
 
 GENRES = [
@@ -25,7 +25,7 @@ _LAYOUT = "split.json, images/ID.jpeg and labels/ID.json"
 
 
 @dataclass(kw_only=True, eq=False)
-class MMIMDb(Layout):
+class MMIMDb(PublishedPairs):
     """Each plot is a sample. The plots of a film lack the same half, and stay on one side of a hold-out."""
 
     max_length: PositiveInt = 1024

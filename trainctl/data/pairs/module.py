@@ -16,7 +16,8 @@ from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.data.image_reader import damaged
-from trainctl.data.labelled import Labelled, Split
+from trainctl.data.labelled import Labelled
+from trainctl.data.labelled_split import Split
 from trainctl.data.pairs.missing import COMPLETE, NO_IMAGE, NO_TEXT, Missing, counts_line
 from trainctl.data.pairs.preprocess import PairPreprocessor
 from trainctl.data.photos import ImageOptions, PhotoAugment

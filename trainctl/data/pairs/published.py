@@ -15,7 +15,7 @@ _LISTED = 10
 
 
 @dataclass(kw_only=True, eq=False)
-class Layout(Pairs):
+class PublishedPairs(Pairs):
     root: Path | str
     allow_absent_images: bool = False
     """Take an image file that is not there as a missing image, and not as a mistake."""
@@ -42,7 +42,7 @@ class Layout(Pairs):
 class Collector:
     """A split's samples, each checked against the files."""
 
-    def __init__(self, source: Path, folder: Path, options: Layout) -> None:
+    def __init__(self, source: Path, folder: Path, options: PublishedPairs) -> None:
         self._samples, self._options, self._paths = Samples(source), options, ImagePaths(source, folder)
         self._samples.texts, self._samples.only_for_training = Strings(), True
         self._absent: list[str] = []
