@@ -2,11 +2,11 @@
 
 import html
 import itertools
-import logging
 import os
 import re
 import shutil
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,6 +15,7 @@ from typing import Any
 
 import psutil
 
+from trainctl.core.secrets import redact
 from trainctl.loggers.wandb_spool import Line, Spool, Tail
 from trainctl.storage.store import open_store
 
@@ -47,15 +48,28 @@ class Delivery:
         if settings.mode == "disabled":
             return
         self._offline = self._offline or settings.mode in ("offline", "dryrun")
-        self._errors = _Errors()
-        logging.getLogger("wandb").addHandler(self._errors)
+        self._messages = _Messages()
+        wandb.termsetup(wandb.Settings(silent=True), self._messages)
         receipt = self._receipt(settings)
-        run = self._open(receipt)
+        # `wandb sync` appends a resumed record to the server's rows, and writes any other over them from the first on.
+        # So if it is unknown how far the last try got, all is recorded again, unless the server has rows that we lack.
+        whole = self._offline and not receipt["partial"] and (receipt["unsure"] or not receipt["recorded"])
+        if whole:
+            receipt |= {"recorded": 0, "records": []}
+        self._spool.write_receipt(receipt)
+        for record in self._spool.unsynced():
+            if record.parent.name not in receipt["records"]:  # cut short, replaced, or for another W&B run
+                shutil.rmtree(record.parent, ignore_errors=True)
+
+        run = self._open(receipt["target"], resume=not whole)
+        # Online the server says what it lacks, be that from a kill, an outage or a time offline.
+        first = self._next = receipt["recorded"] if self._offline else run.step
+        if not self._offline:
+            ours = max((row["index"] + 1 for row in self._spool.rows(self._attempt)), default=0)
+            receipt |= {"url": run.url, "partial": receipt["partial"] or first > ours}
+        self._spool.write_receipt(receipt | {"unsure": True})
         self._tell(*(["offline"] if self._offline else ["online", run.url]))
 
-        # Online the server says what it lacks, be that from a kill, an outage or a time offline.
-        self._next = receipt["recorded"] if self._offline else run.starting_step
-        first = self._next
         earlier = (row for row in self._spool.rows(self._attempt) if row["index"] >= first)
         while rows := list(itertools.islice(earlier, 1000)):
             self._send(run, rows)
@@ -67,7 +81,7 @@ class Delivery:
         else:
             for record in self._spool.unsynced():  # syncing them now would put an earlier ending over this one
                 record.with_suffix(".wandb.synced").touch()
-        self._spool.write_receipt(receipt | {"recorded": self._next})
+        self._spool.write_receipt(receipt | {"recorded": self._next, "unsure": False})
 
     def end_helpers(self) -> None:
         """wandb-core would see its parent go, but would then write to folders that the next try is clearing."""
@@ -88,15 +102,12 @@ class Delivery:
             key: job[key] or before.get(key) or getattr(settings, key) or default
             for key, default in (("project", "trainctl"), ("entity", None))
         }
-        receipt = old if before == target else {"target": target, "recorded": 0, "records": []}
-        for record in self._spool.unsynced():
-            # It was cut short, or is for another W&B run. Its rows are recorded anew.
-            if record.parent.name not in receipt["records"]:
-                shutil.rmtree(record.parent, ignore_errors=True)
-        self._spool.write_receipt(receipt)
-        return receipt
+        if before == target:
+            return old
+        late = self._spool.jobs()[0]["step"] > 0  # as when the run's folder was lost, and its checkpoints were not
+        return {"target": target, "recorded": 0, "records": [], "unsure": False, "partial": late}
 
-    def _open(self, receipt: Line) -> Any:
+    def _open(self, target: Line, resume: bool) -> Any:
         wandb, job = self._wandb, self._job
         if self._offline:  # or the copies of checkpoints would wait for `wandb sync` in this machine's home folder
             os.environ.setdefault("WANDB_DATA_DIR", str(self._spool.folder))
@@ -113,11 +124,11 @@ class Delivery:
         )
         try:
             run = wandb.init(
-                **receipt["target"],
+                **target,
                 **{key: job[key] or None for key in ("group", "name", "tags", "config")},
                 dir=str(self._spool.run),
                 mode="offline" if self._offline else "online",
-                resume="allow",
+                resume="allow" if resume else None,
                 settings=settings,
             )
         except wandb.errors.UsageError as error:
@@ -126,9 +137,6 @@ class Delivery:
             raise
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
-        if not self._offline:
-            receipt["url"] = run.url
-            self._spool.write_receipt(receipt)
         return run
 
     def _follow(self, run: Any) -> Line:
@@ -196,19 +204,20 @@ class Delivery:
             artifact.wait()
 
     def _check(self) -> None:
-        if self._errors.first and not self._offline:
-            raise Trouble(f"reported: {self._errors.first}")
+        if self._messages.fatal:
+            raise Trouble("refused the run's data")
 
 
-class _Errors(logging.Handler):
-    """When the server refuses an upload for good, `wandb` raises nothing and only says so."""
+class _Messages:
+    """What `wandb` would print. When the server refuses an upload for good, it raises nothing and only says so."""
 
-    def __init__(self) -> None:
-        super().__init__(logging.ERROR)
-        self.first: str | None = None
+    fatal = False
 
-    def emit(self, record: logging.LogRecord) -> None:
-        self.first = self.first or record.getMessage()
+    def info(self, text: str) -> None:
+        print(redact(text), file=sys.stderr, flush=True)
+        self.fatal = self.fatal or "Fatal error" in text
+
+    warning = error = info
 
 
 def _is_alive(run: int, sender: int) -> bool:

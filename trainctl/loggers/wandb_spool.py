@@ -40,7 +40,11 @@ class Spool:
                 yield from (line for line in Tail(attempt).lines() if "index" in line)
 
     def receipt(self) -> Line:
-        """What W&B's process has done: its `target`, the `url`, and the index below which all is `recorded`."""
+        """What W&B's process has done for the `target` run, whose page is `url`.
+
+        All rows below the index `recorded` are on the server or in the offline `records`. If it is `unsure`, a try was
+        cut short and later ones may be there too. If the spool is `partial`, the server may have rows from before it.
+        """
         with suppress(OSError, ValueError):
             if isinstance(receipt := json.loads((self.folder / "receipt.json").read_bytes()), dict):
                 return receipt
