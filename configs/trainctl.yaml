@@ -63,7 +63,7 @@ loader:
   drop_last: auto # drop an epoch's short last batch; auto drops only a lone sample, and only with BatchNorm
   shuffle: true # a new order of the training samples each epoch
 
-distributed: # these matter with more than one device
+distributed: # for many devices; wrap and activation_checkpointing also work on one
   sync_batchnorm: false # take BatchNorm statistics over all ranks
   find_unused_parameters: auto # for a model that leaves some parameters out of some steps (DDP)
   comm_hook: null # a DDP communication hook by _target_

@@ -152,8 +152,13 @@ def test_with_a_run():
     cli("fit", *job(), "max_duration=1ba", "output_dir=run", "logger=[]")
     for typed in (["max_epochs=3"], ["--max_epochs", "3"]):
         assert suggestion(refused("resume", "run", *typed)) == "max_duration=3ep"
+    Path("run/config.yaml").write_text((stored := Path("run/config.yaml").read_text()) + "max_steps: 9\n")
+    assert suggestion(refused("resume", "run")) == "max_duration=9ba"
+    Path("run/config.yaml").write_text(stored)
     assert suggestion(refused("resume", "run", "accumulate_grad_batches=2")) == "batch_size=32 microbatch_size=16"
     assert suggestion(refused("eval", "run", "per_device_eval_batch_size=5")) == "eval_batch_size=5"
+    Path("run").rename("lr=0.1")
+    cli("eval", "lr=0.1", "--output", "epochs=1.csv")
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ class Parser(argparse.ArgumentParser):
             from trainctl.config.foreign.typed import refuse_typed
 
             sweeps = getattr(parsed, "multirun", self.prog.endswith(" tune"))
-            refuse_typed(arguments, self._option_string_actions, sweeps)
+            refuse_typed(arguments, [*parsed.overrides, *unknown], sweeps)
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
             close = suggest(flag, [name for name in self._option_string_actions if name.startswith("--")])

@@ -11,7 +11,7 @@ from hydra.errors import HydraException
 from trainctl.core.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
-_TEXT_KEYS = ("name", "run_name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
+_TEXT_KEYS = ("name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,6 @@ from typing import Any
 from trainctl.config import overrides, targets
 from trainctl.config.build import build_data, build_entries
 from trainctl.config.compose import recompose
-from trainctl.config.foreign.translate import in_config
-from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.imports import locate
 from trainctl.config.validate import check_settings
@@ -65,9 +63,7 @@ def score(
 
     `output` is a file that the caller means to write, and so must not be among the data.
     """
-    parsed = [overrides.parse(argument) for argument in arguments]
-    refuse(in_config({each.key.removeprefix("trainer."): each.value for each in parsed}))
-    keys = [each.key for each in parsed]
+    keys = [overrides.parse(argument).key for argument in arguments]
     _refuse_idle(keys, arguments)
     checkpoint = best_checkpoint(run)
     replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]

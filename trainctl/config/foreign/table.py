@@ -53,7 +53,7 @@ _KEYS = {
     "min_epochs": Rule(span("min_duration", "ep", unset=0), 2),
     "min_steps": Rule(span("min_duration", "ba", unset=0), 100),
     "scale_schedule_ratio": _no("Change max_duration: schedules in dur stretch with it."),
-    # Batches
+    # Batches, data and the model
     " ".join(values.PASSES): Rule(values.accumulation, 4, _PASS),
     "per_device_train_batch_size": Rule(values.per_device, 8, _PASS),
     "device_train_microbatch_size": Rule("microbatch_size", 16),
@@ -70,6 +70,7 @@ _KEYS = {
     "truncated_bptt_steps": _no("See +recipe=char_lstm, where it is data.sequence_length."),
     "data_dir data_path data_root train_file": _no("Choose a kind of data, as in data=image_folder data.root=DIR."),
     "model_name_or_path": _no("Choose a kind of model, as in model=hf_classifier model.name=NAME."),
+    "config config_name experiment": _no("A file of settings is a recipe: +recipe=NAME or +recipe=FILE.yaml."),
     # Optimization
     "lr learning_rate": Rule("optimizer.lr", 0.001),
     "weight_decay": Rule("optimizer.weight_decay", 0.01),
@@ -134,6 +135,7 @@ _KEYS = {
     "num_sanity_val_steps": Rule("debug.sanity_batches", 2),
     "fast_dev_run": Rule(switch({"debug.fast_dev_run": True})),
     "detect_anomaly": Rule("debug.detect_anomaly"),
+    "early_stopping": Rule(switch({"+callback": ["early_stopping"]})),
     "inference_mode": _idle("Evaluation runs under torch.no_grad."),
     "barebones": Rule(switch({"logger": [], "display": "none", "checkpoint.interval": None})),
     # Logging

@@ -1,4 +1,4 @@
-"""Foreign settings that never reach a config as typed: `--max-epochs 10`, and several values for one key."""
+"""Foreign settings on a command line: `max_epochs=10`, `--max-epochs 10`, or several values for one key."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -9,19 +9,24 @@ from typing import Any
 
 from trainctl.config.foreign.table import KEYS
 from trainctl.config.foreign.translate import advise, own
-from trainctl.config.foreign.values import Swept
+from trainctl.config.foreign.values import PASSES, Swept
 from trainctl.config.foreign.wording import refuse
 from trainctl.core.errors import InputError
 
 _FLAG = re.compile(r"(--[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([\w.]+)=(.*)", re.DOTALL)
+_BY_THE_BATCH = {*PASSES, "per_device_train_batch_size"}
 _LISTED = 50  # values of a sweep; one with more gets an example
 
 
-def refuse_typed(arguments: list[str], own_flags: Collection[str], sweeps: bool) -> None:
-    """A plain `max_epochs=10` is left to validation, which knows the recipe's batch size and devices too."""
-    typed = [(given, _name(given), raw) for given, raw in _settings(arguments, own_flags)]
-    if not any(given.startswith("-") or (name in KEYS and re.search("[,(]", raw)) for given, name, raw in typed):
+def refuse_typed(arguments: list[str], loose: Collection[str], sweeps: bool) -> None:
+    """`loose` are the overrides and the unknown flags among `arguments`. A run's folder may well be named `lr=0.1`."""
+    typed = [(given, _name(given), raw) for given, raw in _settings(arguments, loose)]
+    foreign = {name: raw for _, name, raw in typed if name in KEYS}
+    flags = any(given.startswith("-") for given, _, _ in typed)
+    # Validation knows the recipe's batch size too, but flags and sweeps do not reach it as they were typed.
+    better_later = foreign.keys() & _BY_THE_BATCH and not any(re.search("[,(]", raw) for raw in foreign.values())
+    if not flags and (not foreign or better_later):
         return
     job = {name: _value(raw, sweeps) for _, name, raw in typed}
     found = {given: advise(name, job[name], job) for given, name, _ in typed}
@@ -33,9 +38,11 @@ def refuse_typed(arguments: list[str], own_flags: Collection[str], sweeps: bool)
     refuse([advice._replace(key=given) for given, advice in found.items() if advice])
 
 
-def _settings(arguments: list[str], own_flags: Collection[str]) -> Iterator[tuple[str, str]]:
+def _settings(arguments: list[str], loose: Collection[str]) -> Iterator[tuple[str, str]]:
     for argument, following in zip(arguments, [*arguments[1:], "--"], strict=False):
-        if (flag := _FLAG.fullmatch(argument)) and flag[1] not in own_flags:
+        if argument not in loose:
+            continue
+        if flag := _FLAG.fullmatch(argument):
             bare = re.match(r"-\D|~", following.replace("~/", "/", 1)) or _OVERRIDE.fullmatch(following)
             yield flag[1], flag[2] if flag[2] is not None else "true" if bare else following
         elif (override := _OVERRIDE.fullmatch(argument)) and not _is_own_group(override[1]):
