@@ -169,10 +169,10 @@ def test_disabled_in_the_environment(monkeypatch):
 @slow
 def test_from_python_the_library_stays_out_of_the_users_process():
     script = (
-        "import sys, toys, trainctl; from trainctl.loggers import WandbLogger\n"
+        "import sys, toys; from trainctl import Trainer; from trainctl.loggers import WandbLogger\n"
         "loggers = [WandbLogger(tags=['py'])]\n"
-        "trainer = trainctl.Trainer(toys.mlp(), loggers=loggers, max_duration='2ba', output_dir='run')\n"
-        "trainer.fit(toys.points()); assert 'wandb' not in sys.modules"
+        "trainer = Trainer(toys.mlp(), toys.points(), loggers=loggers, max_duration='2ba', output_dir='run')\n"
+        "trainer.fit(); assert 'wandb' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=240)
     (record,) = recorded("run")

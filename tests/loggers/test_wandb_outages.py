@@ -104,7 +104,11 @@ def test_going_online_sends_what_was_recorded_offline(server):
     assert not server.ids
     result = cli("resume", "run", "logger.wandb.offline=false")
     assert (points(server.rows, "train/loss"), server.exit_codes) == (losses(), [0])
-    assert "Warning" not in result.err and f"/runs/{runs.summary('run')['run_id']}" in result.out
+    assert (
+        len(server.lines) == 6
+        and "Warning" not in result.err
+        and f"/runs/{runs.summary('run')['run_id']}" in result.out
+    )
     assert "wandb sync" not in result.out
 
 

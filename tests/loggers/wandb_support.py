@@ -114,7 +114,7 @@ def _items(items):
 
 
 class Server(ThreadingHTTPServer):
-    """Keeps one run's history by line offset, as the client addresses it. `answer` may be "hang" or an HTTP status."""
+    """Keeps one run's history, with one row for each `_step`. `answer` may be "hang" or an HTTP status."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -125,7 +125,7 @@ class Server(ThreadingHTTPServer):
 
     @property
     def rows(self):
-        return [json.loads(line) for line in self.lines]
+        return list({row["_step"]: row for row in map(json.loads, self.lines)}.values())
 
     def close(self):
         self.closed.set()

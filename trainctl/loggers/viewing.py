@@ -23,6 +23,13 @@ def wandb_pointer(run: Path) -> str | None:
     return wandb_sync_command(run) if spool.unsynced() else spool.receipt().get("url")
 
 
+def wandb_sweep_command(sweep: Path) -> str | None:
+    """The command that uploads the trials, if any of them is offline."""
+    if not any(Spool(trial).unsynced() for trial in sweep.glob("trial-*")):
+        return None
+    return _tool("wandb", "wandb", "sync", _shown(sweep)) + "/trial-*/wandb"
+
+
 def _shown(path: Path) -> str:
     text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return f"./{text}" if text.startswith("-") else text

@@ -50,8 +50,8 @@ class Delivery:
         self._offline = self._offline or settings.mode in ("offline", "dryrun")
         self._messages = _Messages()
         wandb.termsetup(wandb.Settings(silent=True), self._messages)
-        receipt = self._receipt(settings)
-        # `wandb sync` appends a resumed record to the server's rows, and writes any other over them from the first on.
+        receipt = self._receipt(settings) | {"attempt": self._attempt.name}
+        # `wandb sync` renumbers a resumed record to follow the server's rows, and leaves any other's indices alone.
         # So if it is unknown how far the last try got, all is recorded again, unless the server has rows that we lack.
         whole = self._offline and not receipt["partial"] and (receipt["unsure"] or not receipt["recorded"])
         if whole:
@@ -191,8 +191,7 @@ class Delivery:
         self._check()
 
     def _upload(self, run: Any, location: str, aliases: list[str]) -> None:
-        whole = location if "://" in location else str(self._spool.run / location)
-        store, _, name = whole.rpartition("/")
+        store, _, name = (location if "://" in location else str(self._spool.run / location)).rpartition("/")
         self._allow(_IMPORT_SECONDS)  # to check it, after fetching it if it is remote
         checkpoint = open_store(store).open(name)
         self._allow(sum(file.stat().st_size for file in checkpoint.path.iterdir()) / _SLOWEST_BYTES_PER_SECOND)

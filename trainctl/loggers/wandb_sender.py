@@ -44,6 +44,8 @@ def main() -> None:
     with (spool.folder / "sender.lock").open("a") as lock:
         with suppress(OSError):  # not every file system has locks
             fcntl.lockf(lock, fcntl.LOCK_EX)  # the attempt before may still be finishing
+        if spool.receipt().get("attempt", "") > attempt.name:
+            return  # a later one was quicker, and has sent these rows too
         if trouble := _try(Delivery(spool, attempt, job, tell, job["offline"])):
             tell("trouble", trouble)
             trouble = _try(Delivery(spool, attempt, job, tell, offline=True, second=True))

@@ -40,7 +40,7 @@ class Spool:
                 yield from (line for line in Tail(attempt).lines() if "index" in line)
 
     def receipt(self) -> Line:
-        """What W&B's process has done for the `target` run, whose page is `url`.
+        """What W&B's process has done, up to `attempt`, for the `target` run, whose page is `url`.
 
         All rows below the index `recorded` are on the server or in the offline `records`. If it is `unsure`, a try was
         cut short and later ones may be there too. If the spool is `partial`, the server may have rows from before it.
