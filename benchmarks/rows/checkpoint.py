@@ -1,7 +1,8 @@
 """How long the loop stands still for a checkpoint of 100 million parameters with AdamW, which is 1.2 GB.
 
 Both sides save the same model and optimizer to the same disk, in turn, in one run. trainctl writes in the background,
-which takes cores from the steps that follow, so a second line counts what those steps lose as well.
+which takes cores from the steps that follow, so one line counts what those steps lose as well. A run's first
+save also allocates the memory for its copy, and has a line of its own.
 """
 
 import json
@@ -49,8 +50,10 @@ class Saves(Probe):
 
     def _script(self) -> Steps:
         yield
+        yield from self._plain()
+        yield from self._trainctl()
         for number in self._bench.rounds(5):
-            for side in (self._trainctl, self._plain) if number % 2 else (self._plain, self._trainctl):
+            for side in (self._plain, self._trainctl) if number % 2 else (self._trainctl, self._plain):
                 yield from side()
 
     def _plain(self) -> Steps:
@@ -86,6 +89,7 @@ def measure(bench: Bench) -> Iterator[Line]:
     model = [f"model._target_={__name__}.wide", f"model.width={bench.size(2040, quick=32)}", "optimizer.lr=1e-5"]
     saves = Saves(bench)
     fit(bench, [*data, *model, "batch_size=8", "max_duration=1ep", "checkpoint.interval=null"], saves)
-    peer = "`torch.save` with fsync"
-    yield compare(f"trainctl's stall / {peer}", saves.stalls, saves.plain, "s", at_most(1 / 3, "at most a third"))
-    yield compare(f"the stall and what later steps lose to the write / {peer}", saves.losses, saves.plain, "s")
+    peer, target = "`torch.save` with fsync", at_most(1 / 3, "at most a third")
+    yield compare(f"trainctl's stall / {peer}", saves.stalls[1:], saves.plain[1:], "s", target)
+    yield compare("the same for a run's first save", saves.stalls[:1], saves.plain[:1], "s", target)
+    yield compare(f"the stall and what later steps lose to the write / {peer}", saves.losses[1:], saves.plain[1:], "s")

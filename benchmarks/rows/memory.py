@@ -1,4 +1,4 @@
-"""Peak memory of the quickstart over 10 epochs and over 1, each with its evaluations and checkpoints."""
+"""Peak memory of the quickstart's CNN at batch 256 over 10 epochs and over 1, with a score and a save after each."""
 
 import json
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from benchmarks.table import Line, at_most, compare
 
 def measure(bench: Bench) -> Iterator[Line]:
     def peaks(epochs: int) -> dict[str, int]:
-        job = [f"max_duration={epochs}ep", f"accelerator={bench.device}"]
+        job = [f"max_duration={epochs}ep", "batch_size=256", "checkpoint.interval=1ep", f"accelerator={bench.device}"]
         job += ["debug.limit_train_batches=1", "debug.limit_val_batches=1"] * bench.quick
         probe = "+callback.probe._target_=benchmarks.scripts.probes.PrintPeaks"
         with bench.folder() as folder:

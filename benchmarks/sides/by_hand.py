@@ -8,9 +8,16 @@ import torch.nn.functional as F
 
 from benchmarks.harness import Bench, Stopwatch
 from benchmarks.sides.workload import LOG_STEPS, Batches, Setup, Workload, half_precision
+from trainctl.runtime.allocator import keeping_memory
 
 
 def seconds(bench: Bench, work: Workload, setup: Setup) -> float:
+    """The tuned loop gets trainctl's malloc settings too, so that only the engine's overhead sets them apart."""
+    with keeping_memory() if setup.tuned and not bench.cuda else nullcontext():
+        return _train(bench, work, setup)
+
+
+def _train(bench: Bench, work: Workload, setup: Setup) -> float:
     model, optimizer = work.build(bench, setup)
     train, val = work.train(setup), work.val and work.val(setup)
     half, watch = half_precision(bench), Stopwatch(bench, work.warmup, work.steps)

@@ -37,30 +37,31 @@ class Ticks(Probe):
         self.watch.tick()
 
 
-def fit(bench: Bench, overrides: Sequence[str], probe: Probe) -> None:
+def fit(bench: Bench, job: Sequence[str], probe: Probe) -> None:
     """The command, in this process."""
     Probe.waiting[:] = [probe]
     with bench.folder() as folder:
         place = [f"accelerator={bench.device}", f"output_dir={folder / 'run'}", f"project_dir={CHECKOUT}"]
-        if status := main(["fit", *overrides, *place, f"+callback.probe._target_={__name__}.current"]):
+        if status := main(["fit", *job, *place, f"+callback.probe._target_={__name__}.current"]):
             raise SystemExit(status)
+
+
+def overrides(work: Workload) -> list[str]:
+    """The peers' rate is constant, which spares them a scheduler's step."""
+    return [*work.overrides, "scheduler=constant", f"max_duration={work.warmup + work.steps}ba"]
 
 
 def seconds(bench: Bench, work: Workload, *more: str) -> float:
     watch = Stopwatch(bench, work.warmup, work.steps)
-    fit(
-        bench,
-        [*work.overrides, "scheduler=constant", f"max_duration={work.warmup + work.steps}ba", *more],
-        Ticks(watch),
-    )
+    fit(bench, [*overrides(work), *more], Ticks(watch))
     return watch.seconds
 
 
 class Input:
     """A job's training batches as the step gets them, with no model behind."""
 
-    def __init__(self, bench: Bench, overrides: Sequence[str]) -> None:
-        config = checked_config(list(overrides))
+    def __init__(self, bench: Bench, job: Sequence[str]) -> None:
+        config = checked_config(list(job))
         self._bench, self._settings = bench, check_settings(config)
         self._parallel = Parallel(torch.device("cuda", 0) if bench.cuda else torch.device("cpu"))
         self._data = build_data(config, self._settings.seed, self._parallel)
