@@ -4,7 +4,7 @@ host: 127.0.0.1 # another address needs a password, in the environment variable 
 port: null # null is 7860; if it is taken, the next free one is used
 share: false # also open a public link through Gradio's servers, which needs the password too
 require_password: true # false lets anyone in who reaches the address or the link
-time_share: 0.2 # of the run's time, the most that answering may take
+time_fraction: 0.2 # of the run's time, the most that answering may take
 max_queue: 16 # requests that may wait; more are turned away
 max_upload_mb: 20 # the largest file
 max_new_tokens: 256 # the longest reply of a language model

@@ -13,7 +13,7 @@ from trainctl.core.task import Task
 from trainctl.data.pairs.preprocess import PairPreprocessor
 from trainctl.inference.intake import intake_for, is_task, made_up
 from trainctl.serving.messages import Form, Question
-from trainctl.tasks.generation import Generation, continuation, recurrent_continuation
+from trainctl.tasks.generation import Generation
 
 _TOP = {"classes": 5, "labels": 10, "values": 1}
 
@@ -51,11 +51,7 @@ class Answers:
     def to(self, question: Question) -> Iterator[dict[str, Any] | int]:
         """A row, or tokens. Each item takes one pass, so the caller can stop between them."""
         if self.form.kind == "text":
-            task, how = self._task, Generation(**question.generation)
-            if is_task(task, "LanguageModeling"):
-                yield from continuation(task.model, question.sample, how, task.codec, task._context)
-            else:
-                yield from recurrent_continuation(task.model, question.sample, how, task.codec)
+            yield from self._task.stream(question.sample, Generation(**question.generation))
         else:
             batch = to_device(self._intake.collate([question.sample]), self.device)
             yield self._row(self._intake.finish(batch))

@@ -41,9 +41,9 @@ class Allowance:
 
 @dataclass(kw_only=True, eq=False)
 class Serve(Callback, Options):
-    """A page that answers between steps with the current weights, in at most `time_share` of the run's time."""
+    """A page that answers between steps with the current weights, in at most `time_fraction` of the run's time."""
 
-    time_share: Annotated[float, Range(0, 0.9, above=True)] = 0.2
+    time_fraction: Annotated[float, Range(0, 0.9, above=True)] = 0.2
 
     def __post_init__(self) -> None:
         self._desk: Desk | None = None
@@ -66,7 +66,7 @@ class Serve(Callback, Options):
             self._show(state, "training")
         # A model that is not sharded is whole on rank 0, and the other ranks need not know of the page.
         self._desk = desk if self._site or state.ranks.sharded else None
-        self._allowance, self._next_poll = Allowance(self.time_share, time.monotonic()), 0.0
+        self._allowance, self._next_poll = Allowance(self.time_fraction, time.monotonic()), 0.0
 
     def on_step_end(self, state: State) -> None:
         if self._site and time.monotonic() >= self._next_status:

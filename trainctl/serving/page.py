@@ -20,6 +20,12 @@ from trainctl.serving.uploads import Uploads
 
 Updates = AsyncIterator[tuple[Any, Any]]
 
+# Files that come with Gradio. Those of other weights lack most letters.
+_FONTS = {
+    "font": [gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"],
+    "font_mono": [gr.themes.LocalFont("IBM Plex Mono", weights=(400, 700)), "monospace"],
+}
+
 
 def mount(app: FastAPI, setup: Setup, line: Line, uploads: Uploads) -> None:
     @app.get("/status")
@@ -46,14 +52,11 @@ def mount(app: FastAPI, setup: Setup, line: Line, uploads: Uploads) -> None:
         enable_monitoring=False,
         pwa=False,
         mcp_server=False,
-        theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", font=_FONTS, font_mono=["monospace"]),
+        theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", **_FONTS),
         css=(here / "page.css").read_text(),
         head=f"<script>{(here / 'page.js').read_text()}</script>",
     )
     blocks.run_history = False
-
-
-_FONTS = [gr.themes.LocalFont("IBM Plex Sans"), "system-ui", "sans-serif"]
 
 
 def _labeller(setup: Setup, line: Line, questions: Questions) -> None:
@@ -91,7 +94,8 @@ def _labeller(setup: Setup, line: Line, questions: Questions) -> None:
     triggers = [button.click, *([inputs["image"].upload] if form.fields == ("image",) else [])]
     _wire(triggers, ask, list(inputs.values()), [answer, note])
     if "image" in inputs:
-        inputs["image"].clear(None, outputs=[answer, note], js="() => [null, '']")
+        nothing = "''" if form.kind == "values" else "{}"
+        inputs["image"].clear(None, outputs=[answer, note], js=f"() => [{nothing}, '']")
 
 
 def _writer(setup: Setup, line: Line, questions: Questions) -> None:
@@ -142,4 +146,5 @@ def _wire(triggers: list[Any], ask: Callable[..., Updates], inputs: list[Any], o
             yield None, f'<p class="fault" role="alert">{html.escape(str(error))}</p>'
 
     # Gradio would open an upload itself, with none of the bounds and in another way than training did.
-    return gr.on(triggers, guarded, inputs, outputs, api_name="ask", preprocess=False, show_progress="minimal")
+    progress: dict[str, Any] = {"show_progress": "minimal", "show_progress_on": outputs[0]}
+    return gr.on(triggers, guarded, inputs, outputs, api_name="ask", preprocess=False, **progress)

@@ -70,7 +70,7 @@ def _chart(curves: dict[str, list[Point]]) -> str:
     if not points:
         return ""
     last = max(1.0, *(x for x, _ in points))
-    levels = _ticks(min(y for _, y in points), max(y for _, y in points), 4)
+    levels = _ticks(min(y for _, y in points), max(y for _, y in points), 5)
 
     def across(x: float) -> str:
         return f"{_LEFT + x / last * (_WIDTH - _LEFT - 3 * _EDGE):.1f}"

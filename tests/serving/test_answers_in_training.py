@@ -1,0 +1,156 @@
+"""The callback in real runs, with a stand-in for the page's process that asks after every step."""
+
+import json
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+import trainctl
+from tests.inference.samples import photo, predicted, reviews, table
+from tests.serving import jobs
+from tests.serving.jobs import ASKED, COMMON, SERVE
+from tests.support import runs
+from tests.support.commands import cli, job, refused, sabotage
+from tests.support.processes import spawn
+from trainctl.serving.callback import Allowance
+
+ON_RANKS = [
+    pytest.param(["devices=2", f"strategy={name}"], id=name, marks=pytest.mark.slow) for name in ("ddp", "fsdp")
+]
+
+
+def asked(overrides, *questions, run=cli, folder="asked"):
+    Path("questions.json").write_text(json.dumps(questions))
+    result = run("fit", *overrides, *ASKED, f"output_dir={folder}")
+    return json.loads(Path("replies.json").read_text()) | {"err": result.err}
+
+
+def last(run="asked"):
+    return str(Path(run, runs.summary(run)["last_checkpoint"]))
+
+
+@pytest.mark.parametrize("ranks", [pytest.param([], id="one"), *ON_RANKS])
+def test_questions_and_failures_leave_the_run_as_it_would_be(ranks):
+    overrides, run = [*jobs.images(), *ranks], spawn if ranks else cli
+    overrides += ["distributed.wrap=[Fussy,BatchNorm2d]"] * ("strategy=fsdp" in ranks)
+    Image.new("RGB", (16, 16), "white").save("flat.png")
+    heard = asked(overrides, {"image": photo("red.png", "red")}, {"image": "flat.png"}, run=run)
+    run("fit", *overrides, "output_dir=alone")
+    runs.assert_same_ending("asked", "alone")
+
+    rows, faults = heard["replies"][::2], heard["replies"][1::2]
+    assert {row["step"] for row in rows} == set(range(1, runs.summary("asked")["step"] + 1))
+    assert rows[0]["value"] != rows[-1]["value"]
+    (expected,) = predicted(last(), "red.png", "--top-k", "3")
+    assert rows[-1]["value"]["prediction"] == expected["prediction"]
+    assert rows[-1]["value"]["confidence_3"] == pytest.approx(float(expected["confidence_3"]), abs=1e-4)
+    assert {fault["error"] for fault in faults} == {"The model failed on this input."}
+    assert heard["err"].count("could not answer a visitor. ZeroDivisionError: /secret/path") == 3
+
+
+@pytest.mark.parametrize(
+    ("make", "ranks"),
+    [
+        (jobs.characters, []),
+        pytest.param(jobs.gpt, [], marks=pytest.mark.slow),
+        pytest.param(jobs.characters, ["devices=2", "strategy=fsdp"], marks=pytest.mark.slow),
+    ],
+    ids=["lstm", "gpt", "lstm fsdp"],
+)
+def test_replies_take_turns_and_are_those_of_predict(make, ranks):
+    overrides, run = [*make(), *ranks], spawn if ranks else cli
+    how = {"max_new_tokens": 5, "temperature": 1.0}
+    heard = asked(overrides, {"text": "the c", "seed": 1, **how}, {"text": "a", "seed": 2, **how}, run=run)
+    run("fit", *overrides, "output_dir=alone")
+    runs.assert_same_ending("asked", "alone")
+
+    final = heard["replies"][-12:]
+    assert [reply["number"] - final[0]["number"] for reply in final] == [0, 1] * 6
+    trained = trainctl.load(last())
+    for place, prompt in enumerate(("the c", "a")):
+        *tokens, end = (reply["value"] for reply in final[place::2])
+        trained.task.generation = type(trained.task.generation)(seed=place + 1, **how)
+        assert end is None
+        assert trained.task.codec.decode(tokens) == trained.predict(prompt)[0]["prediction"]
+
+
+def test_an_evaluation_answers_but_the_test_split_does_not():
+    table("all.csv", [("text", "label"), *reviews(16)])
+    data = ["data=text_table", *(f"data.{split}=all.csv" for split in ("train", "val", "test")), "model=small_text"]
+    heard = asked([*data, *COMMON, "max_duration=1ba", "eval_batch_size=4"], {"text": "great"})
+    assert len(heard["replies"]) == 1 + 4
+    assert [status["phase"] for status in heard["statuses"]][-2:] == ["evaluating", "finished"]
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_not_compiled_again_for_visitors(monkeypatch):
+    graphs, compile = [], torch.nn.Module.compile
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch.nn.Module, "compile", lambda module, mode: compile(module, backend=backend))
+    overrides = [*jobs.images(), "model._target_=toys.convnet", "max_duration=1ba", "compile=true"]
+    counts = []
+    for folder, questions in (("none", []), ("some", [{"image": photo("red.png", "red")}])):
+        torch.compiler.reset()
+        graphs.clear()
+        replies = asked(overrides, *questions, folder=folder)["replies"]
+        counts.append(len(graphs))
+    torch.compiler.reset()
+    assert replies[0]["value"]
+    assert counts[0] == counts[1] > 0
+
+
+def test_the_curve_of_a_resumed_run_starts_at_its_first_step():
+    Path("questions.json").write_text("[]")
+    cli("fit", *jobs.images(), *ASKED, *sabotage("SIGTERM", 3), "output_dir=run", status=143)
+    assert json.loads(Path("replies.json").read_text())["statuses"][-1]["phase"] == "stopped"
+    cli("resume", "run")
+    status = json.loads(Path("replies.json").read_text())["statuses"][-1]
+    assert (status["phase"], status["step"]) == ("finished", runs.summary("run")["step"])
+    for name in ("train/loss", "val/loss"):
+        assert dict(status["curves"][name]) == pytest.approx(runs.column("run", name), rel=1e-4)
+
+
+@pytest.mark.parametrize(("step", "answer"), [(0.01, 0.002), (0.01, 3.0), (30.0, 0.05)])
+def test_visitors_who_never_stop_get_their_share_of_the_time(step, answer):
+    now, served, allowance = 0.0, 0.0, Allowance(0.2, 0.0)
+    while now < 2000:
+        now += step
+        deadline = now + allowance.open(now)
+        while now < deadline:
+            now, served = now + answer, served + answer
+        allowance.close(now)
+    assert served / now == pytest.approx(0.2, abs=0.005)
+
+
+def test_quiet_hours_do_not_add_up_to_a_long_pause():
+    allowance = Allowance(0.2, 0.0)
+    assert max(allowance.open(now / 10) for now in range(36_000)) == 0.25
+
+
+def test_jobs_without_a_page_are_refused_before_the_first_step():
+    gan = ["+recipe=gan_fashion_mnist", "data=fashion_sample", "accelerator=cpu", "model.width=4"]
+    cases = {
+        "torch_dataset does not": job(),
+        "A GAN takes no input": gan,
+        "NeedsLabels cannot answer": [*jobs.images(), "task._target_=page_toys.NeedsLabels"],
+    }
+    for number, (message, overrides) in enumerate(cases.items()):
+        assert message in refused("fit", *overrides, *SERVE, f"output_dir=run{number}")
+        assert not runs.checkpoints(f"run{number}")
+
+
+def test_a_run_goes_on_where_no_port_is_free(monkeypatch):
+    monkeypatch.setattr("trainctl.serving.site._PORTS", 1)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        err = cli("fit", *jobs.images(), *SERVE, f"callback.serve.port={port}", "output_dir=run").err
+        assert "taken. Training goes on without the page." in err
+        assert runs.summary("run")["status"] == "finished"
+        assert f"Port {port} is taken. Choose another" in refused("serve", "run", "--port", port)

@@ -1,0 +1,218 @@
+"""The real page in a process of its own, with real visitors: over HTTP, and in headless Chromium."""
+
+import re
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.inference.conftest import pair_run  # noqa: F401
+from tests.inference.samples import COLOURS, fit, photo, photos, predicted
+from tests.serving import jobs
+from tests.serving.jobs import DAWDLE, SERVE
+from tests.serving.visitor import Visitor, address, file_at
+from tests.support import runs
+from tests.support.commands import cli, sabotage
+from tests.support.processes import Process
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("guard")]
+
+ENDLESS = ["max_duration=100000ba", "eval_interval=50ba", "checkpoint.interval=1dur", *DAWDLE]
+MARKUP = "<img src=x onerror=document.title=1>${1+1}"
+FAKE_TUNNEL = """
+if "trainctl.serving.server" in " ".join(sys.orig_argv):
+    import gradio.networking
+    gradio.networking.setup_tunnel = lambda host, port, *rest: f"http://{host}-{port}.invalid"
+"""
+
+
+def printed(server, count=1):
+    server.until(lambda: len(server._out.read_text().splitlines()) >= count, timeout=300)
+    return server._out.read_text().split()
+
+
+def page_of(process):
+    """The page's process, and its scratch folder."""
+
+    def found():
+        with suppress(psutil.Error):
+            children = psutil.Process(process.pid).children(recursive=True)
+            return [child for child in children if "trainctl.serving.server" in " ".join(child.cmdline())]
+
+    process.until(found)
+    (page,) = found()
+    return page, Path(page.cwd())
+
+
+def assert_gone(page, scratch):
+    deadline = time.monotonic() + 120
+    with suppress(psutil.NoSuchProcess):
+        while page.status() != psutil.STATUS_ZOMBIE:
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+    assert not scratch.exists()
+
+
+def test_a_browser_uploads_an_image_and_reads_its_class(tab):
+    from playwright.sync_api import expect
+
+    photos("photos", 10)
+    Path("photos/blue").rename(f"photos/{MARKUP}")
+    fit("data=image_folder", "data.root=photos", "data.image_size=16", "data.val_fraction=0.2", "name=colours")
+    # Gradio's own variables must open nothing.
+    env = {"GRADIO_SHARE": "true", "GRADIO_ANALYTICS_ENABLED": "True", "GRADIO_ALLOWED_PATHS": str(Path.cwd())}
+    server = Process("serve", "run", "--port", 0, "--max-upload-mb", 0.1, env=env)
+    (url,), (page, scratch) = printed(server), page_of(server)
+    assert {each.laddr.ip for each in page.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
+
+    tab.goto(url)
+    expect(tab.locator("#run")).to_contain_text(f"step {runs.summary('run')['best']['step']}")
+    Path("broken.png").write_bytes(b"no image")
+    for file, box, text in (
+        (photo("red.png", "red", 99), "#answer h2", "red"),
+        ("broken.png", "#note", re.compile("Cannot read the image: it is damaged")),
+        (photo("blue.png", "blue", 99), "#answer h2", MARKUP),
+    ):
+        tab.locator("#image input[type=file]").set_input_files(file)
+        expect(tab.locator(box)).to_have_text(text)
+        assert (tab.title(), tab.locator("#answer img").count()) == ("trainctl", 0)
+        tab.locator("#image").get_by_label(re.compile("Remove|Clear")).click()
+
+    visitor = Visitor(url)
+    files = [photo(f"{number}.png", colour, number) for number, colour in enumerate([*COLOURS] * 3)]
+    with ThreadPoolExecutor(len(files)) as pool:
+        answers = list(pool.map(lambda file: visitor.ask(visitor.upload(file))[0], files))
+    for answer, row in zip(answers, predicted("run", *files), strict=True):
+        assert answer["label"] == row["prediction"]
+        assert answer["confidences"][0]["confidence"] == pytest.approx(float(row["confidence"]), abs=1e-4)
+
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        other.setblocking(False)
+        named = [Path(each).absolute() for each in ("run/config.yaml", "red.png")]
+        for name in (*named, "run/config.yaml", f"http://127.0.0.1:{other.getsockname()[1]}/a.png"):
+            assert visitor.http.get(f"gradio_api/file={name}").status_code == 404
+            assert visitor.join(file_at(name))[1].status_code == 400
+        with pytest.raises(BlockingIOError):
+            other.accept()
+    assert visitor.http.post("gradio_api/upload", files={"files": bytes(101_000)}).status_code == 413
+
+    assert list(scratch.glob("uploads/*/*"))
+    server.send(signal.SIGINT, group=True)
+    assert server.wait(130).out == f"{url}\n"
+    assert_gone(page, scratch)
+    expect(tab.locator("#closed")).not_to_be_empty()
+
+
+def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
+    from playwright.sync_api import expect
+
+    overrides, most = [*jobs.characters(), *ENDLESS], 1_000_000
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        limits = [f"callback.serve.{key}" for key in (f"port={port}", f"max_new_tokens={most}", "max_queue=2")]
+        run = Process("fit", *overrides, *SERVE, *limits, "callback.serve.time_fraction=0.05", "output_dir=served")
+        url = address(run)
+    assert f"Port {port} is taken" in run.err
+
+    tab.goto(url)
+    reply, note, step = tab.locator("#answer textarea"), tab.locator("#note"), tab.locator("#run .step b")
+    tab.locator("#text textarea").fill("the cat")
+    tab.get_by_label("number input for New tokens").fill(str(most))
+    tab.get_by_role("button", name="Generate").click()
+    expect(note).to_contain_text(re.compile(r"Weights of steps [\d,]+ to"))
+    begun = reply.input_value()
+    expect(reply).to_have_value(re.compile(rf"^{re.escape(begun)}[\s\S]"))
+    assert begun and set(begun) <= set(jobs.TEXT)
+    expect(step).not_to_have_text(step.inner_text())
+    expect(tab.locator('#run g[data-name="train/loss"] polyline')).to_have_count(1)
+    tab.get_by_role("button", name="Stop").click()
+
+    # Four endless replies fill the model's turns. They can all start only if Stop has ended the browser's.
+    visitor, endless, short = Visitor(url), ("the", most, 1, 1, 0), ("the", 7, 1, 1, 0)
+    for _ in range(2):  # and the second time, only if leaving the page has ended the first four
+        with ExitStack() as staying:
+            for _ in range(4):
+                events = staying.enter_context(visitor.events(visitor.join(*endless)[0]))
+                next(event for event in events if event["msg"] == "process_generating")
+            queued = [visitor.join(*short) for _ in range(3)]
+            assert [response.status_code for _, response in queued] == [200, 200, 503]
+        assert [len(visitor.outcome(session)[0]) for session, _ in queued[:2]] == [7, 7]
+    assert "must be between 0 and 1,000,000" in visitor.ask("the", most + 1, 1, 1, 0)[1]
+
+    page, scratch = page_of(run)
+    with visitor.events(visitor.join(*endless)[0]) as events:
+        next(event for event in events if event["msg"] == "process_generating")
+        run.send(signal.SIGINT, group=True)
+        assert any("Training was stopped, and the page has closed." in str(event) for event in events)
+    run.wait(130)
+    assert_gone(page, scratch)
+
+    Path("page_toys.py").write_text(Path("page_toys.py").read_text().replace("time.sleep(0.05)", "pass"))
+    stop = sabotage("SIGTERM", runs.summary("served")["step"])
+    cli("fit", *overrides, *stop, "output_dir=alone", status=143)
+    runs.assert_close(runs.tensors("served"), runs.tensors("alone"))
+
+
+def test_sharded_ranks_serve_a_page_that_does_not_outlive_a_killed_run():
+    run = Process("fit", *jobs.images(), *ENDLESS, *SERVE, "devices=2", "strategy=fsdp", "output_dir=run")
+    visitor = Visitor(address(run))
+    assert "Cannot read the image" in visitor.ask(visitor.upload(b"GIF89a"))[1]
+    image = visitor.upload(photo("red.png", "red"))
+
+    Path("hold").touch()
+    run.until(Path("held").exists)
+    with visitor.events(visitor.join(image)[0]) as events:
+        assert any("Waiting for the model." in str(event) for event in events)
+        Path("hold").unlink()
+        answer, note = next(event for event in events if event["msg"] == "process_completed")["output"]["data"]
+    assert {each["label"] for each in answer["confidences"]} == set(COLOURS)
+    run.until(lambda: visitor.status()["step"] > int(re.search(r"step ([\d,]+)", note)[1].replace(",", "")))
+
+    page, scratch = page_of(run)
+    page.parent().kill()
+    assert_gone(page, scratch)
+
+
+def test_training_outlives_its_page():
+    run = Process("fit", *jobs.images(), *ENDLESS, *SERVE, "output_dir=run")
+    page, scratch = page_of(run)
+    page.kill()
+    run.until(lambda: "was killed by SIGKILL" in run.err and "Training goes on without the page." in run.err)
+    run.send(signal.SIGTERM)
+    run.wait(143)
+    assert runs.checkpoints("run")
+    assert not scratch.exists()
+
+
+def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard):  # noqa: F811
+    guard.write_text(guard.read_text() + FAKE_TUNNEL)
+    shutil.copytree(pair_run, "run")
+    server = Process("serve", "run", "--port", 0, "--share", env={"TRAINCTL_PASSWORD": "sesame"})
+    url, link = printed(server, 2)
+    assert link == f"https://127.0.0.1-{url.rpartition(':')[2].strip('/')}.invalid"
+    assert Visitor(url).http.get("").status_code == Visitor(url).join(None, "great")[1].status_code == 401
+
+    visitor = Visitor(url, "sesame")
+    image = visitor.upload(photo("red.png", "red"))
+    assert re.search("Above 50%: (red, good|good, red)\\.", visitor.ask(image, "the film is great")[1])
+    assert all(len(visitor.ask(*halves)[0]["confidences"]) == 5 for halves in ((None, "great"), (image, "")))
+    assert "neither an image nor a text" in visitor.ask(None, "")[1]
+    assert "sesame" not in visitor.http.get("").text + server.err
+
+    page, scratch = page_of(server)
+    page.kill()
+    assert "The page's process was killed" in server.wait(1).err
+    assert not scratch.exists()
+
+
+def test_the_password_stays_out_of_the_run_and_a_short_run_does_not_wait_for_its_page(monkeypatch):
+    monkeypatch.setenv("TRAINCTL_PASSWORD", "sesame")
+    cli("fit", *jobs.images(), *SERVE, "output_dir=run")
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
+    assert not [child for child in psutil.Process().children() if "serving.server" in " ".join(child.cmdline())]
