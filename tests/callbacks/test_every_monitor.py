@@ -11,9 +11,10 @@ from tests.support.meta import meta_steps
 
 ROUGH = [*job("Noisy"), "+model.dropout=0.3", "+model.batchnorm=true", "+algorithm=[mixup,ema]", "logger=[csv]"]
 ALL = [f"+callback=[{EVERY}]", "callback.grad_norm.per_layer=true", "callback.profiler.trace_start=1ba"]
+VARIANTS = (["precision=amp_fp16", "microbatch_size=6"], ["data.val=null"])
 
 
-@pytest.mark.parametrize("extra", [[], ["precision=amp_fp16", "microbatch_size=6"], ["data.val=null"]])
+@pytest.mark.parametrize("extra", [[], *(pytest.param(each, marks=pytest.mark.slow) for each in VARIANTS)])
 def test_they_change_no_result(extra):
     plain = [*(each for each in ROUGH if "data.val=null" not in extra or "data.val" not in each), *extra]
     fit(*plain, run="plain")
@@ -38,6 +39,7 @@ def test_a_monitor_that_does_read_fails_that_test():
 
 
 @pytest.mark.parametrize("hook", ["on_step_end", "on_val_batch"])
+@pytest.mark.slow
 def test_what_is_not_a_time_or_a_size_resumes_exactly(hook):
     monitors = ["+callback=[learning_rate,grad_norm,predictions]", "callback.grad_norm.per_layer=true"]
     stop = sabotage("SIGTERM", 2 if hook == "on_step_end" else 3, hook=hook)
@@ -52,6 +54,7 @@ def test_what_is_not_a_time_or_a_size_resumes_exactly(hook):
     assert broken == whole and len(whole) == 2
 
 
+@pytest.mark.slow
 def test_they_can_be_added_at_a_resume_and_leave_the_test_row_alone():
     tested = ["data.test._target_=toys.points", "data.test.size=9"]
     fit(*job(), *tested, *sabotage("SIGTERM", 3, hook="on_val_batch"), status=143)

@@ -62,12 +62,14 @@ def test_a_step_that_fp16_skips_is_left_out():
     assert runs.column("run", "grad_norm/l2")[3] == pytest.approx((first + third) / 2)
 
 
+@pytest.mark.slow
 def test_without_fp16_an_infinite_gradient_shows():
     overflow = callback("overflow", "watched.Overflow", step=1)
     fit(*job(), *NORMS, *overflow, status=1)
     assert not math.isfinite(runs.column("run", "grad_norm/l2")[2])
 
 
+@pytest.mark.slow
 def test_each_optimizer_has_its_own():
     gan = ["+recipe=gan_fashion_mnist", "data=fashion_sample", "model.width=4", "model.latent_size=6", "batch_size=6"]
     fit(*gan, *NORMS, *NOTED, "accelerator=cpu", "max_duration=1ba", "debug.limit_val_batches=1")
@@ -76,6 +78,7 @@ def test_each_optimizer_has_its_own():
         assert row[f"grad_norm/l2_{name}"] == pytest.approx(norm(gradients, layer=name), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_sparse_gradients_count_and_layers_without_any_have_no_column():
     sparse = [*job("sequences", None), "model._target_=watched.Bag", "task._target_=toys.Tokens", *SGD]
     fit(*sparse, "optimizer.weight_decay=0", *NORMS, *NOTED, "max_duration=1ba")
@@ -85,6 +88,7 @@ def test_sparse_gradients_count_and_layers_without_any_have_no_column():
 
 
 @pytest.mark.parametrize(("change", "p"), [("p=1", 1), ("per_layer=false", 2)])
+@pytest.mark.slow
 def test_a_resume_with_other_settings_does_not_mix_them(change, p):
     fit(*job(), *NORMS, *NOTED, "log_interval=3ba", *sabotage("SIGTERM", 2), status=143)
     cli("resume", "run", f"callback.grad_norm.{change}")

@@ -39,6 +39,7 @@ def test_every_group_has_its_rate():
         assert runs.column("run", name) == pytest.approx({step + 1: 0.1 * (1 - step / 6) for step in range(6)})
 
 
+@pytest.mark.slow
 def test_real_memory_and_real_traffic(project, staged_time):
     (project / "hog.py").write_text(HOG)
     loopback = "lo" if psutil.LINUX else "lo0"
@@ -106,6 +107,7 @@ def test_rates_follow_the_systems_counters(staged_time, monkeypatch, chosen, exp
         assert [value for name, value in row.items() if name.endswith("mb_per_second")] == pytest.approx(expected)
 
 
+@pytest.mark.slow
 def test_a_machine_that_hides_its_disks(monkeypatch):
     monkeypatch.setattr(psutil, "disk_io_counters", lambda perdisk=False: {} if perdisk else None)
     assert fit(*job(), "+callback=[disk]").err.count("shows no disk") == 1

@@ -39,6 +39,7 @@ def test_shapes_and_trainable_counts():
 
 
 @pytest.mark.parametrize(("depth", "count"), [(1, 3), ("null", 13)])
+@pytest.mark.slow
 def test_depth(depth, count):
     rows, _ = table(
         *job(model=None), "model._target_=watched.blocks", *SUMMARY, f"callback.model_summary.depth={depth}"
@@ -46,7 +47,14 @@ def test_depth(depth, count):
     assert len(rows) == count
 
 
+@pytest.mark.slow
+def test_a_compiled_model_has_its_shapes_too():
+    rows, _ = table(*job(val=0), *SUMMARY, "compile=true")
+    assert rows["0"][1:3] == ["[B, 6]", "[B, 8]"]
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.slow
 def test_an_unusual_model(project):
     (project / "odd.py").write_text(ODD)
     rows, footer = table(*job("sequences", None), "model._target_=odd.Odd", "task._target_=toys.Tokens", *SUMMARY)

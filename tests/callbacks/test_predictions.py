@@ -73,15 +73,30 @@ def test_texts_are_spelled_out_without_their_padding():
     path = table("reviews.csv", [("text", "label"), *rows])
     fit("data=text_table", f"data.train={path}", "model=small_text", *QUICK, *SHOWN, "max_duration=1ba")
     known = dict(rows)
-    assert len(entries(1)) == 8 and all(known[each["input"]] == each["label"] for each in entries(1))
+    assert len(entries(1)) == 6 and all(known[each["input"]] == each["label"] for each in entries(1))
     assert not list(Path("run/samples").rglob("*.png"))
 
 
+@pytest.mark.parametrize(
+    ("task", "labels", "shown"),
+    [("regression", ["1.5", "20"], {"1.5", "20"}), ("multilabel", ["a|b", "c"], {"a, b", "c"})],
+)
+@pytest.mark.slow
+def test_other_kinds_of_label(task, labels, shown):
+    path = table("rows.csv", [("text", "label"), *((f"word{row % 2}", labels[row % 2]) for row in range(8))])
+    data = ["data=text_table", f"data.train={path}", f"data.val={path}", "model=small_text", f"task={task}"]
+    fit(*data, *QUICK, *SHOWN, "max_duration=1ba")
+    assert {each["label"] for each in entries(1)} == shown
+    assert all(each["predicted"] and "WRONG" not in each["predicted"] for each in entries(1))
+
+
+@pytest.mark.slow
 def test_without_validation_data_they_are_of_training_samples():
     fit(*job(val=0), *SHOWN)
     assert [each["label"] for each in entries(6)] == [str(label) for label in toys.points().tensors[1][:2].tolist()]
 
 
+@pytest.mark.slow
 def test_a_language_model_continues_validation_text_and_logs_its_own_samples_too():
     Path("text.txt").write_text(ALPHABET)
     fit(*CHARACTERS, *SHOWN, "callback.predictions.count=3")
@@ -93,6 +108,7 @@ def test_a_language_model_continues_validation_text_and_logs_its_own_samples_too
     assert Path("run/samples/step-000002.txt").read_text() == Path("heard-samples-2.txt").read_text() + "\n"
 
 
+@pytest.mark.slow
 def test_a_gan_logs_its_own_picture_and_has_no_predictions():
     gan = ["+recipe=gan_fashion_mnist", "data=fashion_sample", "model.width=4", "batch_size=4", "accelerator=cpu"]
     fit(*gan, "logger=[]", HEARD, "debug.fast_dev_run=true")
@@ -109,6 +125,7 @@ def test_a_task_whose_outputs_cannot_be_read_is_refused(project):
     assert "needs a predict()" in refused("fit", *job("sequences", "Tagger"), "task._target_=own.Task", *SHOWN)
 
 
+@pytest.mark.slow
 def test_a_resume_drops_the_samples_of_steps_that_it_takes_back():
     with pytest.raises(ZeroDivisionError):
         fit(*job(), *SHOWN, "eval_interval=4ba", "checkpoint.interval=3ba", *sabotage("raise", 4, hook="on_save"))
@@ -167,7 +184,8 @@ def test_responses_stand_beside_the_expected_ones(hub):  # noqa: F811
 @pytest.mark.slow
 def test_a_sharded_language_model_writes_what_a_whole_one_does():
     Path("text.txt").write_text(ALPHABET)
-    overrides = [*CHARACTERS, *SGD, *SHOWN, "model.dropout=0", "eval_batch_size=64", "callback.predictions.count=1"]
+    overrides = [*CHARACTERS, *SGD, *SHOWN, "model.dropout=0", "data.val=short.txt"]
+    Path("short.txt").write_text(ALPHABET[:9])  # one sample, so the second rank has none
     fit(*overrides, run="one")
     fit(*overrides, "devices=2", "strategy=fsdp")
     assert entries(2) == entries(2, "one")

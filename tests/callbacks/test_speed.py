@@ -44,11 +44,13 @@ def test_tokens_are_counted_without_padding():
     assert speeds(3)["tokens_per_second_per_device"] == pytest.approx(real / 4)
 
 
+@pytest.mark.slow
 def test_the_time_left_includes_the_evaluations_to_come():
     fit(*timed(forward=1, scoring=6), SPEED, "log_interval=1ep", "max_duration=5ep")
     assert [speeds(step)["seconds_left"] for step in (12, 16, 20)] == pytest.approx([20, 10, 0], rel=0.1)
 
 
+@pytest.mark.slow
 def test_a_resume_counts_neither_the_break_nor_the_earlier_steps(staged_time):
     fit(*timed(forward=2, first=9), SPEED, "log_interval=2ba", *sabotage("SIGTERM", 3), status=143)
     staged_time.spend(3600)

@@ -40,11 +40,13 @@ def test_busy_cores_are_not_offered_more_workers(machine):
 @pytest.mark.parametrize(
     ("dataset", "advice"), [("slow_loader", "num_workers=3 on your DataLoader"), ("SlowStream", "__getitem__")]
 )
+@pytest.mark.slow
 def test_data_that_the_loader_settings_do_not_reach(dataset, advice):
     (said,) = warnings(*timed(dataset, sample=3 / 16, forward=1), *LONG)
     assert advice in said and "Set loader.num_workers" not in said
 
 
+@pytest.mark.slow
 def test_a_short_run_hears_at_its_end_and_a_late_hunger_is_noticed():
     assert warnings(*timed(sample=0.3 / 16), "max_duration=12ba")
     Path("run").rename("short")
@@ -61,6 +63,7 @@ def test_a_short_run_hears_at_its_end_and_a_late_hunger_is_noticed():
     ],
     ids=["fed well enough", "too few steps to say", "slow validation data", "in memory"],
 )
+@pytest.mark.slow
 def test_it_is_not_said_without_cause(overrides):
     assert not warnings(*overrides)
 

@@ -33,11 +33,11 @@ class GradNormMonitor(Callback):
             for parameter, path in names.items():
                 if parameter in own:
                     layers[(path.rpartition(".")[0] or path) if self.per_layer else ""].append(parameter)
-        # After a resume with other layers to train, what was added up no longer fits.
+        # In a new run, or after a resume with other layers to train, what was added up no longer fits.
         self._tallies = {
             name: tally | {key: tally[key].to(state.device) for key in ("sums", "largest", "steps")}
             for name, tally in self._tallies.items()
-            if tally["layers"] == list(self._layers.get(name, ()))
+            if state.clock.step and tally["layers"] == list(self._layers.get(name, ()))
         }
 
     @torch.no_grad()

@@ -41,8 +41,8 @@ class CPUMemoryMonitor(Callback):
             return
         if time.monotonic() >= self._next:
             process = psutil.Process()
-            workers = sum(map(_process_bytes, process.children(recursive=True)))
-            self._reading = (_process_bytes(process) + workers, workers, psutil.virtual_memory().available)
+            children = sum(map(_process_bytes, process.children(recursive=True)))
+            self._reading = (_process_bytes(process) + children, children, psutil.virtual_memory().available)
             self._next = time.monotonic() + READING_SECONDS
         machines = defaultdict(list)
         for host, reading in state.ranks.gather((socket.gethostname(), self._reading)):

@@ -16,7 +16,7 @@ from trainctl.core.state import State
 from trainctl.storage.files import retrying, write_atomically
 
 _PHASES = ("data", "transform", "forward", "backward", "optimizer", "evaluation", "logging", "saving", "other")
-_START_UP, _UNCOUNTED = "first step", "the profiler's own work"
+_START_UP, _UNCOUNTED = "start-up", "the profiler's own work"
 _MOST_TRACED_STEPS = 100
 
 
@@ -47,9 +47,11 @@ class Profiler(Callback):
                 f"The profiler's 'trace_length' is {self.trace_length}, but a trace holds 1 to {_MOST_TRACED_STEPS} "
                 "steps. For none, set its trace_start=null."
             )
+        if not state.clock.step:  # in Python, one object may serve several runs
+            self._earlier, self._steps, self._traced = {}, 0, None
         self._state, self._first_step = state, state.clock.step + 1
-        self._window = self.trace_start and f"{self.trace_start} {self.trace_length}"
-        self._timeline, self._traced_steps = Timeline(state.device, "other"), 0
+        self._window = f"{self.trace_start} {self.trace_length}" if self.trace_start else None
+        self._timeline, self._traced_steps = Timeline(state.device, _START_UP), 0
         state.phase = self._enter
 
     def on_step_start(self, state: State) -> None:
@@ -88,10 +90,11 @@ class Profiler(Callback):
             self._enter("other")
             if state.device.type == "cuda":
                 torch.cuda.synchronize(state.device)
+            self._earlier, self._timeline = self._seconds(), None
             self._report(state)
         except (RunError, RuntimeError) as error:  # a full disk or a broken device, which must not hide the run's end
             log.warning(f"The profile is incomplete. {error}")
-        self._earlier, self._timeline = self._seconds(), None
+        self._timeline = None
 
     def state_dict(self) -> dict[str, Any]:
         return {"seconds": self._seconds(), "steps": self._steps, "traced": self._traced}
