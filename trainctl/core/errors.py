@@ -4,11 +4,17 @@ import difflib
 import signal
 from collections.abc import Iterable
 
+from trainctl.core.secrets import redact
+
 
 class TrainctlError(Exception):
     """A failure whose message says all there is to say."""
 
     status = 1
+
+    def __init__(self, *args: object) -> None:
+        # Now, since a rank pickles its error for a parent that has read no secret.
+        super().__init__(*(redact(each) if isinstance(each, str) else each for each in args))
 
 
 class InputError(TrainctlError):
@@ -52,4 +58,4 @@ def abridge(items: Iterable[object], limit: int = 8) -> str:
 
 def describe(error: BaseException) -> str:
     """The cause of a failure, as recorded in a run's summary."""
-    return str(error) if isinstance(error, TrainctlError | Stopped) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, TrainctlError | Stopped) else redact(f"{type(error).__name__}: {error}")

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from trainctl.core.secrets import redact
+
 log = logging.getLogger("trainctl")
 
 FILE_ONLY = {"file_only": True}
@@ -19,10 +21,13 @@ class _Stderr(logging.Handler):
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
         # Looked up each time, since a progress bar swaps the stream. A closed terminal must not end the run.
         with suppress(OSError, ValueError):
-            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+            print(prefix + redact(record.getMessage()), file=sys.stderr, flush=True)
 
 
 class _File(logging.FileHandler):
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
     def handleError(self, record: logging.LogRecord) -> None:
         """A full disk is reported by the next write that matters."""
 

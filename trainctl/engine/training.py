@@ -189,9 +189,10 @@ class Training:
             state.status = "failed"
             raise
         finally:
-            self.emit("on_fit_end")
-            for logger in state.loggers:
-                logger.close(state.status)
+            with ExitStack() as closing:  # each logger is told, whatever the callbacks and the other loggers raise
+                for logger in reversed(state.loggers):
+                    closing.callback(logger.close, state.status)
+                self.emit("on_fit_end")
         if self.session.begun:
             if error is None:
                 self.session.update(**self.summary(), status="finished")

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from trainctl.config.groups import Config
 from trainctl.core.errors import InputError, RunError, Stopped, TrainctlError, describe
 from trainctl.core.messages import log
+from trainctl.core.secrets import redact
 from trainctl.core.settings import Settings
 from trainctl.runtime import processes, signals
 from trainctl.runtime.device import cores
@@ -160,7 +161,7 @@ def _rank(config: Config, settings: Settings, place: Place, work: Work, scratch:
             failure = Failure(time.time(), error)
         except BaseException as error:
             summary = RunError(f"Rank {place.rank} failed with {describe(error).splitlines()[0]}")
-            failure = Failure(time.time(), summary, crash=True, trace=traceback.format_exc())
+            failure = Failure(time.time(), summary, crash=True, trace=redact(traceback.format_exc()))
         with signals.deferred():
             (scratch / f"writing-{place.rank}").write_bytes(pickle.dumps(failure))
             (scratch / f"writing-{place.rank}").rename(scratch / f"failure-{place.rank}")
