@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 from trainctl.core.batch import Batch
 from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import TrainctlError
+from trainctl.loading.ahead import reading_ahead
 from trainctl.loading.sampler import Share, Slot
 from trainctl.runtime import signals
 from trainctl.runtime.device import fits_on
@@ -78,7 +79,7 @@ class SampleReader:
         self, dataset: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...], workers: int, pin: bool
     ) -> None:
         self._samples = _Samples(dataset, collate, place)
-        self._workers, self._pin = workers, pin
+        self._dataset, self._workers, self._pin = dataset, workers, pin
         self._slots = _Slots()
         self._loader: DataLoader[Any] | None = None
 
@@ -98,7 +99,7 @@ class SampleReader:
                 worker.kill()
 
     def _here(self, slot: Slot) -> Share | TrainctlError:
-        with one_thread():
+        with reading_ahead(self._dataset, slot.indices.tolist(), torch.get_num_threads()), one_thread():
             return self._samples[slot]
 
     def _in_workers(self, slots: Iterable[Slot]) -> Iterator[Any]:
