@@ -105,6 +105,9 @@ class MultiSampleDropout(Algorithm):
         names = {module: name for name, module in state.model.named_modules()}
         calls: list[tuple[nn.Module, Any]] = []
         with ExitStack() as hooks, trial(state, "multi_sample_dropout needs a forward pass"):
+            if views := getattr(state.task, "tta", None):  # they would run the head several times
+                hooks.callback(setattr, state.task, "tta", views)
+                state.task.tta = None  # type: ignore[assignment]
             for module in names:
                 if not isinstance(module, torch.jit.ScriptModule):
                     hooks.enter_context(module.register_forward_pre_hook(lambda *call: calls.append(call)))

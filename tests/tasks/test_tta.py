@@ -1,0 +1,49 @@
+"""Test-time augmentation against views made by hand, in every command that runs a trained model."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import trainctl
+from tests.algorithms.cases import PICTURES, POINTS, use
+from tests.support import runs, toys
+from tests.support.commands import cli, refused
+
+
+@torch.no_grad()
+def by_hand(model, images, views):
+    padded = np.pad(images.numpy(), [(0, 0), (0, 0), (1, 1), (1, 1)], "reflect")
+    total = 0
+    for corner, weight in {"mirror": {1: 1}, "mirror_shift": {1: 0.5, 0: 0.25, 2: 0.25}}[views].items():
+        view = padded[:, :, corner : corner + 16, corner : corner + 16]
+        total += weight / 2 * sum(model(torch.tensor(each.copy())) for each in (view, view[..., ::-1]))
+    return total
+
+
+@pytest.mark.parametrize("views", ["mirror", "mirror_shift"])
+def test_scores_and_predictions_are_of_the_views_and_training_is_not(views):
+    cli("fit", *PICTURES, "eval_interval=null", f"task.tta={views}", "output_dir=run")
+    cli("fit", *PICTURES, "eval_interval=null", "output_dir=plain")
+    runs.assert_close(runs.tensors("run"), runs.tensors("plain"))
+
+    (images, labels), trained = toys.pictures(21, seed=1).tensors, trainctl.load("run")
+    logits = by_hand(trained.model, images, views)
+    loss, plain = F.cross_entropy(logits, labels).item(), runs.column("plain", "val/loss")[12]
+    assert loss != pytest.approx(plain, abs=1e-5)
+    assert runs.column("run", "val/loss")[12] == pytest.approx(loss, abs=1e-6)
+    assert json.loads(cli("eval", "run", "--json").out)["val/loss"] == pytest.approx(loss, abs=1e-6)
+    assert json.loads(cli("eval", "run", "task.tta=null", "--json").out)["val/loss"] == pytest.approx(plain, abs=1e-6)
+    confidences = torch.tensor([row["confidence"] for row in trained.predict(images)])
+    torch.testing.assert_close(confidences, logits.softmax(1).amax(1))
+
+
+def test_it_goes_with_an_algorithm_that_looks_for_the_head():
+    assert cli("fit", *PICTURES, "task.tta=mirror", *use("multi_sample_dropout")).status == 0
+
+
+def test_inputs_that_are_no_images_are_refused():
+    assert "'task.tta' needs each input to be one image" in refused("fit", *POINTS, "task.tta=mirror")
+    assert "mirror or mirror_shift" in refused("fit", *PICTURES, "task.tta=true")
