@@ -5,5 +5,6 @@ image_size: null # resize to this side; null keeps 32 pixels
 val_fraction: null # hold out this share of the training set; null validates on the test split
 augment: # of training images; or any transform of a uint8 image, by _target_
   crop: true # shift by up to padding pixels
-  flip: true # mirror half of them
+  flip: true # mirror half of them; alternate mirrors each in every second epoch
   padding: 4 # pixels
+  padding_mode: zeros # what a shift brings in: zeros (black) | reflect

@@ -5,5 +5,6 @@ image_size: null # resize to this side; null keeps 28 pixels
 val_fraction: null # hold out this share of the training set; null validates on the test split
 augment: # of training images; or any transform of a uint8 image, by _target_
   crop: false # shift by up to padding pixels
-  flip: false # mirror half of them
+  flip: false # mirror half of them; alternate mirrors each in every second epoch
   padding: 2 # pixels
+  padding_mode: zeros # what a shift brings in: zeros (black) | reflect

@@ -1,39 +1,62 @@
 """Cropping, flipping and normalising whole batches of uint8 images, on their device."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from trainctl.core.draws import Draws
+from trainctl.core.errors import InputError
 from trainctl.core.schema import Count
 
 
 @dataclass(frozen=True)
 class Augment:
     crop: bool = False
-    flip: bool = False
+    flip: bool | Literal["alternate"] = False
+    """With `alternate`, an image is mirrored in every second epoch, so that any two in a row show both its sides."""
     padding: Count | None = None
     """How far a crop may shift the image, in pixels; by default an eighth of its side."""
+    padding_mode: Literal["zeros", "reflect"] = "zeros"
 
 
 def crop_and_flip(images: torch.Tensor, augment: Augment, draws: Draws) -> torch.Tensor:
-    """Each image is shifted by its own amount, with black filling in, and mirrored by its own coin."""
-    count, channels, height, width = images.shape
+    """Each image is shifted by its own amount, and mirrored by its own coin."""
+    count, _, height, width = images.shape
     pad = 0 if not augment.crop else min(height, width) // 8 if augment.padding is None else augment.padding
     if not pad and not augment.flip:
         return images
-    drawn = draws.uniform(3).to(images.device, non_blocking=images.is_cuda)
-    shifts = (drawn[:, :2] * (2 * pad + 1)).long().clamp_(max=2 * pad)
-    rows = shifts[:, :1] + torch.arange(height, device=images.device)
-    columns = shifts[:, 1:] + torch.arange(width, device=images.device)
+    drawn = draws.uniform(3)
+    if pad:
+        if augment.padding_mode == "reflect" and pad >= min(height, width):
+            raise InputError(f"'data.augment.padding' is {pad}, too much to reflect in a {height}x{width} image.")
+        images = _shifted(images, pad, augment.padding_mode, (drawn[:, :2] * (2 * pad + 1)).long().clamp_(max=2 * pad))
     if augment.flip:
-        columns = torch.where(drawn[:, 2:] < 0.5, columns.flip(1), columns)
-    # One gather of whole pixels does both, and leaves the result channels-last.
-    padded = torch.nn.functional.pad(images.permute(0, 2, 3, 1), (0, 0, pad, pad, pad, pad))
-    rows = rows + torch.arange(count, device=images.device)[:, None] * (height + 2 * pad)
-    pixels = rows[:, :, None] * (width + 2 * pad) + columns[:, None, :]
-    picked = padded.reshape(-1, channels).index_select(0, pixels.reshape(-1))
-    return picked.view(count, height, width, channels).permute(0, 3, 1, 2)
+        mirrored = _alternating(draws) if augment.flip == "alternate" else drawn[:, 2] < 0.5
+        # Whole images are picked from both versions, which is faster than `where`, value by value.
+        picks = _beside(images, torch.arange(count) + count * mirrored)
+        images = torch.cat([images, images.flip(3)]).index_select(0, picks)
+    return images
+
+
+def _shifted(images: torch.Tensor, pad: int, mode: str, shifts: torch.Tensor) -> torch.Tensor:
+    """A row of a crop is a run of bytes in the padded batch, so it is copied in one piece."""
+    count, channels, height, width = images.shape
+    padded = torch.nn.functional.pad(images, [pad] * 4, "constant" if mode == "zeros" else mode).contiguous()
+    tall, wide = padded.shape[2:]
+    corners = _beside(images, (torch.arange(count) * channels * tall + shifts[:, 0]) * wide + shifts[:, 1])
+    rows = torch.arange(0, channels * tall * wide, wide, device=images.device).view(channels, tall)[:, :height]
+    starts = corners[:, None] + rows.reshape(-1)
+    return padded.view(-1).unfold(0, width, 1).index_select(0, starts.view(-1)).view(images.shape)
+
+
+def _alternating(draws: Draws) -> torch.Tensor:
+    """Each sample has one coin for the whole run, and the epoch turns it over."""
+    return torch.from_numpy((draws.per_sample("flip") < 0.5) ^ bool(draws.epoch % 2))
+
+
+def _beside(images: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return indices.to(images.device, non_blocking=images.is_cuda)
 
 
 class Normalise:

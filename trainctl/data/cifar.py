@@ -17,7 +17,7 @@ from trainctl.data.decode import decode
 from trainctl.data.download import download
 from trainctl.data.folders import scan_classes, split_folders
 from trainctl.data.image_cache import ImageCache, file_stamp
-from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
+from trainctl.data.small_images import AugmentOption, LabelledPixels, SmallImages
 from trainctl.data.splits import ValFraction
 
 _SIDE = 32
@@ -54,7 +54,7 @@ class CIFAR10(SmallImages):
                 "a folder with the unpacked archive, or with train/ and test/ class folders",
             )
 
-    def read(self) -> tuple[Labelled, Labelled, list[str]]:
+    def read(self) -> tuple[LabelledPixels, LabelledPixels, list[str]]:
         if (source := self._source()) is None:
             raise InputError(f"'data.root': {self.root} has neither CIFAR's archive nor train/ and test/ folders.")
         if source.is_dir() and not self._has_batches(source):
@@ -102,7 +102,7 @@ class CIFAR10(SmallImages):
             members = (member for member in archive if member.isfile() and Path(member.name).name in wanted)
             return {Path(member.name).name: archive.extractfile(member).read() for member in members}  # type: ignore[union-attr]
 
-    def _batch(self, files: dict[str, bytes], name: str, binary: bool) -> Labelled:
+    def _batch(self, files: dict[str, bytes], name: str, binary: bool) -> LabelledPixels:
         if binary and f"{self._train_files[0]}.bin" in files:
             records = np.frombuffer(files[f"{name}.bin"], np.uint8).reshape(-1, self._label_bytes + 3 * _SIDE * _SIDE)
             pixels, labels = records[:, self._label_bytes :], records[:, self._label_bytes - 1]
@@ -138,7 +138,7 @@ def _unpickle(data: bytes) -> dict[str, Any]:
     return {key.decode() if isinstance(key, bytes) else key: value for key, value in loaded.items()}
 
 
-def _read_folders(root: Path) -> tuple[Labelled, Labelled, list[str]]:
+def _read_folders(root: Path) -> tuple[LabelledPixels, LabelledPixels, list[str]]:
     folders = split_folders(root)
     held = folders.get("test") or folders.get("val")
     if "train" not in folders or held is None:
@@ -148,7 +148,7 @@ def _read_folders(root: Path) -> tuple[Labelled, Labelled, list[str]]:
         raise InputError(f"{held} has classes that {folders['train']} lacks: {abridge(unknown)}.")
     classes, cache = list(train), ImageCache("cifar", str(root.resolve()))
 
-    def load(folder: Path, files: dict[str, list[str]]) -> Labelled:
+    def load(folder: Path, files: dict[str, list[str]]) -> LabelledPixels:
         paths, start = [path for each in files.values() for path in each], len(str(folder))
 
         def decode_all() -> np.ndarray:

@@ -11,7 +11,7 @@ from trainctl.core.errors import InputError
 from trainctl.core.schema import PositiveInt
 from trainctl.data.cache_folder import cache_folder
 from trainctl.data.download import download
-from trainctl.data.small_images import AugmentOption, Labelled, SmallImages
+from trainctl.data.small_images import AugmentOption, LabelledPixels, SmallImages
 from trainctl.data.splits import ValFraction
 
 CLASSES = ["T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"]
@@ -25,7 +25,7 @@ class FashionSample(SmallImages):
     mean, std = (0.2860,), (0.3530,)
     root = Path(__file__).with_name("fashion_sample")
 
-    def read(self) -> tuple[Labelled, Labelled, list[str]]:
+    def read(self) -> tuple[LabelledPixels, LabelledPixels, list[str]]:
         images, labels, test_images, test_labels = (_read_idx(self._find(name) or self.root / name) for name in _FILES)
         return (images[..., None], labels), (test_images[..., None], test_labels), CLASSES
 

@@ -20,7 +20,7 @@ from trainctl.data.augment import Augment, crop_and_flip
 from trainctl.data.preprocess import Preprocessor, wanted_by
 from trainctl.data.splits import ValFraction, class_counts, hold_out
 
-Labelled = tuple[np.ndarray, np.ndarray]  # images (count, height, width, channels) and their class indices
+LabelledPixels = tuple[np.ndarray, np.ndarray]  # images (count, height, width, channels) and their class indices
 AugmentOption = Augment | bool | Callable[[torch.Tensor], torch.Tensor] | None
 
 
@@ -40,7 +40,7 @@ class SmallImages(DataModule):
         self.augment = augment if isinstance(augment, Augment) else Augment(crop=augment is True, flip=augment is True)
         self.own_transform = augment if callable(augment) else None
 
-    def read(self) -> tuple[Labelled, Labelled, list[str]]:
+    def read(self) -> tuple[LabelledPixels, LabelledPixels, list[str]]:
         """The training split, the test split and the class names."""
         raise NotImplementedError
 
