@@ -1,23 +1,25 @@
-"""Muon: momentum whose update is orthogonalized, with AdamW for what is not a matrix (arXiv 2502.16982)."""
+"""Muon: momentum whose update is orthogonalized, with AdamW or SGD for what is not a matrix (arXiv 2502.16982)."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.optim.adamw import adamw
+from torch.optim.sgd import sgd
 
 from trainctl.core.schema import Fraction, NonNegative, PositiveInt
-from trainctl.runtime.shards import is_sharded, like, whole
+from trainctl.runtime.shards import is_sharded, like, local, whole
 
 # Keller Jordan's quintic, which brings every singular value near 1 in five steps.
 _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 class Muon(torch.optim.Optimizer):
-    """A filter counts as a matrix with one row per output channel. A group with `orthogonalize=False` gets AdamW.
+    """A filter counts as a matrix with a row per output channel. A group with `orthogonalize=False` gets `companion`.
 
-    The update is scaled to the typical size of AdamW's, so one rate and one decay suit both.
+    With `match_adamw` the update is scaled to the typical size of AdamW's, so one rate and one decay suit both.
+    `renormalize` gives a matrix rows of mean square norm 1 before each update, as airbench does (arXiv 2404.00498).
     """
 
     def __init__(
@@ -30,10 +32,16 @@ class Muon(torch.optim.Optimizer):
         ns_steps: PositiveInt = 5,
         betas: tuple[Fraction, Fraction] = (0.9, 0.95),
         eps: NonNegative = 1e-8,
+        match_adamw: bool = True,
+        renormalize: bool = False,
+        companion: Literal["adamw", "sgd"] = "adamw",
     ) -> None:
         if max(momentum, *betas) >= 1:
             raise ValueError("momentum and betas must be below 1")
+        if companion not in ("adamw", "sgd"):
+            raise ValueError(f"companion must be adamw or sgd, not {companion}")
         own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "orthogonalize": True}
+        own |= {"match_adamw": match_adamw, "renormalize": renormalize, "companion": companion}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, **own})
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
@@ -47,7 +55,7 @@ class Muon(torch.optim.Optimizer):
                     elif weight.grad is not None:
                         others.append(weight)
                 if others:
-                    self._adamw(others, group)
+                    (self._sgd if group["companion"] == "sgd" else self._adamw)(others, group)
         return loss
 
     def _muon(self, weight: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
@@ -57,9 +65,28 @@ class Muon(torch.optim.Optimizer):
         momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
         matrix = whole(gradient.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum).flatten(1)
         update = orthogonalized(matrix, group["ns_steps"]).to(weight.dtype).reshape(weight.shape)
-        rate = group["lr"] * 0.2 * math.sqrt(max(matrix.shape))
-        weight.mul_(1 - group["lr"] * group["weight_decay"])
+        rate = group["lr"] * 0.2 * math.sqrt(max(matrix.shape)) if group["match_adamw"] else group["lr"]
+        if group["renormalize"]:
+            local(weight).mul_(math.sqrt(len(matrix)) / whole(weight).norm().clamp(min=1e-7))
+        if group["weight_decay"]:
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
         weight.add_(like(weight, update) if is_sharded(weight) else update, alpha=-rate)
+
+    def _sgd(self, weights: list[torch.Tensor], group: dict[str, Any]) -> None:
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        sgd(
+            weights,
+            [weight.grad for weight in weights],  # type: ignore[misc]
+            [self.state[weight]["momentum_buffer"] for weight in weights],
+            weight_decay=group["weight_decay"],
+            momentum=group["momentum"],
+            lr=group["lr"],
+            dampening=0.0,
+            nesterov=group["nesterov"],
+            maximize=False,
+        )
 
     def _adamw(self, weights: list[torch.Tensor], group: dict[str, Any]) -> None:
         states = [self.state[weight] for weight in weights]

@@ -71,8 +71,8 @@ class OptimizerPlan:
                 group["lr_scale"] *= self.layer_decay**height
             if matrices is not None:
                 group["orthogonalize"] = parameter in matrices
-                words.append("muon" if parameter in matrices else "adamw")
-            if parameter in exempt and self._decays(group):
+                words.append("muon" if parameter in matrices else self._setting(group, "companion") or "adamw")
+            if parameter in exempt and self._setting(group, "weight_decay"):
                 words.append("no_decay")
                 group["weight_decay"] = 0.0
             name = ".".join(words if words[:1] == [owner] or not owner else [owner, *words]) or "all"
@@ -81,10 +81,9 @@ class OptimizerPlan:
             groups["all"]["name"] = REST
         return list(groups.values())
 
-    def _decays(self, group: Group) -> bool:
-        argument = parameters(self.optimizer).get("weight_decay")
-        bound = getattr(self.optimizer, "keywords", {}).get("weight_decay", argument and argument.default)
-        return bool(group.get("weight_decay", bound))
+    def _setting(self, group: Group, key: str) -> Any:
+        argument = parameters(self.optimizer).get(key)
+        return group.get(key, getattr(self.optimizer, "keywords", {}).get(key, argument and argument.default))
 
     def _build(self, groups: list[Group], module: nn.Module) -> Optimizer:
         scales = {group["name"]: group.pop("lr_scale") for group in groups}

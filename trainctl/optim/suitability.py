@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from trainctl.core.calling import parameters
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.hooks import Schedule
+from trainctl.core.lazy import importing
 from trainctl.core.messages import log
 from trainctl.optim.decoupled import DecoupledAdamW, DecoupledSGDW
 from trainctl.optim.grouping import REST
@@ -99,7 +100,8 @@ def check_fit(optimizer: Optimizer, module: nn.Module) -> None:
             "torch optimizer must be multiplied by the learning rate."
         )
     if isinstance(optimizer, Muon) and not any(group["orthogonalize"] for group in optimizer.param_groups):
-        log.warning("Muon has no hidden weight matrix to train here, so it acts as AdamW.")
+        companion = "SGD" if optimizer.defaults["companion"] == "sgd" else "AdamW"
+        log.warning(f"Muon has no hidden weight matrix to train here, so it acts as {companion}.")
 
 
 def sparse_parameters(module: nn.Module) -> set[nn.Parameter]:
@@ -110,7 +112,8 @@ def sparse_parameters(module: nn.Module) -> set[nn.Parameter]:
 def _try(factory: Factory, key: str, **arguments: Any) -> None:
     """A constructor checks its arguments, but not those of a group, and the model does not exist yet."""
     if _is_known(factory):
-        construct(factory, [nn.Parameter(torch.zeros(2, 2))], key, **arguments)
+        with importing("torch._dynamo"):  # as the first optimizer does
+            construct(factory, [nn.Parameter(torch.zeros(2, 2))], key, **arguments)
 
 
 def _is_known(factory: Factory) -> bool:
