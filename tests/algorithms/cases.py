@@ -18,6 +18,7 @@ TUNING = {
     "squeeze_excite": {"min_channels": 16, "latent_channels": 0.5},
     "ghost_batchnorm": {"ghost_batch_size": 4},
     "seq_length_warmup": {"min_seq_length": 2, "step_size": 1, "duration": "0.9dur"},
+    "whitening": {"bias_duration": "2ba"},
     "multi_sample_dropout": {"samples": 3},
 }
 JOBS = {
@@ -33,6 +34,8 @@ JOBS = {
     "squeeze_excite": RESNET,
     "stochastic_depth": RESNET,
     "ghost_batchnorm": RESNET,
+    "identity_init": RESNET,
+    "whitening": PICTURES,
     "multi_sample_dropout": POINTS,
     "selective_backprop": POINTS,
     "seq_length_warmup": TOKENS,

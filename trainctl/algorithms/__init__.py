@@ -12,6 +12,7 @@ __getattr__, __all__ = exports(
         "CutOut": "cutout",
         "EMA": "ema",
         "GhostBatchNorm": "ghost_batchnorm",
+        "IdentityInit": "identity_init",
         "LabelSmoothing": "label_smoothing",
         "LayerFreezing": "layer_freezing",
         "MixUp": "mixup",
@@ -24,5 +25,6 @@ __getattr__, __all__ = exports(
         "SeqLengthWarmup": "seq_length_warmup",
         "SqueezeExcite": "squeeze_excite",
         "StochasticDepth": "stochastic_depth",
+        "Whitening": "whitening",
     },
 )

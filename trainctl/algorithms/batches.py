@@ -25,13 +25,17 @@ def images_in(batch: Batch) -> torch.Tensor:
 
 def require_images(state: State, name: str) -> torch.Tensor:
     """The example batch's images."""
-    inputs = input_tensors(state.example)
+    return require_images_in(state.example, name)
+
+
+def require_images_in(batch: Batch, name: str) -> torch.Tensor:
+    inputs = input_tensors(batch)
     if not any(map(_is_images, inputs)):
         found = " and ".join(f"{str(each.dtype).removeprefix('torch.')} {list(each.shape[1:])}" for each in inputs)
         raise InputError(
             f"{name} needs images, as floats [channels, height, width], but an input is {found or 'text'}."
         )
-    return images_in(state.example)
+    return images_in(batch)
 
 
 def require_one_input(state: State, name: str) -> None:

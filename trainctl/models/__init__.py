@@ -5,6 +5,7 @@ from trainctl.core.lazy import exports
 __getattr__, __all__ = exports(
     __name__,
     {
+        "Airbench": "airbench",
         "CifarResNet": "cifar_resnet",
         "CharLSTM": "char_lstm",
         "DCGAN": "dcgan",
