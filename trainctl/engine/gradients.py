@@ -114,7 +114,9 @@ class Gradients:
 
 def _checked(result: Loss) -> Loss:
     if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim:
-        raise InputError("A task's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums.")
+        raise InputError(
+            "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums."
+        )
     return Loss(result[0], cheap(result[1]))
 
 

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from trainctl.core.data import DataModule
 from trainctl.core.hooks import Algorithm, Callback, Logger
+from trainctl.core.parts import warn_of_idle_methods
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 
@@ -30,6 +31,9 @@ class Job:
     """Stored with the run and with every checkpoint."""
 
     def __post_init__(self) -> None:
+        warn_of_idle_methods(Algorithm, self.algorithms)
+        warn_of_idle_methods(Callback, self.callbacks)
+        warn_of_idle_methods(Logger, self.loggers)
         self.algorithms = in_rank_order(self.algorithms)
         self.callbacks = {f"task.{name}": each for name, each in self.task.callbacks().items()} | self.callbacks
 

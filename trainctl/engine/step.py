@@ -67,7 +67,8 @@ class Step:
         batch = to_device(share.batch if self._real else rows(self._rig.filler, 0, 1), state.device)
         batch = self._rig.job.data.transform(batch, draws)
         for name, transform in self._transforms:
-            batch = transform(state, batch, draws.named(name))
+            if (batch := transform(state, batch, draws.named(name))) is None:
+                raise InputError(f"algorithm.{name}: transform_batch must return the batch, but returned None.")
 
         self.draws = draws.named("task")
         state.task.train_step(self, batch)
@@ -138,6 +139,8 @@ class Step:
         for wrapper in self._around_gradients:
             wrapped = partial(wrapper, self._state, wrapped)
         wrapped()
+        if first is None:
+            raise InputError("An algorithm's `gradients` did not call compute(), so the step has no gradient.")
 
     def _loss(self, batch: Batch) -> Loss:
         outputs = self._state.task(batch)
