@@ -23,7 +23,7 @@ def test_the_python_example_runs():
 
 def test_the_example_parts_train_together():
     Path("parts.py").write_text(code("extending.md"))
-    chosen = re.findall(r"`(\S+_target_=parts\.\w+)`", (DOCS / "extending.md").read_text())
+    chosen = re.findall(r"trainctl fit (\S+_target_=parts\.\w+)", (DOCS / "extending.md").read_text())
     assert len(chosen) == 4
     cli("fit", *chosen, "max_duration=1ep", "output_dir=run")
     assert {"train/accuracy", "val/accuracy", "weight_norm"} <= runs.rows("run")[-1].keys()

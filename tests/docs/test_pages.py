@@ -76,7 +76,9 @@ def failures(commands):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", manual.PAGES)
-def test_the_commands_compose_and_validate(page, project):
+def test_the_commands_compose_and_validate(page, project, monkeypatch):
+    if "TRAINCTL_PASSWORD=" in manual.text(page):
+        monkeypatch.setenv("TRAINCTL_PASSWORD", "a long enough password")
     cli("init", ".")
     manual.write_files(page, project)
     assert not (found := failures(manual.commands(page))), "\n".join(found)

@@ -61,6 +61,7 @@ def test_the_readmes_commands_run(project, monkeypatch):
         if (entered := re.search(r"(?:^|&& )cd (\S+)", line)) and Path(entered[1]).is_dir():
             monkeypatch.chdir(entered[1])
         for name, *arguments in manual.in_line(line):
+            assert not re.search(r"://|share|host", " ".join(arguments)), f"this would leave the machine: {line}"
             if name == "serve":
                 serve([name, *arguments])
             else:
