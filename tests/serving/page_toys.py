@@ -91,6 +91,14 @@ class Asked(Serve):
         super().on_eval_batch(state, split, batch, outputs)
 
 
+class Watched(Serve):
+    """The real page. The file `idle` exists while the model has nothing to answer."""
+
+    def on_step_end(self, state):
+        super().on_step_end(state)
+        Path("idle").touch() if self._desk.idle else Path("idle").unlink(missing_ok=True)
+
+
 class Dawdle(trainctl.Callback):
     """A run of tiny steps that lasts, and leaves the cores to others. While the file `hold` exists, it stands."""
 

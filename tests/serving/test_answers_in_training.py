@@ -15,6 +15,7 @@ from tests.serving.jobs import ASKED, COMMON, SERVE
 from tests.support import runs
 from tests.support.commands import cli, job, refused, sabotage
 from tests.support.processes import spawn
+from tests.vilt import vilt_support
 from trainctl.serving.callback import Allowance
 
 ON_RANKS = [
@@ -75,6 +76,19 @@ def test_replies_take_turns_and_are_those_of_predict(make, ranks):
         trained.task.generation = type(trained.task.generation)(seed=place + 1, **how)
         assert end is None
         assert trained.task.codec.decode(tokens) == trained.predict(prompt)[0]["prediction"]
+
+
+@pytest.mark.slow
+def test_vilt_answers_with_either_half_as_predict_does(project):
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    vilt_support.save_hub(project / "hub")
+    overrides = ["+recipe=vilt_food101", f"data.root={vilt_support.food()}", *vilt_support.tiny(project / "hub")]
+    image = photo("red.png", "red", size=(90, 40))
+    questions = [{"image": image, "text": "red pie"}, {"image": image}, {"text": "green soup"}]
+    replies = asked([*overrides, "max_duration=1ba"], *questions)["replies"]
+    for reply, row in zip(replies[:3], trainctl.load(last()).predict(questions, batch_size=1), strict=True):
+        assert reply["value"]["prediction"] == row["prediction"]
+        assert reply["value"]["confidence"] == pytest.approx(row["confidence"], abs=1e-5)
 
 
 def test_an_evaluation_answers_but_the_test_split_does_not():

@@ -116,7 +116,8 @@ def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         limits = [f"callback.serve.{key}" for key in (f"port={port}", f"max_new_tokens={most}", "max_queue=2")]
-        run = Process("fit", *overrides, *SERVE, *limits, "callback.serve.time_fraction=0.05", "output_dir=served")
+        limits += ["callback.serve.time_fraction=0.05", "callback.serve._target_=page_toys.Watched"]
+        run = Process("fit", *overrides, *SERVE, *limits, "output_dir=served")
         url = address(run)
     assert f"Port {port} is taken" in run.err
 
@@ -131,18 +132,19 @@ def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
     assert begun and set(begun) <= set(jobs.TEXT)
     expect(step).not_to_have_text(step.inner_text())
     expect(tab.locator('#run g[data-name="train/loss"] polyline')).to_have_count(1)
+    assert not Path("idle").exists()
     tab.get_by_role("button", name="Stop").click()
+    run.until(Path("idle").exists)
 
-    # Four endless replies fill the model's turns. They can all start only if Stop has ended the browser's.
     visitor, endless, short = Visitor(url), ("the", most, 1, 1, 0), ("the", 7, 1, 1, 0)
-    for _ in range(2):  # and the second time, only if leaving the page has ended the first four
-        with ExitStack() as staying:
-            for _ in range(4):
-                events = staying.enter_context(visitor.events(visitor.join(*endless)[0]))
-                next(event for event in events if event["msg"] == "process_generating")
-            queued = [visitor.join(*short) for _ in range(3)]
-            assert [response.status_code for _, response in queued] == [200, 200, 503]
-        assert [len(visitor.outcome(session)[0]) for session, _ in queued[:2]] == [7, 7]
+    with ExitStack() as staying:  # four endless replies take all of the model's turns
+        for _ in range(4):
+            events = staying.enter_context(visitor.events(visitor.join(*endless)[0]))
+            next(event for event in events if event["msg"] == "process_generating")
+        queued = [visitor.join(*short) for _ in range(3)]
+        assert [response.status_code for _, response in queued] == [200, 200, 503]
+    assert [len(visitor.outcome(session)[0]) for session, _ in queued[:2]] == [7, 7]
+    run.until(Path("idle").exists)
     assert "must be between 0 and 1,000,000" in visitor.ask("the", most + 1, 1, 1, 0)[1]
 
     page, scratch = page_of(run)

@@ -39,7 +39,8 @@ class Visitor:
     def events(self, session):
         """Leaving this is leaving the page."""
         with self.http.stream("GET", "gradio_api/queue/data", params={"session_hash": session}) as stream:
-            yield _events(stream)
+            events = _events(stream)  # held here, since collecting it would close the stream
+            yield events
 
     def outcome(self, session):
         """The answer's box, and the line below it."""

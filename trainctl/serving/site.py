@@ -106,18 +106,21 @@ class Site:
         self._closing = True
         self._outbox.put(Closing(reason))
         try:
-            with suppress(subprocess.TimeoutExpired):
-                self._process.wait(_CLOSING_SECONDS if self._ready else 0)
+            self._end(_CLOSING_SECONDS if self._ready else 0)
         finally:
-            self._kill()
             shutil.rmtree(self._folder, ignore_errors=True)
         for thread in self._threads:
             thread.join(_CLOSING_SECONDS)
         self._link.close()
 
-    def _kill(self) -> None:
+    def _end(self, patience: float) -> None:
         """The whole group, since a share link is a process too."""
-        if self._process.returncode is None:
+        if self._process.returncode is not None:
+            return
+        try:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(patience)
+        finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
@@ -138,7 +141,7 @@ class Site:
                     self.questions.append(message)
                     self.news.set()
         if not self._closing:
-            self._kill()
+            self._end(_CLOSING_SECONDS)
             self._threads[0].join(_CLOSING_SECONDS)
             said = b"".join(self._last_words).decode(errors="replace").strip()
             self.failure = f"The page's process {fate(self._process.returncode)}. {said}".strip()
