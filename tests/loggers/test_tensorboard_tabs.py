@@ -36,8 +36,13 @@ def served(logdir):
 
 def sessions(logdir):
     statuses = ["STATUS_UNKNOWN", "STATUS_SUCCESS", "STATUS_FAILURE", "STATUS_RUNNING"]
-    request = json.dumps({"allowedStatuses": statuses, "sliceSize": 10})
-    groups = served(logdir).post("/data/plugin/hparams/session_groups", data=request).json["sessionGroups"]
+    client = served(logdir)
+    # The page ticks every value that it is told a column has, and asks for the runs with one of them.
+    columns = client.post("/data/plugin/hparams/experiment", data="{}").json["hparamInfos"]
+    ticked = [(each["name"], each["domainDiscrete"]) for each in columns if "domainDiscrete" in each]
+    filters = [{"hparam": name, "filterDiscrete": values} for name, values in ticked]
+    request = json.dumps({"allowedStatuses": statuses, "sliceSize": 10, "colParams": filters})
+    groups = client.post("/data/plugin/hparams/session_groups", data=request).json["sessionGroups"]
     return {
         Path(group["name"]).parent.name: (
             group["hparams"],
@@ -68,6 +73,14 @@ def test_hyperparameters_status_and_best_score_across_runs_and_resumes():
     settings, scores, status = sessions("runs")["b"]
     assert (settings["max_duration"], status) == ("3ep", "STATUS_SUCCESS")
     assert scores["best/val/loss"] == pytest.approx(runs.summary("runs/b")["best"]["value"])
+
+
+@pytest.mark.parametrize("value", ["größe", 'a "b" \\c\n', ["crop", "flip"], "\udcff", float("inf"), 8])
+def test_no_value_hides_a_run_from_the_hparams_tab(value):
+    for run, config in (("a", {"name": value, "microbatch_size": value}), ("b", {"microbatch_size": "auto"})):
+        Path("runs", run).mkdir(parents=True)
+        TensorBoardLogger().start(Path("runs", run), config, 0)
+    assert sessions("runs").keys() == {"a", "b"}
 
 
 def test_images_and_text_stand_once_and_text_stays_text():

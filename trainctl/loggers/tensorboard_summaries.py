@@ -7,6 +7,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
+from urllib.parse import quote
 
 from PIL.Image import Image
 from tensorboard.compat.proto.summary_pb2 import Summary, SummaryMetadata
@@ -21,6 +22,7 @@ END_TAG = "_hparams_/session_end_info"
 _NOT_HYPERPARAMETERS = ("output_dir", "project_dir", "logger", "sweep", "display")
 # These take a word or a number. TensorBoard then filters the column as text, and would hide the runs with a number.
 _ALWAYS_TEXT = ("microbatch_size", "devices", "compile", "channels_last", "loader.", "distributed.")
+_UNESCAPED = " !#$%&'()*+,/:;<=>?@[]^`{|}"
 _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILURE}
 
 
@@ -46,7 +48,7 @@ def hyperparameters_value(config: dict[str, Any]) -> Summary.Value:
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
     for key, value in _leaves({key: config[key] for key in config if key not in _NOT_HYPERPARAMETERS}):
-        cell = data.session_start_info.hparams[_utf8(key)]
+        cell = data.session_start_info.hparams[_matchable(key)]
         plain = not key.startswith(_ALWAYS_TEXT)
         if plain and isinstance(value, bool):
             cell.bool_value = value
@@ -54,7 +56,7 @@ def hyperparameters_value(config: dict[str, Any]) -> Summary.Value:
             cell.number_value = value
         else:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
-            cell.string_value = _utf8(text)
+            cell.string_value = _matchable(text)
     return _for_hparams("_hparams_/session_start_info", data)
 
 
@@ -81,9 +83,9 @@ def _leaves(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
             yield f"{prefix}{name}", value
 
 
-def _utf8(text: str) -> str:
-    """A path may hold bytes that protobuf refuses."""
-    return text.encode(errors="backslashreplace").decode()
+def _matchable(text: str) -> str:
+    """The tab's filters hold each value as JSON escapes it, and would hide a run whose value that changes."""
+    return quote(text.replace('"', "'"), safe=_UNESCAPED, errors="backslashreplace")
 
 
 def _number(value: float) -> TensorProto:
