@@ -5,10 +5,9 @@ import inspect
 import tomllib
 from importlib import import_module
 from pathlib import Path
-from unittest.mock import patch
 
 import trainctl
-from trainctl.cli.arguments import Parser
+from trainctl.cli.arguments import parser_of
 from trainctl.cli.main import COMMANDS
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, flatten
 from trainctl.config.layers import Library
@@ -25,26 +24,13 @@ def surface():
     return sorted({*_commands(), *_configs(), *_targets(), *_python(), *_extras()})
 
 
-class _Built(BaseException):
-    """Carries a command's parser out before the command does anything."""
-
-
 def _commands():
-    def stop(parser, arguments):
-        raise _Built(parser)
-
     for name, (module, _) in COMMANDS.items():
         yield f"command {name}"
-        try:
-            with patch.object(Parser, "parse", stop):
-                import_module(f"trainctl.cli.{module}").run([])
-        except _Built as built:
-            for action in built.args[0]._actions:
-                for flag in set(action.option_strings) - {"-h", "--help"}:
-                    yield f"command {name} {flag}"
-                    yield from (f"command {name} {flag} {choice}" for choice in action.choices or ())
-        else:
-            raise AssertionError(f"`trainctl {name}` does not parse its arguments with Parser.parse")
+        for action in parser_of(module)._actions:
+            for flag in set(action.option_strings) - {"-h", "--help"}:
+                yield f"command {name} {flag}"
+                yield from (f"command {name} {flag} {choice}" for choice in action.choices or ())
 
 
 def _configs():

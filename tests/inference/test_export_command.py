@@ -106,6 +106,12 @@ def test_a_checkpoint_is_never_written_in(photo_run):
     assert (snapshot(inside), snapshot("copy")) == before
 
 
+def test_the_description_never_replaces_a_file_of_the_run(photo_run):
+    before = snapshot(shutil.copytree(photo_run, "run"))
+    assert "summary.json belongs to a run" in refused("export", "run", "--format=safetensors", "--output=run/summary")
+    assert snapshot("run") == before
+
+
 def test_safetensors_loads_into_the_users_own_class_with_tied_weights():
     fit_own("Tied")
     path, about = exported("run", "safetensors")

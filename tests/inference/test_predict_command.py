@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.inference.samples import fit, labels, parsed, photo, photos, predicted, reviews, snapshot, table
+from tests.inference.samples import fit, labels, parsed, photo, photos, predicted, reviews, scores, snapshot, table
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
 from tests.support.processes import Process
@@ -47,6 +47,16 @@ def test_confidences_give_the_loss_that_eval_reports(photo_run):
     assert loss == pytest.approx(
         json.loads(cli("eval", photo_run, "data.root=other", "--json").out)["val/loss"], abs=1e-5
     )
+
+
+def test_the_keys_that_act_on_a_prediction_can_be_set(photo_run, pair_run):
+    photos("new", 1, seed=70)
+    plain, mirrored = (predicted(photo_run, "new", *keys) for keys in ((), ["task.tta=mirror"]))
+    loss = -np.log([float(row["confidence"]) for row in mirrored]).mean()
+    assert plain != mirrored
+    assert loss == pytest.approx(scores(photo_run, "data.root=new", "task.tta=mirror")["val/loss"], abs=1e-6)
+    assert "mirror_shift" in refused("predict", photo_run, "new", "task.tta=flip")
+    assert labels(pair_run, "new/red/0.png", "--text=warm", "task.threshold=0")[0].count("|") == 4
 
 
 def test_image_paths_are_relative_to_their_table_or_list(photo_run, monkeypatch):

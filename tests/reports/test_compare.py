@@ -130,6 +130,15 @@ def test_curves_follow_the_logged_values_whatever_those_are():
     assert all(0 <= x <= 520 and 0 <= y <= 300 for x, y in flat + blown)
 
 
+def test_scores_are_drawn_however_much_else_was_logged():
+    make_run("a", 0.5)
+    names = [*(f"grad/{number}" for number in range(30)), "val/loss", "val/accuracy"]
+    Path("a/metrics.csv").write_text(f"step,{','.join(names)}\n1{',1' * len(names)}\n")
+    cli("compare", "a", "--html", "page.html")
+    drawn = [attributes["aria-label"] for tag, attributes in Page("page.html").tags if tag == "svg"]
+    assert drawn[:3] == ["val/accuracy", "val/loss", "grad/0"]
+
+
 def test_metrics_that_a_spreadsheet_saved_again_give_the_same_curve():
     make_run("a", 0.9, curve=[0.25, 0.5])
     cli("compare", "a", "--html", "before.html")

@@ -83,6 +83,8 @@ def test_a_spelled_value_reads_back(value):
         (["seed=0,1", "sweep.paired=[sed]"], "Did you mean 'seed'"),
         (["seed=0,1", "sweep.paralel=2"], "Did you mean 'sweep.parallel'"),
         (["seed=0,1", "hydra.sweep.dir=x"], "Did you mean 'output_dir'"),
+        (["seed=0,1", "hydra.sweeper=optuna"], "Unknown key 'hydra.sweeper'"),
+        (["seed=shuffle(range(3))"], "trainctl tune"),
         (["seed=0,1", "hydra/sweeper=optuna"], "trainctl tune"),
         (["seed=0,1", "hydra.launcher.n_jobs=2"], "needs a launcher"),
         (["seed=0,1", "hydra/launcher=jobib"], "Did you mean 'joblib'"),

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from trainctl.config import build
 from trainctl.core.batch import Batch
 from trainctl.core.data import DataModule
 from trainctl.core.draws import seed_cpu
@@ -63,13 +64,9 @@ def as_dataset(given: Any, key: str) -> Any:
 
 def set_up(data: DataModule, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> None:
     seed_cpu(seed)
-    parallel.once_per_node(data.prepare)
-    seed_cpu(seed)
     # Plain datasets say nothing of preprocessing that a data module could keep.
     told = isinstance(data, TorchDataset) or (trained and trained.preprocessing.get("type") != "tensor")
-    data.setup(seed, trained if told else None)
-    if strays := [name for name in data.datasets if name != "train" and not name.startswith(("val", "test"))]:
-        raise InputError(f"The data has a split '{strays[0]}'. A split is 'train', or starts with 'val' or 'test'.")
+    build.set_up(data, seed, parallel, trained if told else None)
     if not isinstance(data, TorchDataset):
         return
     train = data.datasets.get("train")

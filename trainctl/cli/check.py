@@ -18,7 +18,8 @@ def run(arguments: list[str]) -> int:
     config = checked_config(options.overrides)
 
     from trainctl.runner.check import check
+    from trainctl.storage.files import reachable
 
-    for line in check(config, options.picture and options.picture.expanduser()):
+    for line in check(config, options.picture and reachable(options.picture)):
         print(line)
     return 0

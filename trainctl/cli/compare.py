@@ -24,15 +24,19 @@ def run(arguments: list[str]) -> int:
         parser.add_argument(f"--{kind}", nargs="?", const=_DEFAULTS[kind], metavar="FILE", help=text)
     options = parser.parse(arguments)
 
-    from trainctl.core.schema import absolute
     from trainctl.reports.comparison import compare
     from trainctl.reports.page import page
+    from trainctl.storage.files import reachable
 
     targets = {kind: target for kind in _DEFAULTS if (target := getattr(options, kind))}
     for kind, target in targets.items():
-        if target != _STDOUT and absolute(target).is_dir():  # a run that followed the flag
+        if target == _STDOUT:
+            continue
+        if (path := reachable(target)).is_dir():  # a run that followed the flag
             options.runs.append(target)
             targets[kind] = _DEFAULTS[kind]
+        elif not (path.suffix or path.exists()):  # or a mistyped one
+            parser.error(f"there is no folder '{target}'. If that is the file to write, call it {target}.{kind}")
     if not options.runs:
         parser.error("name the runs or sweeps to compare")
     if len(set(targets.values())) < len(targets):

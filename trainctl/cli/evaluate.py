@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-from pathlib import Path
 
 from trainctl.cli.arguments import Parser
 from trainctl.core.errors import InputError
@@ -27,8 +26,9 @@ def run(arguments: list[str]) -> int:
 
     from trainctl.inference.class_report import aligned
     from trainctl.inference.rows import choose_format, write_rows
+    from trainctl.storage.files import reachable
 
-    output = options.output and Path(options.output).expanduser()
+    output = options.output and reachable(options.output)
     form = choose_format(output)
 
     from trainctl.runner.evaluate import score

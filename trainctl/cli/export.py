@@ -46,13 +46,14 @@ def _format(asked: str | None, output: str | None) -> str:
 def _target(output: str | None, form: str, run: str, origin: Path | None, step: int) -> Path:
     """A checkpoint is never written in: its export goes to its run's folder or, if it has none, to this one."""
     from trainctl.core.schema import absolute
+    from trainctl.storage.files import reachable
     from trainctl.storage.run import is_run
 
     name = ("model" if origin == absolute(run) and is_run(origin) else f"step-{step:06}") + _SUFFIXES[form]
     if output is None:
         folder = origin / "export" if origin and is_run(origin) else Path.cwd() / "export"
         return (folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder) / name
-    path = Path(output).expanduser()
+    path = reachable(output)
     if path.exists() and not path.is_dir() and (form == "hf" or not path.is_file()):
         raise InputError(f"--output must be a {'folder' if form == 'hf' else 'file or a folder'}, and {path} is not.")
     return path / name if form != "hf" and (path.is_dir() or output.endswith("/")) else path

@@ -60,7 +60,10 @@ def _parse(arguments: list[str]) -> Namespace:
         parser.error(f"--start ({options.start:g}) must be above 0 and below --end ({options.end:g})")
     if not _LEAST_STEPS <= options.steps <= _MOST_STEPS:
         parser.error(f"--steps must be from {_LEAST_STEPS} to {_MOST_STEPS:,}")
-    options.plot = options.plot.expanduser()
+
+    from trainctl.storage.files import reachable
+
+    options.plot = reachable(options.plot)
     if options.plot.suffix.lower() not in _PICTURES or options.plot.is_dir() or not options.plot.parent.is_dir():
         parser.error(f"--plot must be a file ending in {', '.join(_PICTURES)}, in a folder that exists")
     return options

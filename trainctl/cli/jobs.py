@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trainctl.cli.closing import print_closing
 from trainctl.config.compose import Composed, compose
-from trainctl.config.groups import TARGET, Config
+from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.imports import locate, use_project
 from trainctl.config.validate import validate
 from trainctl.core.errors import InputError
@@ -19,7 +19,7 @@ from trainctl.runtime.signals import STOP_SIGNALS
 
 def checked_config(overrides: list[str], composed: Composed | None = None) -> Config:
     composed = composed or compose(overrides)
-    if "dir" in composed.hydra.get("run", {}):
+    if "run.dir" in flatten(composed.hydra):
         raise InputError("Unknown key 'hydra.run.dir'. Did you mean 'output_dir'?")
     if any(override.lstrip("+").startswith(("hydra/", "hydra.")) for override in overrides):
         raise InputError("Keys under 'hydra' choose and tune a sweep's launcher, so they need -m.")

@@ -3,7 +3,6 @@
 import codecs
 import os
 import re
-from pathlib import Path
 from typing import Any
 
 from trainctl.cli.arguments import Parser
@@ -17,6 +16,7 @@ _EXAMPLES = """\
   trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name"""
 _INPUTS = "images, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
 _TABLE_KEYS = ("text_column", "image_column", "root", "header", "encoding")
+_TASK_KEYS = ("tta", "threshold")
 
 
 def run(arguments: list[str]) -> int:
@@ -39,9 +39,10 @@ def run(arguments: list[str]) -> int:
         raise InputError(f"{'--top-k' if options.top_k < 1 else '--batch-size'} must be at least 1.")
 
     from trainctl.inference.rows import choose_format
+    from trainctl.storage.files import reachable
     from trainctl.storage.locate import best_checkpoint, origin_of
 
-    output = None if options.output in (None, "-") else Path(options.output).expanduser()
+    output = None if options.output in (None, "-") else reachable(options.output)
     form, checkpoint = choose_format(output, options.format), best_checkpoint(options.run)
     inputs, table = _take_keys(options.inputs, checkpoint.config)
 
@@ -62,11 +63,12 @@ def run(arguments: list[str]) -> int:
 def _take_keys(arguments: list[str], config: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
     """The inputs, and the keys that say how to read a table. Any other key would be labelled as if it were text.
 
-    A language model's `task.generation` keys are set in `config`, and checked when the task is built.
+    The task's keys that act on a prediction are set in `config`, and checked when the task is built.
     """
     from trainctl.config import overrides
 
-    generation = (config.get("task") or {}).get("generation") or {}
+    task = config.get("task") or {}
+    generation, own = task.get("generation") or {}, [key for key in _TASK_KEYS if key in task]
     inputs, table = [], dict[str, Any]()
     for argument in arguments:
         typed = re.fullmatch(r"\+*(\w+)(?:\.([\w.]+))?=(.*)", argument)
@@ -76,10 +78,11 @@ def _take_keys(arguments: list[str], config: dict[str, Any]) -> tuple[list[str],
             table[typed[2]] = _value(typed[2], typed[3])
         elif generation and typed[1] == "task" and (typed[2] or "").startswith("generation."):
             generation[typed[2].removeprefix("generation.")] = overrides.parse(argument).value
+        elif typed[1] == "task" and typed[2] in own:
+            task[typed[2]] = overrides.parse(argument).value
         else:
-            keys = ", ".join(
-                [*(f"data.{key}" for key in _TABLE_KEYS), *(f"task.generation.{key}" for key in generation)]
-            )
+            of_task = [*own, *(f"generation.{key}" for key in generation)]
+            keys = ", ".join([*(f"data.{key}" for key in _TABLE_KEYS), *(f"task.{key}" for key in of_task)])
             raise InputError(f"predict does not take '{argument}'. Its only keys are {keys}. See its --help for flags.")
     return inputs, table
 

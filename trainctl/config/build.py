@@ -44,12 +44,16 @@ def build_data(config: Config, seed: int, parallel: Parallel, trained: DataInfo 
     task = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
     data = targets.build(config["data"], "data", label_type=getattr(task, "label_type", None))
     _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
+    set_up(data, seed, parallel, trained)
+    return data
+
+
+def set_up(data: DataModule, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> None:
     parallel.once_per_node(data.prepare)
     seed_cpu(seed)
     data.setup(seed, trained)
     if strays := [name for name in data.datasets if name != "train" and not name.startswith(("val", "test"))]:
         raise InputError(f"The data has a split '{strays[0]}'. A split is 'train', or starts with 'val' or 'test'.")
-    return data
 
 
 def build_model(config: Config, seed: int, info: DataInfo, restored: bool = False) -> nn.Module:

@@ -10,10 +10,10 @@ from typing import TextIO
 from trainctl.core.errors import InputError, RunError
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.files import cause, sync
-from trainctl.storage.run import CONFIG, is_run
+from trainctl.storage.run import CONFIG, SUMMARY, SWEEP, is_run
 
-_RUN_FILES = (CONFIG, "summary.json", "metrics.csv", "train.log")
-_SWEEP_FILES = ("sweep.json", "study.db")  # the others are rewritten from these
+_RUN_FILES = (CONFIG, SUMMARY, "metrics.csv", "train.log")
+_SWEEP_FILES = (SWEEP, "study.db")  # the others are rewritten from these
 
 
 @contextmanager
@@ -43,6 +43,8 @@ def staged(target: Path) -> Iterator[Path]:
             raise InputError(f"Cannot write in {target.parent}: {cause(error)}. Choose another place.") from None
         with scratch as folder:
             yield Path(folder, target.name)
+            for path in Path(folder).iterdir():
+                _refuse_run_file(target.with_name(path.name))
             with writing(target):
                 # The target goes last, so that whoever finds it finds its companions too.
                 for path in sorted(Path(folder).iterdir(), key=lambda path: path.name == target.name):
@@ -84,5 +86,5 @@ def _refuse_run_file(target: Path) -> None:
         raise InputError(f"{target.parent} is a checkpoint, which must stay as it is. Choose another place.")
     if target.name in _RUN_FILES and is_run(target.parent):
         raise InputError(f"{target} belongs to a run. Choose another name.")
-    if target.name in _SWEEP_FILES and (target.parent / _SWEEP_FILES[0]).exists():
+    if target.name in _SWEEP_FILES and (target.parent / SWEEP).exists():
         raise InputError(f"{target} belongs to a sweep. Choose another name.")

@@ -18,10 +18,10 @@ _PROBLEMS = {
 def name_outputs(trained: TrainedModel, model: Any) -> None:
     """Unless its config says what the outputs are, `pipeline` puts a softmax or a sigmoid on any of them."""
     problem = next((problem for kind, problem in _PROBLEMS.items() if is_task(trained.task, kind)), None)
-    if problem is None or not hasattr(config := getattr(model, "config", None), "num_labels"):
+    if problem is None or not hasattr(getattr(model, "config", None), "num_labels"):
         return
     model.config.problem_type = problem
-    if (names := trained.classes or trained.info.extra.get("targets")) and len(names) == config.num_labels:
+    if (names := trained.classes or trained.info.extra.get("targets")) and len(names) == model.config.num_labels:
         model.config.id2label = dict(enumerate(names))
         model.config.label2id = {name: index for index, name in enumerate(names)}
 

@@ -13,7 +13,7 @@ from trainctl.core.schema import absolute
 from trainctl.reports.record import is_sweep, read_record
 from trainctl.reports.results import Result, columns_of, means, ranked, read_run, read_trial
 from trainctl.reports.tables import Table, means_table, ranking_table, results_csv, shown
-from trainctl.storage.files import to_json
+from trainctl.storage.files import reachable, to_json
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import is_run
 
@@ -61,7 +61,7 @@ def compare(places: list[str]) -> Comparison:
     """Each place is a run, a sweep, or a folder with such inside."""
     found: dict[Path, tuple[Result, Config]] = {}
     for place in places:
-        if not absolute(place).is_dir():
+        if not reachable(place).is_dir():
             raise InputError(f"{place} is not a folder. Give the folders of runs or sweeps.")
         empty = True
         for result, config in _runs_in(absolute(place), depth=2):

@@ -56,7 +56,7 @@ _PAGE = """<!doctype html>
 
 def page(comparison: Comparison) -> str:
     results = comparison.results
-    lines: dict[str, list[Line]] = {metric: [] for metric in metrics_of(results)}  # what is monitored comes first
+    monitored, lines = metrics_of(results), dict[str, list[Line]]()
     for place, result in enumerate(results[:MOST_CURVES]):
         curves = read_curves(result.folder, result.status in ENDED) if result.folder.exists() else {}
         for metric, points in curves.items():
@@ -64,7 +64,7 @@ def page(comparison: Comparison) -> str:
                 lines.setdefault(metric, []).append(Line(printable(result.name), f"run r{place}", points))
     charts = [
         f"<figure><figcaption>{escape(metric)}</figcaption>{chart(metric, drawn)}</figure>"
-        for metric, drawn in lines.items()
+        for metric, drawn in sorted(lines.items(), key=lambda item: _precedence(item[0], monitored))
         if drawn
     ]
     notes = ["Point at a row or a curve to pick out that run." if charts else "No run has a metrics.csv to draw."]
@@ -79,6 +79,11 @@ def page(comparison: Comparison) -> str:
         note=" ".join(notes),
         charts="\n".join(charts[:MOST_CHARTS]),
     )
+
+
+def _precedence(metric: str, monitored: list[str]) -> tuple[int, bool]:
+    """Scores come before what monitors log, which could otherwise use up the charts."""
+    return [*monitored, metric].index(metric), not metric.startswith(("train/", "val"))
 
 
 def _table(table: Table, legend: bool) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 import re
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -13,9 +14,9 @@ from trainctl.core import schema
 from trainctl.core.errors import InputError
 from trainctl.storage.checkpoint import refuse_newer
 from trainctl.storage.files import FORMAT, cause, retrying, write_atomically
-from trainctl.storage.run import read_summary
+from trainctl.storage.run import SWEEP, read_summary
 
-RECORD, LOGS = "sweep.json", "logs"
+LOGS = "logs"
 
 
 @dataclass
@@ -54,25 +55,25 @@ class Record:
 
     def save(self, folder: Path) -> None:
         text = json.dumps({"format": FORMAT, "version": __version__, **_keyed(asdict(self))}, indent=1) + "\n"
-        retrying(lambda: write_atomically(folder / RECORD, text), folder / RECORD)
+        retrying(lambda: write_atomically(folder / SWEEP, text), folder / SWEEP)
 
 
 def is_sweep(folder: Path) -> bool:
-    return (folder / RECORD).is_file()
+    return os.path.isfile(folder / SWEEP)  # noqa: PTH113  (it never raises)
 
 
 def read_record(folder: Path) -> Record:
     try:
-        stored = json.loads((folder / RECORD).read_bytes(), object_hook=_unkeyed)
+        stored = json.loads((folder / SWEEP).read_bytes(), object_hook=_unkeyed)
         if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
             raise ValueError("it is not trainctl's record of a sweep")
     except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"Cannot read {folder / RECORD}: {cause(error)}.") from None
+        raise InputError(f"Cannot read {folder / SWEEP}: {cause(error)}.") from None
     refuse_newer(stored["format"], folder)
     try:
         return schema.load(Record, {key: value for key, value in stored.items() if key in Record.__annotations__})
     except InputError as error:
-        raise InputError(f"{folder / RECORD} is damaged: {error}") from None
+        raise InputError(f"{folder / SWEEP} is damaged: {error}") from None
 
 
 def job_of(folder: Path, trial: Trial) -> Config:

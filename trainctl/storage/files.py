@@ -28,6 +28,18 @@ class Unreachable(InputError):
     """A folder that cannot be read or written: a mistake at the start, and worth another try later on."""
 
 
+def reachable(given: str | Path) -> Path:
+    """A path that the user typed. It need not exist, but asking whether it does will not raise."""
+    path = Path(os.path.expanduser(given))  # noqa: PTH111  (it never raises)
+    try:
+        os.stat(f"{path}/.")  # noqa: PTH116  (a folder must also let us look inside)
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except OSError as error:
+        raise InputError(f"Cannot use {given}: {cause(error)}.") from None
+    return path
+
+
 def write_atomically(path: Path, text: str) -> None:
     aside = path.with_name(f".{path.name}.partial")
     try:

@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Any
 
+from trainctl.core.commands import command
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
-from trainctl.storage.files import from_yaml
-from trainctl.storage.run import CONFIG, is_run, read_summary, store_of
+from trainctl.storage.files import from_yaml, reachable
+from trainctl.storage.run import CONFIG, SWEEP, is_run, read_summary, store_of
 from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, open_store
 
 
@@ -34,7 +35,7 @@ def find(run: str | Path) -> Store | Checkpoint:
     if "://" in run:
         parent, _, name = run.rstrip("/").rpartition("/")
         return open_store(parent).open(name) if is_checkpoint_name(name) else open_store(run)
-    path = absolute(run)
+    path = absolute(reachable(run))
     if not path.is_dir():
         raise InputError(f"{run} is not a folder. Give a run's folder, or one of its checkpoints.")
     if is_run(path):
@@ -44,6 +45,8 @@ def find(run: str | Path) -> Store | Checkpoint:
         return Checkpoint.open(path)
     if (store := open_store(path)).names():
         return store
+    if (path / SWEEP).is_file():
+        raise InputError(f"{run} is a sweep. Name one of its trials, which this ranks: {command('compare', run)}")
     inside = sorted(str(Path(run, found.parent.name)) for found in path.glob("*/summary.json"))
     hint = f" The newest runs inside it: {abridge(reversed(inside), 3)}." if inside else ""
     raise InputError(f"{run} is neither a run nor a checkpoint.{hint}")

@@ -22,6 +22,9 @@ from trainctl.storage.files import FORMAT, cause, retrying, to_json, to_yaml, wr
 from trainctl.storage.store import Store, clear_partial, open_store
 
 SUMMARY, CONFIG, LOCK = "summary.json", "config.yaml", ".trainctl-lock"
+SWEEP = "sweep.json"
+"""Marks a folder whose subfolders are a sweep's runs."""
+
 _HARMLESS = {".DS_Store", "Thumbs.db", "lost+found"}
 _RESERVE_BYTES = 65_536
 _held: set[Path] = set()
@@ -67,6 +70,15 @@ def store_of(folder: Path, config: dict[str, Any]) -> Store:
 
 def same_folder(first: Path, second: Path) -> bool:
     return first.resolve() == second.resolve()
+
+
+def refuse_links(folder: Path) -> None:
+    """Logs and locks are written in place, so a link among them, as a stranger could send, would spoil another file."""
+    for path in (*folder.glob("*"), *folder.glob("*/*")):
+        # A link to a folder is fine: that is how checkpoints are kept on another disk.
+        leads_to_file = path.is_symlink() and not path.is_dir()
+        if leads_to_file and not Path(os.path.realpath(path)).is_relative_to(path.parent.resolve()):
+            raise InputError(f"{path} is a link to {path.readlink()}, which could be overwritten. Remove or copy it.")
 
 
 def _contents(folder: Path) -> list[str]:
@@ -122,6 +134,7 @@ class RunFolder:
                 )
             path.mkdir(parents=True, exist_ok=True)
             read_summary(path)  # a newer format is refused before anything is touched
+            refuse_links(path)
             self._lock = FolderLock(path / LOCK)
         except OSError as error:
             raise InputError(f"Cannot write to 'output_dir' {path}: {cause(error)}.") from None

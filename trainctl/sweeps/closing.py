@@ -8,6 +8,7 @@ from trainctl.core.commands import command
 from trainctl.core.errors import abridge
 from trainctl.core.messages import log
 from trainctl.core.text import printable
+from trainctl.loggers.viewing import wandb_sweep_command
 from trainctl.reports.record import Record, Trial
 from trainctl.reports.results import ENDED, Result, columns_of, means, metrics_of, read_trials
 from trainctl.reports.tables import means_table, ranking_table, results_csv, score, spread
@@ -51,6 +52,8 @@ def conclude(folder: Path, record: Record, asked: list[Trial], recipe: Path | No
     if recipe:
         rows.append(("recipe", command("fit", f"+recipe={recipe}")))
     rows += [("results", nearby(folder / RESULTS)), ("curves", f"{command('compare')} {place} --html curves.html")]
+    if upload := wandb_sweep_command(folder):
+        rows.append(("W&B", upload))
     print("\n".join(f"{label:<12}{printable(text)}" for label, text in rows), flush=True)
 
     names = {trial.name for trial in asked}

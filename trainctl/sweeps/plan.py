@@ -92,8 +92,7 @@ def read_request(arguments: list[str], with_space: bool = True) -> Request:
 
     composed = whole()
     typed = {overrides.split(text)[1] for text in plan.overrides}
-    spaces = [sweep_settings(composed.config["sweep"]).space, composed.hydra.get("sweeper", {}).get("params") or {}]
-    for key, value in (item for space in spaces if space and with_space for item in flatten(space).items()):
+    for key, value in _space(composed).items() if with_space else ():
         argument = f"{key}={f'choice({spelled(value)[1:-1]})' if isinstance(value, list) else shown(value)}"
         if (bare := overrides.split(argument)[1]) not in typed:  # what is typed wins over a recipe's space
             if (axis := read_axis(argument, library)) is None or is_the_sweeps(bare):
@@ -105,7 +104,7 @@ def read_request(arguments: list[str], with_space: bool = True) -> Request:
     if output_dir != whole(-1).config.get("output_dir"):
         raise InputError("'output_dir' differs between the trials. It is the sweep's folder, and each gets one inside.")
     folder = absolute(str(output_dir)) if output_dir else None
-    return Request(plan, composed.config["sweep"], launcher, str(composed.config["name"]), folder)
+    return Request(plan, composed.config.get("sweep", {}), launcher, str(composed.config["name"]), folder)
 
 
 def sweep_settings(settings: dict[str, Any]) -> Sweep:
@@ -124,6 +123,13 @@ def label(key: str, raw: str) -> str:
 
 def described(values: dict[str, str]) -> str:
     return " ".join(f"{key}={value}" for key, value in values.items())
+
+
+def _space(composed: Composed) -> Config:
+    """What the config's files ask to sweep, under our key and under Hydra's."""
+    ours, prefix = sweep_settings(composed.config.get("sweep", {})).space, "sweeper.params."
+    theirs = {key.removeprefix(prefix): each for key, each in flatten(composed.hydra).items() if key.startswith(prefix)}
+    return (flatten(ours) if ours else {}) | theirs
 
 
 def _add(plan: Plan, argument: str, key: str, axis: Axis | None) -> None:
