@@ -50,7 +50,7 @@ class Delivery:
         self._offline = self._offline or settings.mode in ("offline", "dryrun")
         self._messages = _Messages()
         wandb.termsetup(wandb.Settings(silent=True), self._messages)
-        receipt = self._receipt(settings) | {"attempt": self._attempt.name}
+        receipt: Line = self._receipt(settings) | {"attempt": self._attempt.name}
         # `wandb sync` renumbers a resumed record to follow the server's rows, and leaves any other's indices alone.
         # So if it is unknown how far the last try got, all is recorded again, unless the server has rows that we lack.
         whole = self._offline and not receipt["partial"] and (receipt["unsure"] or not receipt["recorded"])

@@ -140,7 +140,7 @@ class WandbLogger(Logger):
     def _job(self, config: dict[str, Any], step: int) -> Line:
         folder, summary = self._spool.run, read_summary(self._spool.run) or {}
         run_id = summary.get("run_id") or uuid.uuid4().hex[:12]
-        wandb_id, before = run_id, (self._spool.jobs() or [None])[-1]
+        wandb_id, before = run_id, next(reversed(self._spool.jobs()), None)
         if before and not same_folder(home := Path(before["folder"]), folder) and _holds(home, run_id):
             wandb_id = uuid.uuid4().hex[:12]  # a copy, which must not write into the original's run
         elif before:
