@@ -79,3 +79,38 @@ def test_a_report_never_replaces_a_sweeps_or_a_runs_own_file(old):
     assert "belongs to a sweep" in refused("compare", "sweep", "--json", "sweep/sweep.json")
     assert "belongs to a run" in refused("compare", "sweep", "--csv", "sweep/trial-001/metrics.csv")
     assert len(read_record(Path("sweep")).trials) == 2 and runs.column("sweep/trial-001", "val/loss")
+
+
+@pytest.mark.parametrize(
+    ("resumed", "link"),
+    [("sweep", ".trainctl-sweep-lock"), ("sweep", "logs/trial-000.log"), ("sweep/trial-000", "train.log")],
+)
+def test_nothing_is_written_through_a_link_that_came_with_a_folder(old, resumed, link):
+    old("grid"), Path("mine.txt").write_text("mine")
+    Path(resumed, link).symlink_to(Path("mine.txt").absolute())
+    assert "is a link" in refused("resume", resumed)
+    assert Path("mine.txt").read_text() == "mine"
+
+
+def test_a_sweep_is_not_taken_for_a_run_nor_a_mistyped_run_for_a_report(old):
+    old("grid")
+    assert "trainctl compare sweep" in refused("eval", "sweep")
+    assert "no folder 'sweep/trial-01'" in refused("compare", "--html", "sweep/trial-01", "sweep/trial-000")
+    for command in ("resume", "eval", "compare", "compare sweep --csv", "predict sweep/trial-001 a.npy --output"):
+        assert "too long" in refused(*command.split(), "x" * 300)
+
+
+@pytest.mark.parametrize("planted", ["torch.py", "numpy/__init__.py", "configs/trainctl.yaml"])
+def test_resuming_from_inside_a_sweep_does_not_make_its_files_the_projects(old, planted, monkeypatch):
+    """A trial's process would find them through the working directory."""
+
+    def bundled_only(record):
+        for trial in record["trials"]:
+            trial["config"] |= {"callback": {}, "data": {"_target_": "trainctl.data.FashionSample"}}
+            trial["config"]["model"] = {"_target_": "trainctl.models.SmallCNN"}
+
+    old("grid"), edit_record(bundled_only)
+    monkeypatch.chdir("sweep")
+    Path(planted).parent.mkdir(exist_ok=True)
+    Path(planted).touch()
+    assert f"{planted.partition('/')[0]}: " in refused("resume", ".")
