@@ -12,6 +12,7 @@ from trainctl.config.imports import use_project
 from trainctl.config.interpolation import escape, resolve, secrets_in
 from trainctl.config.project import Project
 from trainctl.core.errors import InputError
+from trainctl.core.text import printable
 
 _OUR_PACKAGES = ("tasks", "models", "data", "optim", "algorithms", "callbacks", "loggers", "serving")
 _LIBRARIES = ("torch", "torchvision", "torchmetrics", "timm")
@@ -44,8 +45,8 @@ def admit(stored: Config, origin: Path | None, trust: bool) -> None:
         return
     if needs := untrusted(stored, origin):
         elsewhere = isinstance(project, str) and project != str(here)
-        advice = f"Run this from its project folder, {_printable(project)}, or" if elsewhere else "To run it,"
-        listed = "".join(f"\n  {_printable(need)}" for need in needs)
+        advice = f"Run this from its project folder, {printable(project)}, or" if elsewhere else "To run it,"
+        listed = "".join(f"\n  {printable(need)}" for need in needs)
         raise InputError(
             "This run names code outside trainctl, the known libraries and the working directory, or settings that "
             f"could expose this machine:{listed}\n"
@@ -60,6 +61,9 @@ def untrusted(config: Config, origin: Path | None) -> list[str]:
     needs, project = [], Project(Path.cwd(), _senders_folder(config, origin))
     if origin and origin.resolve().parent == Path.cwd() and (origin / "__init__.py").exists():
         needs.append(f"{origin.name}/__init__.py: would be imported in place of any library called {origin.name}")
+    if origin and Path.cwd().resolve().is_relative_to(origin.resolve()):  # child processes import from here
+        came = (path for path in sorted(Path.cwd().iterdir()) if path.name == "configs" or _is_importable(path))
+        needs += [f"{path.name}: came with the run, and the working directory is searched for code" for path in came]
     needs += _exposures(config, "", project)
     for key, value in _leaves(config, ""):
         name = key.rpartition(".")[2]
@@ -71,6 +75,11 @@ def untrusted(config: Config, origin: Path | None) -> list[str]:
             text = value if value.isascii() else resolve(escape({key: value}))[key]  # as a part would get it
             needs += [f"{key}: reads the secret {secret}" for secret in secrets_in(text)]
     return needs
+
+
+def _is_importable(path: Path) -> bool:
+    files = path.glob("__init__.*") if path.is_dir() else [path]
+    return any(file.suffix in (".py", ".pyc", ".so") for file in files)
 
 
 def _exposures(node: Any, key: str, project: Project) -> Iterator[str]:
@@ -154,8 +163,3 @@ def _is_library_part(parts: list[str]) -> bool:
         return import_module("timm").is_model(name)
     losses = ("torch.nn.functional.", "torchvision.ops.")
     return module.startswith(losses) and name.endswith(("_loss", "entropy", "entropy_with_logits", "kl_div"))
-
-
-def _printable(text: object) -> str:
-    """A stranger's text must not rewrite the terminal."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(text))
