@@ -58,14 +58,3 @@ def test_a_config_cannot_run_code_or_expand_without_end():
     Path("config.yaml").write_text(yaml.safe_dump({"a": nested}))
     with pytest.raises(InputError, match="expands to more than"):
         from_yaml(Path("config.yaml"))
-
-
-def test_snapshots_reuse_their_memory_and_follow_a_change_of_shape():
-    snapshots, big = tensors.Snapshots(), torch.rand(3, 8, 256, 256).to(memory_format=torch.channels_last)
-    first = snapshots("file", [("big", big), ("count", torch.tensor(3)), ("grows", torch.ones(2))])
-    big += 1
-    assert torch.equal(first["big"] + 1, big)
-    found = {"big": big, "count": torch.tensor(0.5), "grows": torch.ones(4)}
-    second = snapshots("file", found.items())
-    assert second["big"].data_ptr() == first["big"].data_ptr() != big.data_ptr()
-    assert all(torch.equal(second[name], found[name]) and second[name].is_contiguous() for name in found)

@@ -1,8 +1,9 @@
 """From a run in progress to the files of a checkpoint, and back."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trainctl.runtime.shards import is_sharded, local, whole
 from trainctl.storage import tensors
 from trainctl.storage.checkpoint import Checkpoint, describe_data
 from trainctl.storage.files import to_yaml
+from trainctl.storage.snapshots import Snapshots
 
 FROZEN_APART_BYTES = 16_000_000
 """From this size, frozen parameters get files of their own, which checkpoints can then share."""
@@ -57,7 +59,7 @@ class Capture:
         self._parts["loader"] = rig.feeds
         self._own = {"metrics": step.metrics} if step.metrics else {}  # these differ from rank to rank
         self._carries = type(state.task).get_extra_state is not torch.nn.Module.get_extra_state
-        self._config, self._snapshots = to_yaml(job.config), tensors.Snapshots()
+        self._config, self._snapshots = to_yaml(job.config), Snapshots()
         self._placeholders = {name for name, value in self._float_buffers() if local(value).isnan().any()}
         # A model with adapters names what to save, and its config builds the rest again, unless load_weights gave it.
         self._base: dict[str, str] = {}
@@ -69,6 +71,15 @@ class Capture:
         for name, part in self._parts.items():
             tensors.split(part.state_dict(), name, {})
 
+    def reservation(self) -> Callable[[], None]:
+        """Work for the background, which readies memory so that the first save is as short as later ones."""
+        state, parallel = self._state, self._rig.parallel
+        found = [value for name, value in state.model.state_dict().items() if name not in self._base]
+        for optimizer in () if state.settings.checkpoint.weights_only else state.optimizers.values():
+            found += [value for each in optimizer.state.values() if isinstance(each, dict) for value in each.values()]
+        kinds = [(each.shape, each.dtype) for each in found if isinstance(each, torch.Tensor) and not each.is_sparse]
+        return partial(self._snapshots.reserve, [] if parallel.rank or parallel.sharded else kinds)
+
     def files(self, full: bool, scored: bool = True, done: bool = False, evaluated: bool = False) -> Files:
         """Every rank calls this, once the files before are written. Unless sharded, only rank 0 gets anything."""
         state, parallel, files = self._state, self._rig.parallel, Files()
@@ -77,6 +88,7 @@ class Capture:
         if parallel.rank and not parallel.sharded:
             return files
 
+        self._snapshots.begin()
         trained, averaged = state.model.state_dict(), eval_weights(self._rig.job.algorithms.values())
         frozen = self._frozen()
         base = {name: mark for name, mark in self._base.items() if name in frozen and fingerprint(frozen[name]) == mark}
@@ -96,7 +108,7 @@ class Capture:
                 files, "state", parts | {"trained_weights": {name: trained[name] for name in averaged}, "ranks": own}
             )
 
-        self._snapshots.keep_only(files.arrays)
+        self._snapshots.end()
         progress = {
             "clock": state.clock.state_dict(),
             "epochs": state.clock.elapsed("ep"),
@@ -165,21 +177,21 @@ class Capture:
         """A sharded run deals whole tensors out to its ranks, so the files open on any layout."""
         parallel = self._rig.parallel
         if not parallel.sharded and not apart:
-            files.arrays[f"{stem}.safetensors"] = self._snapshots(f"{stem}.safetensors", found.items())
+            files.arrays[f"{stem}.safetensors"] = {name: self._snapshots.take(each) for name, each in found.items()}
             return
         writers, index = parallel.size if parallel.sharded else 1, {}
         groups = [[name for name in found if (name in apart) == kind] for kind in (False, True)[: 1 + bool(apart)]]
         count = writers * len(groups)
         for number, group in enumerate(groups):
             names = [f"{stem}-{number * writers + rank + 1:05}-of-{count:05}.safetensors" for rank in range(writers)]
-            loads, mine = [0] * writers, names[parallel.rank]
+            loads, mine = [0] * writers, files.arrays.setdefault(names[parallel.rank], {})
             for name in group:
                 # What is not sharded may exist on rank 0 alone, such as a logger's state.
                 owner = loads.index(min(loads)) if is_sharded(found[name]) else 0
                 loads[owner] += _size(found, [name]) if is_sharded(found[name]) else 0
-                index[name] = names[owner]
-            gathered = ((name, whole(found[name])) for name in group)  # by every rank, one tensor at a time
-            files.arrays[mine] = self._snapshots(mine, (pair for pair in gathered if index[pair[0]] == mine))
+                index[name], gathered = names[owner], whole(found[name])
+                if owner == parallel.rank:
+                    mine[name] = self._snapshots.take(gathered)
         if stem == "model":
             listing = {"metadata": {"total_size": _size(found, found)}, "weight_map": index}
             files.texts["model.safetensors.index.json"] = json.dumps(listing, indent=2) + "\n"

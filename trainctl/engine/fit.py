@@ -64,6 +64,6 @@ def _conclude_step(run: Training, log_due: bool, eval_due: bool, save_due: bool)
         run.journal.write(run.journal.training_row())
     if save_due or run.done or run.state.save_requested:
         run.save()
-    run.saver.check()
+    run.tend_saves()
     if not run.done:
         run.stop_if_signalled()

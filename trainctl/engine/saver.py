@@ -1,6 +1,7 @@
 """Writing checkpoints in the background, and removing those that are no longer needed."""
 
 import shutil
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -31,6 +32,10 @@ class Saver:
         staged = self._write_shards(files, name) if self._parallel.sharded else None
         if self._parallel.rank == 0:
             self._saving = self._thread.submit(self._save, files, staged, name, ranked, summary)
+
+    def prepare(self, work: Callable[[], None]) -> None:
+        """Do `work` in the background, before the first save."""
+        self._saving = self._thread.submit(work)
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""

@@ -57,6 +57,7 @@ class Training:
         self.scored = True  # whether the step that the run stands at has had the evaluation due to it
         self.logged_step = self.evaluated_step = 0
         self.resave = False  # the checkpoint that was restored is not yet kept as it should be
+        self.prepared = False  # there is memory for a save's copy
         self.saved: str | None = None  # the newest checkpoint
         self.safe_step = 0  # the newest step that a resume would not repeat
         self.done = state.clock.finished  # all ranks know that the run stands at its last step
@@ -134,7 +135,7 @@ class Training:
     def save(self, scored: bool = True, full: bool = False) -> None:
         state = self.state
         full = full or not state.settings.checkpoint.weights_only
-        state.save_requested = False
+        state.save_requested, self.prepared = False, True
         self.journal.settle()
         self.emit("on_save")
         self.saver.wait()
@@ -143,6 +144,13 @@ class Training:
         self.saved = checkpoint_name(state.clock.step, scored)
         self.safe_step = state.clock.step if full else self.safe_step
         self.saver.submit(files, self.saved, self.ranked(), self.summary())
+
+    def tend_saves(self) -> None:
+        """Raise the error of a failed save. After the first step, when the optimizer has its state, prepare for one."""
+        self.saver.check()
+        if not self.prepared:
+            self.prepared = True
+            self.saver.prepare(self.capture.reservation())
 
     def agree(self) -> None:
         """What any rank has been asked to do, all do."""

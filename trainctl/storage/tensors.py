@@ -13,8 +13,6 @@ from trainctl.core.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
 
-_HUGE_BYTES = 1 << 22
-
 
 def split(tree: Any, path: str, tensors: Tensors) -> Any:
     """`tree` as JSON values, with its tensors moved into `tensors`. What JSON lacks becomes `{"$kind": ...}`."""
@@ -69,34 +67,6 @@ def join(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
     """A copy in main memory that training cannot change."""
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-
-
-class Snapshots:
-    """Makes snapshots into the memory of the ones before. Touching new memory takes many times as long as copying."""
-
-    def __init__(self) -> None:
-        self._kept: dict[str, Tensors] = {}
-
-    def __call__(self, file: str, found: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
-        """What was returned for `file` before is overwritten."""
-        before, copies = self._kept.pop(file, {}), {}
-        for name, tensor in found:
-            spare = before.get(name)
-            if spare is None or (spare.shape, spare.dtype) != (tensor.shape, tensor.dtype):
-                spare = _allocate(tensor)
-            copies[name] = spare.copy_(tensor.detach())
-        self._kept[file] = copies
-        return copies
-
-    def keep_only(self, files: Iterable[str]) -> None:
-        self._kept = {file: self._kept[file] for file in files}
-
-
-def _allocate(like: torch.Tensor) -> torch.Tensor:
-    """NumPy asks Linux for huge pages, which are quicker to touch."""
-    if like.nbytes < _HUGE_BYTES:
-        return torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    return torch.from_numpy(np.empty(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
 
 
 def write(tensors: Tensors, path: Path) -> None:
