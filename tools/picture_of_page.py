@@ -16,9 +16,9 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 ROOT = Path(__file__).parents[1]
-JOB = ["+recipe=quickstart", "+callback=[serve]", "callback.serve.port=0", "max_duration=12ep", "log_interval=5ba"]
+JOB = ["+recipe=quickstart", "+callback=[serve]", "callback.serve.port=0", "max_duration=40ep", "log_interval=5ba"]
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-SAMPLE, PROGRESS = 4, 0.6
+SAMPLE, PROGRESS = 4, 0.2  # the run is long, so that a fast machine does not end it before the page is up
 
 
 def sample() -> dict:

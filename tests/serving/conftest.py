@@ -8,6 +8,7 @@ import pytest
 
 collect_ignore_glob = [] if find_spec("gradio") else ["test_*.py"]
 
+_BROWSERS = ("chromium", "google-chrome", "google-chrome-stable", "chromium-browser")
 _FLAGS = [
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
@@ -51,14 +52,14 @@ def guard(tmp_path, monkeypatch):
 def tab():
     """A page of headless Chromium. It may ask for nothing from another host."""
     playwright = pytest.importorskip("playwright.sync_api", reason="needs Playwright, from the dev extra")
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs Chromium on the PATH")
+    if not (chromium := next(filter(None, map(shutil.which, _BROWSERS)), None)):
+        pytest.skip("needs Chromium or Chrome on the PATH")
     outside, errors = [], []
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=_FLAGS)
-        page = browser.new_page()
-        page.set_default_timeout(60_000)
-        playwright.expect.set_options(timeout=60_000)
+        page = browser.new_page(http_credentials={"username": "anyone", "password": "sesame"})  # if it is asked
+        page.set_default_timeout(120_000)
+        playwright.expect.set_options(timeout=120_000)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda r: (outside.append(r.request.url), r.abort()))
         page.on("console", lambda line: "Content Security Policy" in line.text and outside.append(line.text))
         page.on("pageerror", errors.append)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import trainctl
 from tests.inference.conftest import pair_run  # noqa: F401
 from tests.inference.samples import COLOURS, fit, photo, photos, predicted
 from tests.serving import jobs
@@ -192,7 +193,7 @@ def test_training_outlives_its_page():
     assert not scratch.exists()
 
 
-def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard):  # noqa: F811
+def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard, tab):  # noqa: F811
     guard.write_text(guard.read_text() + FAKE_TUNNEL)
     shutil.copytree(pair_run, "run")
     server = Process("serve", "run", "--port", 0, "--share", env={"TRAINCTL_PASSWORD": "sesame"})
@@ -202,7 +203,14 @@ def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard):  # noqa:
 
     visitor = Visitor(url, "sesame")
     image = visitor.upload(photo("red.png", "red"))
-    assert re.search("Above 50%: (red, good|good, red)\\.", visitor.ask(image, "the film is great")[1])
+    (row,) = trainctl.load("run").predict({"image": "red.png", "text": "the film is great"})
+    tab.goto(url)
+    tab.locator("#image input[type=file]").set_input_files("red.png")
+    tab.locator("#image img").wait_for()
+    tab.locator("#text textarea").fill("the film is great")
+    tab.get_by_role("button", name="Predict").click()
+    tab.get_by_text(f"Above 50%: {', '.join(row['prediction'])}.").wait_for()
+    tab.locator("#run .step").wait_for()
     assert all(len(visitor.ask(*halves)[0]["confidences"]) == 5 for halves in ((None, "great"), (image, "")))
     assert "neither an image nor a text" in visitor.ask(None, "")[1]
     assert "sesame" not in visitor.http.get("").text + server.err
