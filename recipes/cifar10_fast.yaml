@@ -6,15 +6,15 @@ defaults:
   - override /optimizer: muon
   - override /scheduler: linear
 
-max_duration: 3.5ep # longer runs go on gaining
-batch_size: 250 # samples per optimizer step
+max_duration: 3.2ep # 400 steps
+batch_size: 400 # samples per optimizer step
 eval_interval: null # only at the end
 
 task:
-  tta: mirror # score each image together with its mirror image
+  tta: mirror_shift # six views gain more than the same time spent on training
 
 model:
-  widths: [48, 64, 128] # channels of each stage
+  widths: [48, 80, 128] # channels of each stage
   depths: [1, 2, 1] # four trained convolutions in all
   stem_kernel: 4 # patches that overlap by half
   stem_stride: 2 # leaves all later layers a quarter of the work
@@ -26,8 +26,9 @@ model:
 
 data:
   augment:
-    crop: false # so few epochs do not overfit
     flip: alternate # two epochs in a row show both sides of every image
+    padding: 1 # pixels; enough to vary where the stem's stride falls
+    padding_mode: reflect # in place of black
 
 optimizer:
   lr: 0.2 # of the filters
@@ -41,11 +42,11 @@ optimizer:
 param_groups:
   biases:
     match: '*.bias' # BatchNorm's
-    lr: 13.25 # 0.053 per sample of the batch
+    lr: 21.2 # 0.053 per sample of the batch
     weight_decay: 3.8e-5 # as in cifar10_94
     options: {momentum: 0.85} # SGD's
   head:
-    lr: 167.5 # 0.67 per sample of the batch
+    lr: 268.0 # 0.67 per sample of the batch
     weight_decay: 3.0e-6 # as in cifar10_94
     options: {momentum: 0.85} # SGD's
 
@@ -55,7 +56,7 @@ scheduler:
 algorithm:
   whitening:
     images: 1000 # enough for 48 values a patch
-    epsilon: 0.01 # amplifies the faint directions less
+    epsilon: 0.005 # amplifies the faint directions less
     bias_duration: 0ba # so the backward pass never reaches the stem
   label_smoothing:
     smoothing: 0.2 # twice the usual
