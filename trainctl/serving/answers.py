@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -23,7 +23,7 @@ class Answers:
 
     def __init__(self, task: Task, info: DataInfo, device: torch.device) -> None:
         self.task, self.device = task, device
-        self._task: Any = task
+        self._task = cast(Any, task)  # for what only some tasks have
         model = f"{type(task.model).__name__.removeprefix('FSDP')}, {_parameters(task)} parameters"
         if is_task(task, "GAN"):
             raise InputError("A GAN takes no input, so it has no page. Its pictures are in the run's samples/.")

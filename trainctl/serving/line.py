@@ -6,7 +6,6 @@ import threading
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -28,7 +27,7 @@ class Line:
     def status(self) -> tuple[Status, str | None]:
         """With it, why the page has closed, if it has."""
         self._visited = time.monotonic()
-        return self._status, self._closing and self._closing.reason
+        return self._status, self._closing.reason if self._closing else None
 
     def send(self, message: object) -> None:
         with self._lock, suppress(OSError):
@@ -50,7 +49,8 @@ class Line:
     async def ask(self, sample: Any, generation: dict[str, Any]) -> AsyncGenerator[list[Reply], None]:
         """The replies that have come since the last yield. Every second there is one, so a visitor can be missed."""
         number, inbox, finished = next(self._numbers), asyncio.Queue[Reply | Closing](), False
-        self._waiting[number] = partial(asyncio.get_running_loop().call_soon_threadsafe, inbox.put_nowait)
+        loop = asyncio.get_running_loop()
+        self._waiting[number] = lambda reply: loop.call_soon_threadsafe(inbox.put_nowait, reply)
         try:
             if self._closing:
                 raise RunError(self._closing.reason)

@@ -26,7 +26,7 @@ class Questions:
         decode.MAX_PIXELS = MAX_PIXELS  # this process reads no other images
 
     def sample(self, image: Any = None, text: Any = None) -> Any:
-        raw = {"image": self._file(image), "text": _text(text)}
+        raw: dict[str, Any] = {"image": self._file(image), "text": _text(text)}
         if not self._form.optional and "text" in self._form.fields and not raw["text"].strip():
             raise InputError("The model needs a text.")
         try:
