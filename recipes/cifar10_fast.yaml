@@ -6,7 +6,7 @@ defaults:
   - override /optimizer: muon
   - override /scheduler: linear
 
-max_duration: 3.2ep # 400 steps
+max_duration: 4ep # 500 steps
 batch_size: 400 # samples per optimizer step
 eval_interval: null # only at the end
 
@@ -14,11 +14,10 @@ task:
   tta: mirror_shift # six views gain more than the same time spent on training
 
 model:
-  widths: [48, 80, 128] # channels of each stage
-  depths: [1, 2, 1] # four trained convolutions in all
+  widths: [48, 96] # channels of each stage
+  depths: [2, 2] # four trained convolutions in all
   stem_kernel: 4 # patches that overlap by half
   stem_stride: 2 # leaves all later layers a quarter of the work
-  stem_padding: 2 # makes the first stage's sides 16
   stem_width: 32 # the 16 strongest of a patch's 48 directions, with both signs
   first_kernel: 2 # saves work where there are the most pixels
   activation: relu # GELU is slow on a CPU

@@ -36,7 +36,8 @@ def small(recipe):
     for name, group in config["param_groups"].items():
         rates += [f"param_groups.{name}.lr={group['lr'] * share}"]
         rates += [f"param_groups.{name}.weight_decay={group['weight_decay'] / share}"]
-    sizes = ["model.widths=[8,16,16]", "batch_size=8", "max_duration=8ba"]
+    widths = [8, 16, 16][: len(config["model"]["widths"])]
+    sizes = [f"model.widths={widths}", "batch_size=8", "max_duration=8ba"]
     return [f"+recipe={recipe}", "data.root=cifar", *sizes, *rates, "accelerator=cpu", "log_interval=1ba"]
 
 
@@ -141,7 +142,7 @@ def test_the_least_image_size_is_the_true_one(sides, least):
 
 
 def test_stages_need_a_width_and_a_depth_each():
-    assert "have 2 and 3" in refused("fit", *small("cifar10_fast"), "model.widths=[8,8]")
+    assert "have 3 and 2" in refused("fit", *small("cifar10_fast"), "model.widths=[8,8,8]")
 
 
 @pytest.mark.slow
