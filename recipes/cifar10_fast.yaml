@@ -1,4 +1,4 @@
-# CIFAR-10 in about a minute on two CPU cores: a small whitened CNN, trained with Muon.
+# 80% on CIFAR-10 as soon as a CPU can: a small whitened CNN, trained with Muon.
 defaults:
   - /algorithm: [identity_init, whitening, label_smoothing]
   - override /model: airbench

@@ -40,7 +40,7 @@ class Muon(torch.optim.Optimizer):
             raise ValueError("momentum and betas must be below 1")
         if companion not in ("adamw", "sgd"):
             raise ValueError(f"companion must be adamw or sgd, not {companion}")
-        own = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "orthogonalize": True}
+        own: dict[str, Any] = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "orthogonalize": True}
         own |= {"match_adamw": match_adamw, "renormalize": renormalize, "companion": companion}
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, **own})
 
