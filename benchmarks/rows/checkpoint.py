@@ -2,7 +2,7 @@
 
 Both sides save the same model and optimizer to the same disk, in turn, in one run. trainctl writes in the background,
 which takes cores from the steps that follow, so one line counts what those steps lose as well. A run's first
-save also allocates the memory for its copy, and has a line of its own.
+save has a line of its own, since it depends on memory that was readied in the background.
 """
 
 import json

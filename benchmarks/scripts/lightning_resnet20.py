@@ -40,7 +40,8 @@ if __name__ == "__main__":
     folder, accelerator, workers, epochs = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
     L.seed_everything(0)
     gpu = {"precision": "bf16-mixed", "benchmark": True} if accelerator == "cuda" else {}
-    trainer = L.Trainer(accelerator=accelerator, devices=1, max_epochs=epochs, **gpu)
+    once = {"check_val_every_n_epoch": epochs, "num_sanity_val_steps": 0}  # as the recipe, it scores only at the end
+    trainer = L.Trainer(accelerator=accelerator, devices=1, max_epochs=epochs, **once, **gpu)
     train = DataLoader(PillowCifar(folder, "train"), BATCH, shuffle=True, num_workers=workers)
     trainer.fit(Baseline(), train, DataLoader(PillowCifar(folder, "test"), BATCH, num_workers=workers))
     print(f"\n{float(trainer.callback_metrics['accuracy'])}")

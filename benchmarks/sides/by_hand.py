@@ -12,7 +12,7 @@ from trainctl.runtime.allocator import keeping_memory
 
 
 def seconds(bench: Bench, work: Workload, setup: Setup) -> float:
-    """The tuned loop gets trainctl's malloc settings too, so that only the engine's overhead sets them apart."""
+    """The tuned loop gets trainctl's malloc settings too, so that they are no part of the difference."""
     with keeping_memory() if setup.tuned and not bench.cuda else nullcontext():
         return _train(bench, work, setup)
 

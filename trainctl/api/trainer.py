@@ -19,7 +19,6 @@ from trainctl.api.data import Data, Splits
 from trainctl.api.options import Options, defaults, overlaid
 from trainctl.api.prediction import Unlabelled, predict
 from trainctl.api.spec import Spec
-from trainctl.callbacks.display import Display
 from trainctl.config import targets
 from trainctl.core.data import DataModule
 from trainctl.core.errors import InputError
@@ -35,6 +34,7 @@ from trainctl.engine.weights import load_trained
 from trainctl.loading.feeds import Feeds
 from trainctl.loading.streams import size_of
 from trainctl.runner.review import require_same_data, review
+from trainctl.runner.train import add_observers
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.strategy import join_ranks
 from trainctl.storage.checkpoint import Checkpoint
@@ -184,7 +184,7 @@ class Trainer:
             try:
                 with spec.job(data, fresh=checkpoint is None, trains=True) as job:
                     if work_left:
-                        job.callbacks = job.callbacks | ({} if parallel.rank else {"_display": Display(job.config)})
+                        add_observers(job, parallel)
                         fit(job, session, checkpoint)
                         parallel.exchange()  # rank 0 has published the last checkpoint
                         checkpoint = session.store.newest()

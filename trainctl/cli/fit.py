@@ -41,9 +41,12 @@ def run(arguments: list[str]) -> int:
 
 
 def _sweep(overrides: list[str], multirun: bool) -> int:
-    from trainctl.cli.sweep import fit_sweep
+    """Without `multirun` the only thing swept is `data.fold=all`."""
+    from trainctl.cli.jobs import exit_on_signals
+    from trainctl.sweeps.grid import run_grid
 
-    return fit_sweep(overrides, multirun)
+    with exit_on_signals():
+        return run_grid(overrides, with_space=multirun)
 
 
 def _fit(overrides: list[str]) -> int:

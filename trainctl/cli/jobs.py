@@ -24,7 +24,7 @@ def checked_config(overrides: list[str], composed: Composed | None = None) -> Co
     if any(override.lstrip("+").startswith(("hydra/", "hydra.")) for override in overrides):
         raise InputError("Keys under 'hydra' choose and tune a sweep's launcher, so they need -m.")
     use_project(Path.cwd())
-    with importing("torch"):
+    with importing("torch", freeze=True):
         validate(composed.config, composed.invented)
     for note in composed.notes:
         log.info(note)

@@ -23,8 +23,11 @@ def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], A
 
 
 @contextmanager
-def importing(module: str) -> Iterator[None]:
-    """Around what may be the first import of a large library. Looking for garbage in it takes a seventh of a start."""
+def importing(module: str, freeze: bool = False) -> Iterator[None]:
+    """Around what may be the first import of a large library. Looking for garbage in it takes a seventh of a start.
+
+    With `freeze`, later collections pass over all that exists so far. That is only for a process that is ours.
+    """
     if module in sys.modules or not gc.isenabled():
         yield
         return
@@ -32,6 +35,6 @@ def importing(module: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if module in sys.modules:
-            gc.freeze()  # and later collections, during training, pass over it
+        if freeze and module in sys.modules:
+            gc.freeze()
         gc.enable()

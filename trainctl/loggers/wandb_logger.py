@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import math
 import os
 import re
 import signal
@@ -16,6 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 from PIL.Image import Image
 
 from trainctl.core.duration import Duration
@@ -75,6 +77,9 @@ class WandbLogger(Logger):
         self._pending: Line | None = None  # media wait for the metrics of their step, to share a row with them
         self._known: dict[int, Line] = {}  # what W&B has been given for the steps that may come again
         self._index, self._step = 0, step
+        # The other ranks wait for this one at the end, and only so long.
+        timeout = config.get("distributed", {}).get("timeout") if torch.distributed.is_initialized() else None
+        self._patience = Duration.parse(timeout).value / 2 if timeout else math.inf
         if os.environ.get("WANDB_MODE") == "disabled":
             self._broken = True
             return
@@ -130,7 +135,8 @@ class WandbLogger(Logger):
             self._listener.join(0.1)
             if hurried is None and (status != "finished" or signals.received()):
                 hurried = time.monotonic()
-            if hurried is not None and time.monotonic() - hurried > HURRIED_SECONDS:
+            late = time.monotonic() - began > self._patience
+            if late or (hurried is not None and time.monotonic() - hurried > HURRIED_SECONDS):
                 log.info("W&B is slow, and is left to finish in the background.")
                 return
             if not told and hurried is None and time.monotonic() - began > HURRIED_SECONDS:

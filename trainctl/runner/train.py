@@ -16,6 +16,7 @@ from trainctl.core.errors import RunError, Stopped
 from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
 from trainctl.engine.fit import fit
+from trainctl.engine.job import Job
 from trainctl.engine.session import Session, opened
 from trainctl.loggers.sample_files import SampleFiles
 from trainctl.runner.review import require_same_data, review, review_restart
@@ -46,6 +47,13 @@ def train_rank(
         return parallel.from_first(lambda: read_summary(session.folder) or {})
 
 
+def add_observers(job: Job, parallel: Parallel) -> None:
+    """What every run has, whatever its config says. The job's dicts may be a caller's, so they are not changed."""
+    if parallel.rank == 0:
+        job.callbacks = job.callbacks | {"_display": Display(job.config)}
+        job.loggers = job.loggers | {"_samples": SampleFiles()}
+
+
 def resume_command(config: Config) -> str:
     folder = Path(config["output_dir"])
     return command("resume", folder, *(["--trust"] if untrusted(config, folder) else []))
@@ -66,9 +74,7 @@ def _train(config: Config, session: Session, checkpoint: Checkpoint | None, call
         if checkpoint is not None:
             require_same_data(checkpoint.info, job.data.info)
         job.callbacks |= callbacks
-        if session.parallel.rank == 0:
-            job.callbacks["_display"] = Display(config)
-            job.loggers["_samples"] = SampleFiles()
+        add_observers(job, session.parallel)
         fit(job, session, checkpoint)
     except Exception:
         # At start-up a signal cuts into whatever is running, and a library may report that as an error of its own.

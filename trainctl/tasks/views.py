@@ -17,9 +17,14 @@ def over_views(views: Views, images: Any, plain: Any, logits: Callable[[torch.Te
         raise InputError("'task.tta' needs each input to be one image, [channels, height, width]. Set it to null.")
     if not (isinstance(plain, torch.Tensor) and plain.ndim == 2):
         raise InputError("'task.tta' needs one row of logits per image, since it moves the pixels. Set it to null.")
-    centre = (plain.float() + logits(images.flip(3))) / 2
+
+    def with_mirror(view: torch.Tensor, outputs: torch.Tensor) -> torch.Tensor:
+        kept = outputs.to(torch.float32, copy=True)  # a CUDA graph's next replay overwrites its outputs
+        return kept + logits(view.flip(3))
+
+    centre = with_mirror(images, plain) / 2
     if views == "mirror":
         return centre
     padded = F.pad(images, (1, 1, 1, 1), mode="reflect")
     shifted = [padded[:, :, :-2, :-2].contiguous(), padded[:, :, 2:, 2:].contiguous()]
-    return centre / 2 + sum(logits(view).float() + logits(view.flip(3)) for view in shifted) / 8
+    return centre / 2 + sum(with_mirror(view, logits(view)) for view in shifted) / 8

@@ -94,7 +94,8 @@ def _close_gaps(tokens: Tokens) -> tuple[Tokens, Tensor]:
     padded both ways, and a microbatch has the text length of its whole batch.
     """
     kept = _unmasked_before(tokens.mask[:, 1:], 1)  # the first is pooled, even if the text is empty
-    order = (~kept).to(torch.uint8).argsort(dim=1, stable=True)
+    places = torch.arange(kept.shape[1], device=kept.device)
+    order = (places + len(places) * ~kept).argsort(1)  # with no ties, which devices break differently
     length = int(kept.sum(1).max())
     front = order[:, :length]
     return Tokens(_take(tokens.states, front), tokens.mask.gather(1, front)), order.argsort(1).clamp(max=length - 1)
