@@ -14,7 +14,7 @@ ROWS = {
     "step": Row("Time per step, MLP", 45, 25),
     "cifar_input": Row("CIFAR input", 25, 15),
     "small_cnn": Row("Small CNN, an epoch", 120, 45),
-    "resnet50": Row("ResNet-50, steps", 190, 45),
+    "resnet50": Row("ResNet-50, steps", 480, 45),
     "photos": Row("12-megapixel JPEGs", 80, 35),
     "accuracy": Row("Time to accuracy", 1500, 90),
     "startup": Row("Command to first step", 90, 40),

@@ -1,6 +1,10 @@
-"""Steps of ResNet-50 with the CIFAR stem, end to end. Here the model is nearly all of the work."""
+"""Steps of ResNet-50 with the CIFAR stem, end to end. Here the model is nearly all of the work.
+
+On a CPU the batch size matters, since larger feature maps leave the caches and are allocated anew in each step.
+"""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from benchmarks.harness import Bench
 from benchmarks.sides import on_cifar
@@ -9,4 +13,8 @@ from benchmarks.table import Line, at_least
 
 def measure(bench: Bench) -> Iterator[Line]:
     targets = {"tutorial Lightning": at_least(1.3), "tuned hand-written": at_least(0.97, "within 3%")}
-    yield from on_cifar.against_peers(bench, on_cifar.resnet50(bench), targets)
+    workers = on_cifar.workers_for(bench, on_cifar.resnet50(bench))
+    for cpu_batch, share_of_budget in bench.size({16: 0.35, 64: 1}, quick={16: 1}, cuda={16: 1}).items():
+        part = replace(bench, budget=bench.budget * share_of_budget)
+        work = on_cifar.resnet50(part, cpu_batch)
+        yield from on_cifar.against_peers(part, work, targets, workers, f"batch {work.batch}: ")

@@ -46,8 +46,8 @@ def small_cnn(bench: Bench, validates: bool = True) -> Workload:
     return replace(work, overrides=overrides, val=lambda setup: setup.loader(test, batch, False, bench.cuda))
 
 
-def resnet50(bench: Bench) -> Workload:
-    batch, warmup, steps = bench.size((16, 1, 3), quick=(2, 1, 1), cuda=(256, 8, 20))
+def resnet50(bench: Bench, cpu_batch: int = 16) -> Workload:
+    batch, warmup, steps = bench.size((cpu_batch, 1, max(1, 48 // cpu_batch)), quick=(2, 1, 1), cuda=(256, 8, 20))
     name = bench.size("resnet50", quick="resnet18")
     model, names = partial(torchvision_model, name, 10, stem="cifar"), [f"model={name}", "model.stem=cifar"]
     return workload(bench, cifar.write(bench, batch * (warmup + steps + 5), 10), model, names, batch, warmup, steps)
@@ -58,8 +58,10 @@ def workers_for(bench: Bench, work: Workload) -> Workers:
     return bench.workers(lambda count: with_lightning.seconds(bench, trial, Setup(True, count)))
 
 
-def against_peers(bench: Bench, work: Workload, targets: dict[str, Target]) -> list[Line]:
-    workers = workers_for(bench, work)
+def against_peers(
+    bench: Bench, work: Workload, targets: dict[str, Target], workers: Workers | None = None, label: str = ""
+) -> list[Line]:
+    workers = workers or workers_for(bench, work)
     plain, tuned = Setup(False, workers.tutorial), Setup(True, workers.best)
     peers = {
         "tutorial Lightning": (with_lightning, plain),
@@ -70,6 +72,6 @@ def against_peers(bench: Bench, work: Workload, targets: dict[str, Target]) -> l
     sides = {name: partial(side.seconds, bench, work, setup) for name, (side, setup) in peers.items()}
     rates = work.rates(bench.alternate(sides | {"trainctl": partial(with_trainctl.seconds, bench, work)}, 5))
     return [
-        compare(f"trainctl / {name} ({setup})", rates["trainctl"], rates[name], "images/s", targets.get(name))
+        compare(f"{label}trainctl / {name} ({setup})", rates["trainctl"], rates[name], "images/s", targets.get(name))
         for name, (_, setup) in peers.items()
     ]
