@@ -18,6 +18,11 @@ LIST = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[1]
 GROUPS = (*SINGLE_GROUPS, *LIST_GROUPS)
 PACKAGES = ("algorithms", "callbacks", "data", "loggers", "models", "optim", "serving", "tasks")
+# Of `State`, which the engine also uses for its own bookkeeping, only what docs/extending.md names.
+STATE = (
+    *("model", "task", "optimizers", "clock", "metrics", "loss", "best", "info", "example", "settings", "device"),
+    *("folder", "status", "ranks", "autocast", "try_forward", "request_save", "request_stop", "log_images", "log_text"),
+)
 
 
 def surface():
@@ -58,7 +63,9 @@ def _python():
         yield from [label] if name == "State" else _callable(label, found)  # only the engine makes one
         if isinstance(found, type):
             fields = [field.name for field in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else []
-            yield from _members(label, found, [*vars(found), *fields])
+            yield from _members(
+                label, found, [each for each in (*vars(found), *fields) if name != "State" or each in STATE]
+            )
     yield from _members("python trainctl.load()", TrainedModel, ["predict", "model", "classes"])
 
 
