@@ -259,3 +259,10 @@ def test_every_bundled_recipe_and_option_validates(project, group):
         ]
         composed = compose([choice, *required], library)
         assert isinstance(validate(composed.config, composed.invented), Settings), choice
+
+
+@pytest.mark.parametrize("text", ["target: toys.A\nstd: 0.1", "noise:\n  std: 0.1", "# not saved yet"])
+def test_an_option_that_would_add_nothing_is_refused(text):
+    write("configs/algorithm/noise.yaml", text)
+    with pytest.raises(InputError, match=r"configs/algorithm/noise\.yaml adds no algorithm.*_target_"):
+        config("+algorithm=[noise]")

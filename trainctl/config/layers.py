@@ -93,7 +93,13 @@ class Library:
         entries = {} if replace else dict(present)
         for name in map(str, names):
             known = isinstance(present.get(name), dict) and TARGET in present[name]
-            for key, entry in ({name: {}} if known else self.option(group, name).get(group, {})).items():
+            added = {name: {}} if known else self.option(group, name).get(group) or {}
+            if not known and not any(isinstance(entry, dict) and TARGET in entry for entry in added.values()):
+                raise InputError(
+                    f"configs/{group}/{name}.yaml adds no {group}. It needs a line '{TARGET}: my_module.MyClass', "
+                    "with an underscore on each side, and the arguments beside it."
+                )
+            for key, entry in added.items():
                 entries[key] = merge(entry, present[key]) if isinstance(present.get(key), dict) else entry
         config[group] = entries
 
