@@ -9,9 +9,10 @@ import torch
 from PIL import Image
 
 import trainctl
-from tests.inference.samples import photo, predicted, reviews, table
+from tests.inference.samples import photo, photos, predicted, reviews, table
 from tests.serving import jobs
 from tests.serving.jobs import ASKED, COMMON, SERVE
+from tests.serving.page_toys import Asked, Net
 from tests.support import runs
 from tests.support.commands import cli, job, refused, sabotage
 from tests.support.processes import spawn
@@ -168,3 +169,13 @@ def test_a_run_goes_on_where_no_port_is_free(monkeypatch):
         assert "taken. Training goes on without the page." in err
         assert runs.summary("run")["status"] == "finished"
         assert f"Port {port} is taken. Choose another" in refused("serve", "run", "--port", port)
+
+
+def test_a_script_serves_as_the_command_does():
+    photos("photos", 8)
+    Path("questions.json").write_text(json.dumps([{"image": photo("red.png", "red")}]))
+    data = trainctl.data.ImageFolder(root="photos", image_size=16, val_fraction=0.25)
+    trainctl.Trainer(Net(3), data, callbacks=[Asked()], max_duration="3ba", batch_size=8, output_dir="asked").fit()
+    replies = json.loads(Path("replies.json").read_text())["replies"]
+    assert {reply["step"] for reply in replies} == {1, 2, 3}
+    assert replies[-1]["value"]["prediction"] == predicted(last(), "red.png", "--trust")[0]["prediction"]
