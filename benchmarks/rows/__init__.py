@@ -11,15 +11,15 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "step": Row("Time per step, MLP", 45, 25),
-    "cifar_input": Row("CIFAR input", 25, 15),
-    "small_cnn": Row("Small CNN, an epoch", 120, 45),
-    "resnet50": Row("ResNet-50, steps", 480, 45),
-    "photos": Row("12-megapixel JPEGs", 80, 35),
+    "step": Row("Time per step, MLP", 120, 25),
+    "cifar_input": Row("CIFAR input", 45, 15),
+    "small_cnn": Row("Small CNN, an epoch", 260, 45),
+    "resnet50": Row("ResNet-50, steps", 600, 45),
+    "photos": Row("12-megapixel JPEGs", 120, 35),
     "accuracy": Row("Time to accuracy", 1500, 90),
-    "startup": Row("Command to first step", 90, 40),
-    "checkpoint": Row("Stall per checkpoint", 70, 25),
-    "memory": Row("Memory over a long run", 60, 30),
+    "startup": Row("Command to first step", 160, 40),
+    "checkpoint": Row("Stall per checkpoint", 120, 25),
+    "memory": Row("Memory over a long run", 120, 30),
     "waits": Row("Hidden waits for the GPU", None, 20),
     "compiled": Row("`compile=reduce-overhead`", None, 85),
 }
