@@ -1,5 +1,6 @@
 """CIFAR-10 for both sides, as files in the layout of its binary archive, so that neither has images to decode."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ def write(bench: Bench, train: int = 50_000, test: int = 10_000) -> Path:
     return folder
 
 
+@cache
 def _real(root: Path) -> tuple:
     from trainctl.data import CIFAR10
 
