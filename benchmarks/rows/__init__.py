@@ -14,7 +14,7 @@ ROWS = {
     "step": Row("Time per step, MLP", 120, 25),
     "cifar_input": Row("CIFAR input", 45, 15),
     "small_cnn": Row("Small CNN, an epoch", 260, 45),
-    "resnet50": Row("ResNet-50, steps", 600, 45),
+    "resnet50": Row("ResNet-50, steps", 1200, 45),
     "photos": Row("12-megapixel JPEGs", 120, 35),
     "accuracy": Row("Time to accuracy", 1500, 90),
     "startup": Row("Command to first step", 160, 40),
