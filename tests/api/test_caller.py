@@ -36,6 +36,12 @@ def test_the_callers_global_state_is_left_alone():
     assert not model.training and not model[3].training and model[0].weight.grad is None
 
 
+def test_naming_the_trainer_neither_draws_nor_imports_hydra():
+    code = "import random, sys, trainctl; a = random.getstate(); trainctl.Trainer"
+    code += "; print(a == random.getstate(), 'hydra' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == ["True", "False"]
+
+
 def test_it_works_off_the_main_thread():
     trainer(output_dir="main").fit()
     with ThreadPoolExecutor(1) as pool:

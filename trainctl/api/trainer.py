@@ -33,8 +33,8 @@ from trainctl.engine.session import Session, opened
 from trainctl.engine.weights import load_trained
 from trainctl.loading.feeds import Feeds
 from trainctl.loading.streams import size_of
+from trainctl.runner.observers import add_observers
 from trainctl.runner.review import require_same_data, review
-from trainctl.runner.train import add_observers
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.strategy import join_ranks
 from trainctl.storage.checkpoint import Checkpoint

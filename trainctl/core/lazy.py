@@ -2,9 +2,11 @@
 
 import gc
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 
@@ -17,9 +19,23 @@ def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], A
     def find(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(import_module(f"{package}.{modules[name]}"), name)
+        return getattr(_imported(f"{package}.{modules[name]}"), name)
 
     return find, sorted(modules)
+
+
+def _imported(module: str) -> ModuleType:
+    """Rich draws from `random` as it is imported, which a program that has seeded it must not notice."""
+    # Another thread would undo the draws that the main one makes meanwhile.
+    if module in sys.modules or threading.current_thread() is not threading.main_thread():
+        return import_module(module)
+    import random
+
+    before = random.getstate()
+    try:
+        return import_module(module)
+    finally:
+        random.setstate(before)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from trainctl.callbacks.display import Display
 from trainctl.config.build import build_job
 from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
@@ -16,9 +15,8 @@ from trainctl.core.errors import RunError, Stopped
 from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
 from trainctl.engine.fit import fit
-from trainctl.engine.job import Job
 from trainctl.engine.session import Session, opened
-from trainctl.loggers.sample_files import SampleFiles
+from trainctl.runner.observers import add_observers
 from trainctl.runner.review import require_same_data, review, review_restart
 from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
@@ -45,13 +43,6 @@ def train_rank(
             if work_left:
                 _train(config, session, checkpoint, callbacks or {})
         return parallel.from_first(lambda: read_summary(session.folder) or {})
-
-
-def add_observers(job: Job, parallel: Parallel) -> None:
-    """What every run has, whatever its config says. The job's dicts may be a caller's, so they are not changed."""
-    if parallel.rank == 0:
-        job.callbacks = job.callbacks | {"_display": Display(job.config)}
-        job.loggers = job.loggers | {"_samples": SampleFiles()}
 
 
 def resume_command(config: Config) -> str:
