@@ -4,6 +4,7 @@ import atexit
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -69,8 +70,19 @@ def joined(settings: Settings, place: Place) -> Iterator[Parallel]:
     # A group that a launcher's process may need again, for another fit from Python, stays open too.
     if ours and place.size == 1:
         dist.destroy_process_group()
-    elif ours:
-        atexit.register(dist.destroy_process_group)
+    if ours:
+        atexit.unregister(_leave)
+        atexit.register(_leave)
+
+
+def _leave() -> None:
+    """Gloo's threads can outlive their group, and take the GIL to let go of the last collective's tensors.
+
+    One that asks for it once Python has begun to shut down aborts the process, so they are given their turn first.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    time.sleep(0.1)
 
 
 @contextmanager
