@@ -102,6 +102,9 @@ def test_every_side_makes_the_same_updates(bench, monkeypatch):
 
     for name in ("RandomCrop", "RandomHorizontalFlip"):
         monkeypatch.setattr(transforms, name, lambda *_, **__: transforms.Compose([]))
+    # Rounding can tip a ReLU or a max-pooling's choice, and with it a whole gradient. Smooth layers have no such ties.
+    monkeypatch.setattr(torch.nn, "ReLU", torch.nn.SiLU)
+    monkeypatch.setattr(torch.nn, "MaxPool2d", torch.nn.AvgPool2d)
     torch.manual_seed(0)
     models, start = [], SmallCNN(10).state_dict()
     work = on_cifar.workload(bench, cifar.write(bench, 10, 5), model, ["model.dropout=0"], 10, 1, 3)  # a batch is all
@@ -111,14 +114,9 @@ def test_every_side_makes_the_same_updates(bench, monkeypatch):
     plain = ["data.augment.crop=false", "data.augment.flip=false"]
     with_trainctl.fit(bench, [*with_trainctl.overrides(work), *plain], Weights())
     assert len(models) == 5
-    first, *others = (
-        torch.cat([(weight.detach() - start[name]).flatten() for name, weight in each.named_parameters()])
-        for each in models
-    )
-    assert first.abs().max() > 1e-3
-    # Rounding can tip a ReLU or a pooling's choice, which moves the update by up to 1%. A rate 5% off moves it by 5%.
-    for other in others:
-        assert (other - first).norm() < 0.02 * first.norm()
+    assert not torch.allclose(models[0].head.weight, start["head.weight"], atol=1e-3)
+    for other in models[1:]:
+        torch.testing.assert_close(other.state_dict(), models[0].state_dict(), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.slow
