@@ -27,7 +27,7 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
     if settings.distributed.comm_hook:
         parallel.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
 
-    data = build_data(config, settings.seed, parallel)
+    data = build_data(config, settings.seed, parallel, resumed=resumed)
     if data.info.num_classes is None and targets.needs(config["model"], "model", "num_classes"):
         data.info.num_classes = data.count_classes()
     data.info.architecture = resumed.architecture if resumed else None
@@ -39,11 +39,14 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
     return Job(settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, initialise, config)
 
 
-def build_data(config: Config, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> DataModule:
+def build_data(
+    config: Config, seed: int, parallel: Parallel, trained: DataInfo | None = None, resumed: DataInfo | None = None
+) -> DataModule:
     seed_cpu(seed)
     task = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
     data = targets.build(config["data"], "data", label_type=getattr(task, "label_type", None))
     _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
+    data.resumed = resumed
     set_up(data, seed, parallel, trained)
     return data
 

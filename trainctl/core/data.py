@@ -26,6 +26,8 @@ class DataModule:
     """
     collate_only_stacks: bool = False
     """An own `collate` turns that fast path off, unless this says that it does nothing more to tensors."""
+    resumed: DataInfo | None = None
+    """Set before `setup` when a run goes on from a checkpoint: that checkpoint's description of the data."""
 
     def prepare(self) -> None:
         """Download or convert. Runs in one process per node, before `setup`."""

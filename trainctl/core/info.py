@@ -17,6 +17,7 @@ class DataInfo:
     fingerprint: str | None = None  # differs when the training samples do, so that a resume can tell
     extra: dict[str, Any] = field(default_factory=dict)  # anything else; offered to the model and the task by name
     architecture: dict[str, Any] | None = None  # a model's attribute of that name, to rebuild it without its source
+    fingerprints: dict[str, str] = field(default_factory=dict)  # by split, of its contents; format 1 has none
 
     def offers(self) -> dict[str, Any]:
         """Arguments that a model or a task is given where it takes them and they are unset."""
