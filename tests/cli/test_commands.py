@@ -32,7 +32,7 @@ def test_the_quickstart():
     (run,) = Path("runs/quickstart").iterdir()
     summary = runs.summary(run)
     assert summary["best"]["value"] >= 0.85
-    assert (summary["format"], summary["status"], summary["classes"][1]) == (1, "finished", "Trouser")
+    assert (summary["format"], summary["status"], summary["classes"][1]) == (2, "finished", "Trouser")
     for name in ("config.yaml", "summary.json", "metrics.csv", "train.log", "tensorboard", "checkpoints"):
         assert (run / name).exists()
     assert (run / "metrics.csv").read_text().startswith("step,epoch,train/loss,lr,val/loss,val/accuracy\n")

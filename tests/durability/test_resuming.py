@@ -255,7 +255,7 @@ def test_a_run_without_a_sound_checkpoint_is_not_started_over(unbroken):
 def test_a_newer_format_is_refused(unbroken, name):
     shutil.copytree(unbroken, "run")
     path = Path("run", name)
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 2}))
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 3}))
     before = contents("run")
-    assert "has format 2, and this trainctl reads up to format 1. Upgrade" in refused("resume", "run")
+    assert "has format 3, and this trainctl reads up to format 2. Upgrade" in refused("resume", "run")
     assert contents("run") == before

@@ -25,7 +25,7 @@ def steps(run):
 def test_a_checkpoint_opens_with_json_and_safetensors_alone(unbroken):
     folder = unbroken / "checkpoints" / "step-000009"
     manifest = json.loads((folder / "manifest.json").read_text())
-    assert manifest["format"] == 1
+    assert manifest["format"] == 2
     assert manifest["files"] == {
         path.name: {"bytes": path.stat().st_size, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
         for path in folder.iterdir()

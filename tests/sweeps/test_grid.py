@@ -169,7 +169,7 @@ def test_a_moved_sweep_resumes_from_elsewhere_once_trusted_and_can_train_on(tmp_
 
     record = json.loads((moved / "sweep.json").read_text())
     for change, words in [
-        ({"format": 2}, "Upgrade trainctl"),
+        ({"format": 3}, "Upgrade trainctl"),
         ({"trials": [record["trials"][0] | {"name": "../out"}]}, "is damaged"),
         ({"trials": [record["trials"][0] | {"config": {}}]}, "is damaged"),
     ]:

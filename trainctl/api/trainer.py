@@ -33,6 +33,7 @@ from trainctl.engine.session import Session, opened
 from trainctl.engine.weights import load_trained
 from trainctl.loading.feeds import Feeds
 from trainctl.loading.streams import size_of
+from trainctl.runner.corrections import announce_corrections
 from trainctl.runner.observers import add_observers
 from trainctl.runner.review import require_same_data, review
 from trainctl.runtime.parallel import Parallel
@@ -184,6 +185,8 @@ class Trainer:
             try:
                 with spec.job(data, fresh=checkpoint is None, trains=True) as job:
                     if work_left:
+                        if checkpoint:
+                            announce_corrections(checkpoint, job, resuming=True)
                         add_observers(job, parallel)
                         fit(job, session, checkpoint)
                         parallel.exchange()  # rank 0 has published the last checkpoint

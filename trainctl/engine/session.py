@@ -12,6 +12,7 @@ from trainctl.core.messages import FILE_ONLY, log
 from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
+from trainctl.storage.files import FORMAT
 from trainctl.storage.locate import find, read_config
 from trainctl.storage.provenance import provenance
 from trainctl.storage.run import CONFIG, RunFolder, default_parent, new_folder, store_of
@@ -78,7 +79,8 @@ class Session:
         self.begun = True
         if self.run:
             self.run.write_config(config)
-            self.run.update(status="running", error=None, **summary, **provenance(config.get("project_dir")))
+            origin = provenance(config.get("project_dir"))
+            self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
 
     def stop_if_signalled(self) -> None:
         """For a signal that was put off, when there is nothing to save. Every rank must ask."""

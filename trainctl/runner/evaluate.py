@@ -2,7 +2,7 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,7 @@ from trainctl.engine.job import Job
 from trainctl.inference.class_report import ClassReport
 from trainctl.inference.confusion import Confusions
 from trainctl.loading.streams import size_of
+from trainctl.runner.corrections import announce_corrections
 from trainctl.runner.restore import admitted, made_in_python, rebuild_task
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.device import accelerator
@@ -89,7 +90,7 @@ def score(
         raise InputError(f"--output {output} would overwrite the data. Choose another name.")
 
     # A fetched checkpoint also holds its temporary folder, which must stay with this process.
-    plain = Checkpoint(checkpoint.path, checkpoint.location, checkpoint.files, checkpoint.run_id, checkpoint.progress)
+    plain = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
     work = partial(_score_rank, settings=settings, checkpoint=plain, split=split, typed=typed)
     places = own_places(settings, alone=True)
     return work(config, Parallel(places[0].device)) if len(places) == 1 else on_ranks(config, settings, places, work)
@@ -109,6 +110,7 @@ def _score_rank(
     algorithms = build_entries(config, "algorithm", Algorithm)
     job = Job(settings, task, data, algorithms=algorithms, callbacks={"confusions": confusions}, config=config)
     _announce(checkpoint, data, splits, settings)
+    announce_corrections(checkpoint, job, resuming=False)
     metrics = evaluate(job, parallel, splits, checkpoint)
     confusions.pool(parallel)
     return Scores(metrics, confusions.reports())

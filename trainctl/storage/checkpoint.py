@@ -16,6 +16,7 @@ from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.storage.files import FORMAT, cause, from_yaml, sync, to_json
+from trainctl.storage.migration import migrate_config, migrate_data
 
 MANIFEST = "manifest.json"
 _REQUIRED = ("config.yaml", "data.json", "progress.json")
@@ -39,6 +40,8 @@ class Checkpoint:
     run_id: str
     progress: dict[str, Any]
     """The clock, the latest metrics, the ranking, and whether the step was `scored` and the run `done`."""
+    format: int = FORMAT
+    """The format that it was written in. `config` and `info` are migrated to the current one."""
 
     @classmethod
     def open(cls, path: Path, location: str | None = None) -> Checkpoint:
@@ -64,16 +67,18 @@ class Checkpoint:
         except OSError as error:
             kind = Damaged if error.errno == errno.EIO else InputError
             raise kind(f"Cannot read {location}: {cause(error)}.") from None
-        return cls(path, location, list(files), run_id, progress)
+        return cls(path, location, list(files), run_id, progress, manifest["format"])
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return from_yaml(self.path / "config.yaml", f"{self.location}/config.yaml")
+        stored = from_yaml(self.path / "config.yaml", f"{self.location}/config.yaml")
+        return migrate_config(stored, self.format)
 
     @cached_property
     def info(self) -> DataInfo:
-        saved, known = json.loads((self.path / "data.json").read_bytes()), dataclasses.fields(DataInfo)
-        return DataInfo(**{field.name: saved[field.name] for field in known if field.name in saved})
+        saved = migrate_data(json.loads((self.path / "data.json").read_bytes()), self.format)
+        known = [field.name for field in dataclasses.fields(DataInfo)]
+        return DataInfo(**{name: saved[name] for name in known if name in saved})
 
     @property
     def name(self) -> str:

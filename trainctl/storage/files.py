@@ -17,7 +17,7 @@ from trainctl.core.messages import log
 
 T = TypeVar("T")
 
-FORMAT = 1
+FORMAT = 2
 """Of run folders and checkpoints alike. `docs/checkpoints.md` describes it."""
 
 FIRST_RETRY_SECONDS = 0.5

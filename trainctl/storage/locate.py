@@ -8,7 +8,8 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
-from trainctl.storage.files import from_yaml, reachable
+from trainctl.storage.files import FORMAT, from_yaml, reachable
+from trainctl.storage.migration import migrate_config
 from trainctl.storage.run import CONFIG, SWEEP, is_run, read_summary, store_of
 from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, open_store
 
@@ -16,7 +17,8 @@ from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, o
 def read_config(folder: Path) -> dict[str, Any]:
     """The run's config, or if that is lost its newest checkpoint's copy."""
     if (folder / CONFIG).exists():
-        config = from_yaml(folder / CONFIG)
+        summary = read_summary(folder) or {}
+        config = migrate_config(from_yaml(folder / CONFIG), summary.get("format", FORMAT))
     elif newest := store_of(folder, {}).newest():
         config = newest.config
     else:
