@@ -21,6 +21,7 @@ __getattr__, __all__ = exports(
         "Task": "core.task",
         "Trainer": "api.trainer",
         "load": "runner.restore",
+        "one_row_per_sample": "core.batch",
     },
 )
 

@@ -1,5 +1,6 @@
 # The names that `__init__.py` imports on first use, for editors and type checkers.
 from trainctl.api.trainer import Trainer as Trainer
+from trainctl.core.batch import one_row_per_sample as one_row_per_sample
 from trainctl.core.data import DataModule as DataModule
 from trainctl.core.duration import Duration as Duration
 from trainctl.core.errors import InputError as InputError

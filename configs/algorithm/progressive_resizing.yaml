@@ -5,3 +5,4 @@ delay_fraction: 0.5 # share of the run at that scale
 finetune_fraction: 0.2 # share of the run at full size, at the end
 size_increment: 4 # widths are multiples of this
 mode: resize # resize | crop
+fixed_targets: false # true says that nothing else in a batch depends on where the pixels are

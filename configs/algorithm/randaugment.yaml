@@ -5,3 +5,4 @@ depth: 2 # operations per image
 augmentation_set: all # all | original (milder colour changes) | safe (no colour, contrast, brightness or sharpness)
 mean: null # the normalisation to undo, one number or one per channel; null takes the data's
 std: null # likewise
+fixed_targets: false # true says that nothing else in a batch depends on where the pixels are

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
+from trainctl.core.batch import columns
 from trainctl.core.clock import Clock
 from trainctl.core.draws import Draws
 from trainctl.core.duration import Duration
@@ -34,6 +35,7 @@ def started(algorithm, batch, model=None, task=None, steps=100, **info):
     state = State(
         settings, task, DataInfo(**info), clock, Parallel(cpu), cpu, "fp32", nullcontext, batch, Ranking(None)
     )
+    state.example_size = len(next(columns(batch)))
     algorithm.start(state)
     return state
 

@@ -98,13 +98,8 @@ def require_independent_batches(state: State, name: str) -> None:
 @contextmanager
 def unlogged(state: State) -> Iterator[None]:
     """Losses computed in here have no gradient, and what the task logs about them is dropped."""
-    pending = state.task.averages.pending
-    logged = len(pending)
-    try:
-        with torch.no_grad(), state.autocast():
-            yield
-    finally:
-        del pending[logged:]
+    with state.task.averages.discarding(), torch.no_grad(), state.autocast():
+        yield
 
 
 @contextmanager

@@ -5,6 +5,7 @@ from typing import Annotated
 import torch
 
 from trainctl.algorithms.batches import beside, images_in, map_pixels, require_images, try_batch
+from trainctl.algorithms.positions import require_movable
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.hooks import Algorithm
@@ -19,11 +20,15 @@ class ColOut(Algorithm):
 
     rank = 350
 
-    def __init__(self, p_row: Share = 0.15, p_col: Share = 0.15, batch: bool = True) -> None:
+    def __init__(
+        self, p_row: Share = 0.15, p_col: Share = 0.15, batch: bool = True, fixed_targets: bool = False
+    ) -> None:
+        self.fixed_targets = fixed_targets
         self.p_row, self.p_col, self.batch = p_row, p_col, batch
 
     def start(self, state: State) -> None:
         height, width = self._size(require_images(state, "colout"))
+        require_movable(state, "colout", self.fixed_targets)
         smaller = map_pixels(lambda pixels: pixels[..., :height, :width].contiguous(), state.example)
         try_batch(state, smaller, f"colout needs a model that takes {height}x{width} images too")
 

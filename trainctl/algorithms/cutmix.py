@@ -6,6 +6,7 @@ import torch
 
 from trainctl.algorithms.batches import beside, is_aligned, require_company, require_images, require_one_input
 from trainctl.algorithms.boxes import draw_span
+from trainctl.algorithms.positions import require_movable
 from trainctl.algorithms.targets import SoftTargets
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
@@ -27,6 +28,7 @@ class CutMix(Algorithm):
         require_one_input(state, "cutmix")
         require_company(state, "cutmix")
         self._soft = SoftTargets(state, "cutmix")
+        require_movable(state, "cutmix")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         if not self.alpha:

@@ -32,6 +32,7 @@ class Freeze(Algorithm):
         self._matched: dict[str, set[Any]] = {}
         self._active: list[str] | None = None
         self._still: list[nn.Module] = []
+        self._switched: set[nn.Module] = set()  # not those that the task itself holds in evaluation mode
 
     def modify_model(self, model: nn.Module) -> None:
         """What is frozen for good stays out of the optimizer, and FSDP must know before it shards."""
@@ -67,13 +68,15 @@ class Freeze(Algorithm):
     def before_step(self, state: State) -> None:
         self._apply(state)
         for module in self._still:
-            module.training = False  # after each evaluation, the engine puts every module back in training mode
+            if module.training:
+                module.training = False
+                self._switched.add(module)
 
     def release(self) -> None:
         """Make everything trainable again, for a caller in Python who goes on using the model."""
         for parameter in self._stopped:
             parameter.requires_grad = True
-        self._stopped, self._active = set(), None
+        self._stopped, self._switched, self._active = set(), set(), None
 
     def _apply(self, state: State) -> None:
         active = [pattern for pattern, until in self.until.items() if not (until and state.clock.reached(until))]
@@ -89,8 +92,8 @@ class Freeze(Algorithm):
         for item in frozen:
             if isinstance(item, nn.Parameter):
                 self._stop(item)
-        for module in self._still:
-            module.training = True
+        while self._switched:
+            self._switched.pop().training = True
         self._still = [
             module
             for module in state.task.modules()

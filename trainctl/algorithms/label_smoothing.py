@@ -18,9 +18,21 @@ class LabelSmoothing(Algorithm):
 
     def start(self, state: State) -> None:
         self._soft = SoftTargets(state, "label_smoothing")
+        self._task = self._soft.task
+        # Weights apply to the classes of a target. Smoothed first, every sample would take on a rare class's weight.
+        self._in_the_loss = self._task.weighs_classes
+
+    def before_step(self, state: State) -> None:
+        if self._in_the_loss:
+            self._task.label_smoothing = self.smoothing
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         targets = self._soft(batch[1])
+        if self._in_the_loss:
+            return batch[0], targets
         # The mean is 1/K, except for an ignored target, which stays all zeros.
         even = 0.5 if self._soft.multi_label else targets.mean(1, keepdim=True)
         return batch[0], (1 - self.smoothing) * targets + self.smoothing * even
+
+    def after_step(self, state: State) -> None:
+        self._task.label_smoothing = 0.0

@@ -54,6 +54,7 @@ class MultiSampleDropout(Algorithm):
             )
         self.rate, self.samples, self.average, self.head = rate, samples, average, head
         self._masks, self._hooks = _Masks(rates), ExitStack()
+        self.needs_decomposing_loss = average == "loss"
 
     def start(self, state: State) -> None:
         require_plain_step(state, "multi_sample_dropout")
@@ -90,7 +91,8 @@ class MultiSampleDropout(Algorithm):
         """The mean over the masks stands for the outputs, in training metrics too."""
         if not self._masks.on:
             return None
-        count, size = len(self._masks.rates), length(inputs[0])
+        count = len(self._masks.rates)
+        size = length(outputs) // count
         if self.average == "loss":
             self._outputs = [rows(outputs, mask * size, (mask + 1) * size) for mask in range(count)]
 
@@ -132,7 +134,7 @@ class MultiSampleDropout(Algorithm):
         self._masks.on = True
         try:
             with trial(state, f"{needs} The trial pass said"):
-                got, wanted = length(state.try_forward(state.example)), len(self._masks.rates) * length(state.example)
+                got, wanted = length(state.try_forward(state.example)), len(self._masks.rates) * state.example_size
                 if got != wanted:
                     raise ValueError(f"the outputs have {got} rows in place of {wanted}")
         finally:

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from trainctl.algorithms.batches import images_in, map_pixels, require_images, try_batch
+from trainctl.algorithms.positions import require_movable
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
@@ -26,11 +27,13 @@ class ProgressiveResizing(Algorithm):
         finetune_fraction: Fraction = 0.2,
         size_increment: PositiveInt = 4,
         mode: Literal["resize", "crop"] = "resize",
+        fixed_targets: bool = False,
     ) -> None:
         if delay_fraction + finetune_fraction > 1 + 1e-9:
             raise InputError("progressive_resizing: 'delay_fraction' and 'finetune_fraction' add up to more than 1.")
         self.initial_scale, self.size_increment, self.mode = initial_scale, size_increment, mode
         self.delay_fraction, self.finetune_fraction = delay_fraction, finetune_fraction
+        self.fixed_targets = fixed_targets
 
     def scale(self, progress: float) -> float:
         growth = 1 - self.finetune_fraction - self.delay_fraction
@@ -42,6 +45,7 @@ class ProgressiveResizing(Algorithm):
 
     def start(self, state: State) -> None:
         full_height, full_width = require_images(state, "progressive_resizing").shape[2:]
+        require_movable(state, "progressive_resizing", self.fixed_targets)
         height, width = self._size(full_height, full_width, self.initial_scale)
         if width == full_width and self.initial_scale < 1:
             raise InputError(

@@ -7,6 +7,7 @@ import torch
 
 from trainctl.algorithms import image_operations
 from trainctl.algorithms.batches import beside, images_in, is_aligned, require_images, with_images
+from trainctl.algorithms.positions import require_movable
 from trainctl.core.batch import Batch, columns
 from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
@@ -34,11 +35,13 @@ class RandAugment(Algorithm):
         augmentation_set: Literal["all", "original", "safe"] = "all",
         mean: float | Sequence[float] | None = None,
         std: Positive | Sequence[Positive] | None = None,
+        fixed_targets: bool = False,
     ) -> None:
         if (mean is None) != (std is None):
             raise InputError("randaugment: give both 'mean' and 'std', or neither.")
         self.severity, self.depth, self.augmentation_set = severity, depth, augmentation_set
         self.mean, self.std = mean, std
+        self.fixed_targets = fixed_targets
         self._operations = SAFE if augmentation_set == "safe" else SAFE + ENHANCEMENTS
 
     def start(self, state: State) -> None:
@@ -49,6 +52,7 @@ class RandAugment(Algorithm):
             raise InputError(
                 "randaugment cannot work with a label for each pixel, which would not move with the image."
             )
+        require_movable(state, "randaugment", self.fixed_targets)
         known = state.info.preprocessing
         mean, std = (known.get("mean"), known.get("std")) if self.mean is None else (self.mean, self.std)
         if mean is None or std is None:

@@ -17,6 +17,7 @@ from trainctl.algorithms.batches import (
     unlogged,
     with_images,
 )
+from trainctl.algorithms.positions import require_movable
 from trainctl.algorithms.timing import planned, require_countable, share_of_run
 from trainctl.core.batch import Batch, length, map_columns, rows
 from trainctl.core.draws import Draws
@@ -54,6 +55,8 @@ class SelectiveBackprop(Algorithm):
     def start(self, state: State) -> None:
         name, self._clock = "selective_backprop", state.clock
         require_plain_step(state, name)
+        if not state.stacked_batches:
+            raise InputError(f"{name} needs batches in which each entry has one row for each sample.")
         require_company(state, name)
         require_independent_batches(state, name)
         require_countable(state, name, start=self._start, end=self.end)
@@ -64,6 +67,7 @@ class SelectiveBackprop(Algorithm):
         needs = f"{name} needs outputs with a row for each sample"
         if self.scale_factor < 1:
             require_images(state, f"'algorithm.{name}.scale_factor'")
+            require_movable(state, f"'algorithm.{name}.scale_factor'")
             needs = f"'algorithm.{name}.scale_factor' needs a model that takes smaller images too"
         with trial(state, needs):
             self._losses(state, state.example)

@@ -16,14 +16,14 @@ class SoftTargets:
     def __init__(self, state: State, name: str) -> None:
         task = state.task
         self.multi_label = not isinstance(task, Classification)
-        if self.multi_label and not isinstance(task, tasks.MultiLabel):
+        if not isinstance(task, Classification | tasks.MultiLabel):
             raise InputError(f"{name} needs a classification or multi-label task, not {type(task).__name__}.")
+        self.task = task
         needs = f"{name} needs a 'task.loss' that takes probabilities as targets"
         criterion = task.criterion
-        if (
-            isinstance(criterion, nn.NLLLoss | nn.MultiMarginLoss | nn.MultiLabelMarginLoss)
-            or getattr(criterion, "ignore_index", IGNORED) != IGNORED
-        ):
+        if isinstance(criterion, nn.NLLLoss | nn.MultiMarginLoss | nn.MultiLabelMarginLoss) or task.loss_option(
+            "ignore_index"
+        ) not in (None, IGNORED):
             raise InputError(f"{needs}, which {criterion} cannot.")
         logits = state.try_forward(state.example)
         self._classes, self._ndim = logits.shape[1], logits.ndim

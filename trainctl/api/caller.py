@@ -2,32 +2,27 @@
 
 import signal
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
+from trainctl.core.draws import generators_kept
 from trainctl.core.errors import Stopped
-from trainctl.runner.restore import callers_draws_kept
+from trainctl.core.modes import modes_kept
 from trainctl.runtime import signals
 
 
 @contextmanager
 def undisturbed(task: nn.Module, device: torch.device) -> Iterator[None]:
     """The random generators, the gradient mode and each module's training flag are put back."""
-    modes = [(module, module.training) for module in task.modules()]
-    on_cpu = device.type == "cpu"
-    try:
-        with (
-            callers_draws_kept(),
-            nullcontext() if on_cpu else torch.random.fork_rng([device.index or 0], device_type=device.type),
-            torch.inference_mode(False),
-            torch.enable_grad(),
-        ):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    with (
+        modes_kept(task),
+        generators_kept(device),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        yield
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainctl.api.data import as_dataset
-from trainctl.core.batch import Batch, to_device
+from trainctl.core.batch import Batch, one_row_per_sample, to_device
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
@@ -27,6 +27,7 @@ class Unlabelled(DataModule):
         self.info = copy.deepcopy(trained.info) if trained else DataInfo(classes)
         self._collate = trained.collate if isinstance(trained, TorchDataset) else super().collate
 
+    @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
         if isinstance(samples[0], tuple | list):
             return self._collate(samples)

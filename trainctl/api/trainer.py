@@ -33,7 +33,6 @@ from trainctl.engine.session import Session, opened
 from trainctl.engine.weights import load_trained
 from trainctl.loading.feeds import Feeds
 from trainctl.loading.streams import size_of
-from trainctl.runner.corrections import announce_corrections
 from trainctl.runner.observers import add_observers
 from trainctl.runner.review import require_same_data, review
 from trainctl.runtime.parallel import Parallel
@@ -185,8 +184,6 @@ class Trainer:
             try:
                 with spec.job(data, fresh=checkpoint is None, trains=True) as job:
                     if work_left:
-                        if checkpoint:
-                            announce_corrections(checkpoint, job, resuming=True)
                         add_observers(job, parallel)
                         fit(job, session, checkpoint)
                         parallel.exchange()  # rank 0 has published the last checkpoint
@@ -247,7 +244,7 @@ class Trainer:
     def _example(self, parallel: Parallel) -> Any:
         assert self._data is not None
         with closing(Feeds(self._data, replace(self._spec.settings, debug=Debug()), parallel)) as feeds:
-            return self._data.transform(feeds.example(next(iter(self._data.datasets))), None)
+            return self._data.transform(feeds.example(next(iter(self._data.datasets))).batch, None)
 
     def _batch_width(self, parallel: Parallel) -> int | None:
         """How many parts the task's batches have, or None if they are not tuples."""

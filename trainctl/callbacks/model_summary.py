@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from trainctl.callbacks.plain_table import plain_table
-from trainctl.core.batch import columns, length
+from trainctl.core.batch import columns
 from trainctl.core.errors import abridge
 from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
@@ -47,7 +47,7 @@ class ModelSummary(Callback):
 def _shapes(state: State, modules: dict[str, nn.Module]) -> dict[str, tuple[str, str]]:
     """What goes in and out at each module's first call, in a pass that every rank makes."""
     shapes: dict[str, tuple[str, str]] = {}
-    samples = length(state.example)
+    samples = state.example_size
 
     def note(name: str, module: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
         shapes.setdefault(name, (_spelled([args, kwargs], samples), _spelled(outputs, samples)))

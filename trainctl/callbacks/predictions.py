@@ -31,6 +31,8 @@ class Predictions(Callback):
         refusal = f"The predictions callback cannot show what the task {type(task).__name__} makes of a sample"
         if self._writes:
             return
+        if not state.stacked_batches:
+            raise InputError(f"{refusal}. It needs batches in which each entry has one row for each sample.")
         if not task.predicts:
             raise InputError(f"{refusal}. Leave it out; a GAN logs samples by itself.")
         self._specimens, outputs = Specimens(state.info), state.try_forward(state.example)

@@ -1,7 +1,8 @@
 """Logged values, averaged without making the step wait for the device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,15 @@ class Averages:
 
     def add(self, name: str, total: Number, count: Number = 1) -> None:
         self.pending.append((self.step, name, cheap(total), cheap(count)))
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """Drop what is logged in here."""
+        logged = len(self.pending)
+        try:
+            yield
+        finally:
+            del self.pending[logged:]
 
     def settle(self, gather: Callable[[list[Entry]], list[list[Entry]]]) -> list[Entry]:
         """Read the pending entries of all ranks, with one wait for the device, and return them as numbers."""

@@ -7,7 +7,7 @@ import numpy as np
 from torch import nn
 from torch.utils.data import default_collate
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 
@@ -29,6 +29,11 @@ class DataModule:
     resumed: DataInfo | None = None
     """Set before `setup` when a run goes on from a checkpoint: that checkpoint's description of the data."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "collate" in vars(cls) and "collate_only_stacks" not in vars(cls):  # a base said that of its own
+            cls.collate_only_stacks = False
+
     def prepare(self) -> None:
         """Download or convert. Runs in one process per node, before `setup`."""
 
@@ -43,12 +48,16 @@ class DataModule:
     def adapt(self, model: nn.Module) -> None:
         """A chance to take over a pretrained model's preprocessing. Runs before any sample is read."""
 
+    @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
-        """Join samples into a batch, in a loader worker."""
+        """Join samples into a batch of any form, in a loader worker.
+
+        To split a batch, the engine also calls it on copies of some of the samples.
+        """
         return default_collate(samples)
 
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:
-        """Work on a whole batch, on the device. `draws` is None when there must be no augmentation."""
+        """Work on a batch, on the device. `draws` is None when there must be no augmentation."""
         return batch
 
     def refresh(self, epoch: int) -> None:

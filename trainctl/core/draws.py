@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -20,6 +22,23 @@ def seed_cpu(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
+
+
+@contextmanager
+def generators_kept(device: torch.device | None = None) -> Iterator[None]:
+    """Afterwards the global generators of torch, NumPy, `random` and `device` have the states that they had."""
+    numpy_state = np.random.get_state()
+    python_state = random.getstate()
+    if device is None or device.type in ("cpu", "meta"):
+        forked = torch.random.fork_rng([])
+    else:
+        forked = torch.random.fork_rng([device.index or 0], device_type=device.type)
+    try:
+        with forked:
+            yield
+    finally:
+        np.random.set_state(numpy_state)
+        random.setstate(python_state)
 
 
 class Draws:

@@ -28,6 +28,8 @@ class Algorithm:
     """It leaves some parameters without a gradient in some steps, which DDP has to be told."""
     shardable: bool = True
     """It works when FSDP has spread the parameters over the ranks."""
+    needs_decomposing_loss: bool = False
+    """Its `loss` must follow each forward pass, which a loss that is taken once for the whole step does not."""
 
     def modify_model(self, model: nn.Module) -> None:
         """Surgery, in place and on the CPU. It is done again whenever a checkpoint is opened."""
@@ -45,7 +47,7 @@ class Algorithm:
         """The learning rates are set, and the model is in training mode."""
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
-        """Gets this rank's whole batch on the device, before it is split into microbatches."""
+        """Gets this rank's whole batch on the device; or, if the batch is not stacked, each microbatch in turn."""
         return batch
 
     def loss(self, compute: Callable[[Any, Batch], Loss], outputs: Any, batch: Batch) -> Loss:

@@ -15,6 +15,7 @@ from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
+from trainctl.core.modes import evaluation_mode
 from trainctl.core.ranking import Ranking, Score
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
@@ -56,6 +57,10 @@ class State:
     example: Batch
     """A few training samples on the device, without augmentation."""
     ranking: Ranking
+    example_size: int = 2
+    """The number of samples in `example`."""
+    stacked_batches: bool = True
+    """Whether every entry of a batch has one row for each sample, so that `core.batch.rows` may cut it."""
     folder: Path | None = None
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
     """Each parameter group also has a `name`, an `initial_lr` and a `schedule`."""
@@ -109,15 +114,8 @@ class State:
 
     def try_forward(self, batch: Batch) -> Any:
         """The task's outputs in evaluation mode, leaving no trace. With a sharded model every rank must ask."""
-        modes, logged = [(module, module.training) for module in self.task.modules()], len(self.task.averages.pending)
-        self.task.eval()
-        try:
-            with torch.no_grad(), self.autocast():
-                return self.ranks.forward(lambda: self.task(batch))
-        finally:
-            del self.task.averages.pending[logged:]
-            for module, training in modes:
-                module.training = training
+        with evaluation_mode(self.task), self.task.averages.discarding(), torch.no_grad(), self.autocast():
+            return self.ranks.forward(lambda: self.task(batch))
 
     def cannot_count(self, duration: Duration) -> str | None:
         """Why this job's clock could not follow `duration`, if it could not."""

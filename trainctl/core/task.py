@@ -52,6 +52,13 @@ class Task(nn.Module):
     """False where `trainctl predict` has no meaning."""
     label_type: ClassVar[str | None] = None
     """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
+    loss_decomposes: bool | None = None
+    """Whether `loss` is a sum of terms that each depend on one sample. None has the engine test that at the start."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "loss" in vars(cls) and "loss_decomposes" not in vars(cls):  # what a base declared was about another loss
+            cls.loss_decomposes = None
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -61,11 +68,23 @@ class Task(nn.Module):
     def setup(self, info: DataInfo, outputs: Any) -> None:
         """Check and size things. `outputs` is the `forward` of two samples, or None when there is no data at hand."""
 
+    def check_model(self, example: Batch, forward: Callable[[Batch], Any]) -> None:
+        """Raise `InputError` if the model cannot do this task. It runs after `setup`.
+
+        Args:
+            example: A few samples on the device.
+            forward: Gives the outputs of a batch in evaluation mode, without autocast, and leaves no trace.
+        """
+
     def forward(self, batch: Batch) -> Any:
         raise NotImplementedError
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
         raise NotImplementedError
+
+    def vary_targets(self, batch: Batch) -> Batch:
+        """Return the stacked batch with targets drawn at random, so that the test of `loss` meets rare ones too."""
+        return batch
 
     def metrics(self) -> Mapping[str, Metric]:
         """New torchmetrics by name. Each split gets its own."""

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.calling import parameters
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws
@@ -86,6 +86,7 @@ class Labelled(HoldOutOptions, DataModule):
         if isinstance(self, ImageOptions) and "image" in fields and not self._trained:
             self._use(self.info.preprocessing | wanted_by(model, self.channels, keep_size=bool(self.image_size)))
 
+    @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
         inputs, targets = zip(*samples, strict=True)
         return self._preprocessor.collate(inputs), torch.from_numpy(np.array(targets))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.data import DataModule
 from trainctl.core.draws import address
 from trainctl.core.errors import InputError
@@ -75,6 +75,7 @@ class SubwordCorpus(DataModule):
             extra={"vocab_size": tokenizer["vocab_size"]},
         )
 
+    @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
         return token_sets.collate(samples, self.info.preprocessing["tokenizer"]["pad_id"])
 

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, Subset
 
+from trainctl.core.batch import one_row_per_sample
 from trainctl.core.calling import Deferred
 from trainctl.core.data import DataModule
 from trainctl.core.draws import address
@@ -71,11 +72,11 @@ class TorchDataset(DataModule):
             raise InputError(f"The {split} dataset is empty.")
         self.info = DataInfo(classes, len(classes) if classes else None, sizes=sizes, fingerprint=str(sizes[split]))
         self._index = {name: index for index, name in enumerate(classes or ())}
-        batch = (
-            Stream(first, self.collate, (seed,), 0, 1).example(1)
-            if is_stream(first)
-            else self.collate([disposable(first)[0]])
-        )
+        if is_stream(first):
+            shares = list(Stream(first, self.collate, (seed,), 0, 1).first(1, 1, shrink=True))
+            batch = shares[0].batch if shares else None
+        else:
+            batch = self.collate([disposable(first)[0]])
         self.info.preprocessing = {"type": "tensor"}
         if isinstance(batch, list | tuple) and isinstance(inputs := batch[0], torch.Tensor):
             self.info.input_shape = list(inputs.shape[1:])
@@ -122,6 +123,7 @@ class TorchDataset(DataModule):
             _check_labels(name, values, len(classes))
         return class_counts(classes, labels)
 
+    @one_row_per_sample
     def collate(self, samples: list[Any]) -> Any:
         if isinstance(samples[0], tuple | list) and len(samples[0]) == 2:
             samples = [(_as_input(inputs), self._as_label(label)) for inputs, label in samples]

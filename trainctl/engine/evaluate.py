@@ -1,6 +1,6 @@
 """Scoring a split: every sample exactly once, whatever the batch size and the number of ranks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -8,12 +8,16 @@ from typing import Any
 import torch
 
 from trainctl.core.averages import Averages
-from trainctl.core.batch import Batch, length, rows, to_device
+from trainctl.core.batch import Batch, Microbatch
 from trainctl.core.errors import RunError, Stopped
 from trainctl.core.hooks import Callback, overriding
+from trainctl.core.modes import evaluation_mode
+from trainctl.engine.corrections import announce_corrections
+from trainctl.engine.coupling import find_coupling
 from trainctl.engine.job import Job
+from trainctl.engine.local_batch import LocalBatch, split_stacked
 from trainctl.engine.metrics import MetricSet
-from trainctl.engine.microbatch import split as split_batch
+from trainctl.engine.outputs import join_outputs
 from trainctl.engine.rig import Rig, rigged
 from trainctl.engine.weights import load_trained, swapped
 from trainctl.loading.sampler import Share
@@ -28,7 +32,10 @@ def evaluate(job: Job, parallel: Parallel, splits: list[str], checkpoint: Checkp
     with rigged(job, parallel, splits[0], fresh=checkpoint is None) as rig:
         if checkpoint:
             load_trained(job.task, checkpoint)
-        return Evaluator(rig)(splits)
+        evaluator = Evaluator(rig)
+        if checkpoint:
+            announce_corrections(checkpoint, rig, evaluator.coupling is not None, resuming=False)
+        return evaluator(splits)
 
 
 class Evaluator:
@@ -36,6 +43,9 @@ class Evaluator:
         self._rig, self._state = rig, rig.state
         self._on_batch = overriding(rig.job.callbacks.values(), Callback, "on_eval_batch")
         self._most: int | None = None  # samples per pass, once memory has run out
+        scores = rig.split != "train" or rig.feeds.splits("val") or rig.feeds.splits("test")
+        self.coupling = find_coupling(rig, training=False) if scores else None
+        """Set if the loss is not a sum over samples. It is then taken on each run of `batch_size` samples."""
 
     def __call__(
         self, splits: list[str], weights: Mapping[str, Any] | None = None, batches: int | None = None
@@ -47,7 +57,8 @@ class Evaluator:
         with swapped(self._state.model, weights or {}):
             for split in splits:
                 with self._scoring() as metrics:
-                    for number, share in enumerate(self._rig.feeds.evaluation(split, batches)):
+                    shares = self._rig.feeds.evaluation(split, batches, self._pass_size(), self.coupling is not None)
+                    for number, share in enumerate(shares):
                         self._rig.reseed("eval", split, number)
                         self._score(split, share, metrics)
                     averages = self._state.task.averages
@@ -69,49 +80,111 @@ class Evaluator:
     @contextmanager
     def _scoring(self) -> Iterator[MetricSet]:
         task = self._state.task
-        training, averages, task.averages = task.training, task.averages, Averages()
-        task.eval()
+        averages = task.averages
+        task.averages = Averages()
         try:
-            with torch.no_grad():
+            with evaluation_mode(task), torch.no_grad():
                 yield MetricSet(task, self._rig.parallel)
         finally:
             task.averages = averages
-            task.train(training)
+
+    def _pass_size(self) -> int | None:
+        """The most samples in a forward pass, where a share may have more."""
+        state = self._state
+        if self.coupling is None:
+            return self._most or (None if state.settings.eval_batch_size else state.microbatch_size)
+        if self.coupling.layout is None:
+            return None
+        return self._most or state.settings.eval_batch_size or state.microbatch_size
 
     def _score(self, split: str, share: Share, metrics: MetricSet) -> None:
-        state, parallel, parts = self._state, self._rig.parallel, []
-        if share.batch is not None:
-            batch = self._rig.job.data.transform(to_device(share.batch, state.device), None)
-            parts = split_batch(
-                batch, self._most or (None if state.settings.eval_batch_size else state.microbatch_size)
-            )
-        agreed = parallel.exchange(signals.received(), len(parts))
+        state, parallel = self._state, self._rig.parallel
+        may_split = self._pass_size() is not None or state.settings.microbatch_size == "auto"
+        batch = LocalBatch(share, self._rig.prepare_for_evaluation, state.stacked_batches, may_split)
+        passes = 0 if share.batch is None else len(batch.parts(self._pass_size()))
+        agreed = parallel.exchange(signals.received(), passes)
         if signum := max(signum for signum, _ in agreed):
             raise Stopped(int(signum))
-        for _ in range(int(max(passes for _, passes in agreed)) - len(parts) if parallel.sharded else 0):
-            logged = len(state.task.averages.pending)
-            self._forward(rows(state.example, 0, 1))  # the other ranks need this one's shards
-            del state.task.averages.pending[logged:]
-        while parts:
-            part = parts.pop(0)
-            try:
-                outputs = self._forward(part)
-            except (RuntimeError, MemoryError) as error:
-                if not is_out_of_memory(error):
-                    raise
-                if state.settings.microbatch_size != "auto" or length(part) == 1:
-                    raise RunError(f"Out of memory in evaluation. Lower 'eval_batch_size'. {error}") from error
-                self._most = (length(part) + 1) // 2
-                parts[:0] = split_batch(part, self._most)
-                release_memory(state.device)
-                continue
+        if parallel.sharded:
+            self._lend_shards(int(max(most for _, most in agreed)) - passes, has_samples=bool(passes))
+        if not passes:
+            return
+        results = self._passes_by_rows(batch) if batch.cuts_by_rows and not self.coupling else self._passes(batch)
+        for outputs, part in results:
             metrics.update(outputs, part)
             for hook in self._on_batch:
                 hook(state, split, part, outputs)
 
-    def _forward(self, batch: Batch) -> Any:
+    def _lend_shards(self, passes: int, has_samples: bool) -> None:
+        """Make passes for nothing, since the other ranks need this one's shards for theirs."""
+        example = self._state.example
+        with self._state.task.averages.discarding():
+            for _ in range(passes):
+                if self._joins:
+                    self._run(partial(self._state.task, example))
+                else:
+                    self._forward(example)
+            if self._joins and not has_samples:
+                self._run(lambda: None)  # for the loss
+
+    def _passes_by_rows(self, batch: LocalBatch) -> Iterator[tuple[Any, Batch]]:
+        """Yield outputs and their batch pass by pass. One that runs out of memory is cut in two."""
+        parts = list(batch.parts(self._pass_size()))
+        while parts:
+            part = parts.pop(0)
+            if self._most and part.size > self._most:
+                parts[:0] = split_stacked(part.batch, self._most)
+                continue
+            try:
+                outputs = self._forward(part.batch)
+            except (RuntimeError, MemoryError) as error:
+                parts[:0] = split_stacked(part.batch, self._halve(part.size, error))
+                continue
+            yield outputs, part.batch
+
+    def _passes(self, batch: LocalBatch) -> list[tuple[Any, Batch]]:
+        """Return outputs and their batches. If memory runs out, the whole share is split anew."""
+        pending = self._state.task.averages.pending
+        logged = len(pending)
+        while True:
+            parts = batch.parts(self._pass_size())
+            try:
+                if self._joins:
+                    return [(self._joined_outputs(batch, parts), batch.whole)]
+                return [(self._forward(part.batch), part.batch) for part in parts]
+            except (RuntimeError, MemoryError) as error:
+                self._halve(max(part.size for part in parts), error)
+                del pending[logged:]
+
+    def _joined_outputs(self, batch: LocalBatch, parts: list[Microbatch]) -> Any:
+        assert self.coupling is not None
+        task = self._state.task
+        separate = [self._run(partial(task, part.batch)) for part in parts]
+        outputs = join_outputs(self.coupling.require_layout(), separate, [part.size for part in parts])
+        self._run(lambda: task.log("loss", *task.loss(outputs, batch.whole)))
+        return outputs
+
+    def _halve(self, size: int, error: Exception) -> int:
+        """Return a smaller size for passes after `error`, if it means that memory ran out and that may be mended."""
+        if not is_out_of_memory(error):
+            raise error
+        stuck = size == 1 or (self._most is not None and size > self._most)
+        if self._state.settings.microbatch_size != "auto" or stuck:
+            raise RunError(f"Out of memory in evaluation. Lower 'eval_batch_size'. {error}") from error
+        self._most = (size + 1) // 2
+        release_memory(self._state.device)
+        return self._most
+
+    @property
+    def _joins(self) -> bool:
+        return self.coupling is not None and self.coupling.layout is not None
+
+    def _run(self, compute: Callable[[], Any]) -> Any:
         with self._state.autocast():
-            return self._rig.parallel.forward(partial(self._outputs, batch))
+            return self._rig.parallel.forward(compute)
+
+    def _forward(self, batch: Batch) -> Any:
+        return self._run(partial(self._outputs, batch))
 
     def _outputs(self, batch: Batch) -> Any:
         task = self._state.task

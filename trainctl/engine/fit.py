@@ -36,7 +36,7 @@ def _loop(run: Training) -> None:
     if not run.scored:
         _conclude_step(run, log_due=True, eval_due=True, save_due=True)
 
-    with closing(run.rig.feeds.training(clock)) as shares:
+    with closing(run.step.shares()) as shares:
         while not run.done:
             share = run.wait_for(shares)
             run.emit("on_step_start")

@@ -1,94 +1,134 @@
 """The gradient of a whole step, however its samples are spread over microbatches and ranks."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 
-from trainctl.core.averages import Number, cheap
-from trainctl.core.batch import Batch, length, rows
-from trainctl.core.errors import InputError, RunError
+from trainctl.core.averages import Number
+from trainctl.core.batch import Batch, Microbatch
+from trainctl.core.errors import RunError
 from trainctl.core.messages import log
 from trainctl.core.task import Loss
-from trainctl.engine.microbatch import Undo, batchnorms, lone_sample, split
+from trainctl.engine.gradient_cache import GradientCache
+from trainctl.engine.local_batch import LocalBatch
+from trainctl.engine.microbatch import BatchNormGuard, PeerOutOfMemory, Undo, checked_loss
 from trainctl.engine.rig import Rig
 from trainctl.runtime.device import is_out_of_memory, release_memory
 from trainctl.runtime.shards import local
 
 
 class Gradients:
+    """Accumulates over microbatches, and with `microbatch_size=auto` halves them until they fit."""
+
     def __init__(self, rig: Rig) -> None:
         self._rig = rig
         self._parameters = list(rig.state.task.parameters())
-        self._batchnorms = [] if rig.parallel.shares_batchnorm else batchnorms(rig.state.task)
+        self._guard = BatchNormGuard(rig.state.task, rig.parallel.shares_batchnorm)
         self._auto = rig.state.settings.microbatch_size == "auto"
         self._undo = Undo(rig.state.task)
+        self.measured: list[tuple[Any, Batch]] = []
+        """Outputs and batches for the training metrics. A loss function may add to it; padding is taken out."""
 
     def compute(
         self,
-        batch: Batch,
+        batch: LocalBatch,
         real: bool,
         total: int,
         loss: Callable[[Batch], Loss],
+        cache: GradientCache | None,
         optimizer: str,
         restart: Callable[[], None],
     ) -> None:
-        """Replace the gradients. `total` samples make the step; unless `real`, this rank holds none of them.
+        """Replace the gradients with those of the step's mean loss.
 
-        `restart` is called before each attempt, of which running out of memory can make several.
+        Args:
+            batch: This rank's samples.
+            real: False if the rank has none, and `batch` only stands in for them.
+            total: The number of samples in the step.
+            loss: The loss of a microbatch.
+            cache: For a loss that is coupled. It takes over whenever the step is more than one pass.
+            optimizer: The name of the parameter set.
+            restart: Called before each attempt, of which running out of memory can make several.
         """
         state, parallel = self._rig.state, self._rig.parallel
+        name = f"loss_{optimizer}" if optimizer else "loss"
         parallel.prepare(optimizer)
         if self._auto:
             self._undo.mark()
         while True:
-            restart()
-            for parameter in self._parameters:
-                parameter.grad = None
+            count = None
+            failed_size = 0
+            reported = False
             try:
-                count, failed = self._passes(batch, real, total, loss, optimizer), 0
+                self._reset(restart)
+                if cache and (parallel.size > 1 or len(batch.parts(state.microbatch_size)) > 1):
+                    measured = cache.accumulate(batch, real, name)
+                    self.measured = [measured] if measured and parallel.rank == 0 else []
+                else:
+                    count = self._accumulate(batch, real, total, loss, name)
+            except PeerOutOfMemory as failure:
+                failed_size = failure.size
+                reported = True
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                count, failed = None, min(length(batch), state.microbatch_size or total)
-                if not self._auto or failed == 1:
-                    smaller = (failed + 1) // 2 if parallel.lockstep else "auto"
-                    advice = "even with one sample per pass" if failed == 1 else f"so try microbatch_size={smaller}"
-                    raise RunError(f"Out of memory at step {state.clock.step + 1}, {advice}. {error}") from error
+                failed_size = self._failed_size(batch, error)
             # Out here the exception is gone, and with it the references to the failed pass's activations.
-            if not self._auto or not (failed := int(max(parallel.exchange(failed))[0])):
+            if self._auto and not reported:
+                failed_size = int(max(parallel.exchange(failed_size))[0])
+            if not failed_size:
                 break
-            state.microbatch_size = (failed + 1) // 2
-            log.info(
-                f"Out of memory: repeating step {state.clock.step + 1} with microbatch_size={state.microbatch_size}."
-            )
-            self._undo.revert()
-            release_memory(state.device)
-        if self._auto or not (real or parallel.lockstep):
+            self._halve(failed_size)
+        if self._auto or not (real or parallel.lockstep or cache):
             parallel.exchange_gradients()
         if count is not None:
             self._rescale(total, count)
 
-    def _passes(
-        self, batch: Batch, real: bool, total: int, loss: Callable[[Batch], Loss], optimizer: str
+    def _reset(self, restart: Callable[[], None]) -> None:
+        restart()
+        self.measured = []
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def _failed_size(self, batch: LocalBatch, error: Exception) -> int:
+        """The size of the microbatch that did not fit. Raises if no smaller one will be tried."""
+        state = self._rig.state
+        size = min(batch.size, state.microbatch_size or batch.size)
+        if self._auto and size > 1:
+            return size
+        smaller = (size + 1) // 2 if self._rig.parallel.lockstep else "auto"
+        advice = "even with one sample per pass" if size == 1 else f"so try microbatch_size={smaller}"
+        raise RunError(f"Out of memory at step {state.clock.step + 1}, {advice}. {error}") from error
+
+    def _halve(self, failed_size: int) -> None:
+        state = self._rig.state
+        state.microbatch_size = (failed_size + 1) // 2
+        log.info(f"Out of memory: repeating step {state.clock.step + 1} with microbatch_size={state.microbatch_size}.")
+        self._undo.revert()
+        release_memory(state.device)
+
+    def _accumulate(
+        self, batch: LocalBatch, real: bool, total: int, loss: Callable[[Batch], Loss], name: str
     ) -> Number | None:
         """Returns this rank's count, or None if the gradient has been divided by the right one already."""
         rig, parallel, averages = self._rig, self._rig.parallel, self._rig.state.task.averages
-        parts = split(batch, rig.state.microbatch_size) if real else []
+        loaded = batch.parts(rig.state.microbatch_size)
+        parts = loaded if real else []
         passes = int(max(parallel.exchange(len(parts)))[0]) if parallel.lockstep else len(parts)
         alone, phase = passes == parallel.size == 1, rig.state.phase
         count: Number = 0
         for index in range(passes):
-            padding, logged = index >= len(parts), len(averages.pending)
-            part = rows(batch, 0, 0 if parallel.shares_batchnorm else 1) if padding else parts[index]
-            lone = lone_sample(self._batchnorms) if self._batchnorms and length(part) == 1 else nullcontext()
+            padding = index >= len(parts)
+            logged = len(averages.pending)
+            part = Microbatch(loaded[-1].batch, 0) if padding else parts[index]
             # A rank that may yet run out of memory must not begin an exchange that the others would wait in.
-            with lone, parallel.training_pass(exchange=index == passes - 1 and not self._auto) as run:
+            with self._guard(part), parallel.training_pass(exchange=index == passes - 1 and not self._auto) as run:
                 if phase:
                     phase("forward")
                 with rig.precision.autocast():
-                    result = _checked(run(partial(loss, part)))
+                    result = checked_loss(run(partial(loss, part.batch)))
                 if phase:
                     phase("backward")
                 # The step's count is not known yet, so the number of samples stands in for it and keeps fp16 in range.
@@ -96,8 +136,9 @@ class Gradients:
                 rig.precision.backward(result.sum * 0 if padding else result.sum, divisor)
             if padding:
                 del averages.pending[logged:]
+                del self.measured[len(parts) :]
             else:
-                averages.add(f"loss_{optimizer}" if optimizer else "loss", result.sum, result.count)
+                averages.add(name, result.sum, result.count)
                 count = count + result.count
         return None if alone else count
 
@@ -110,14 +151,6 @@ class Gradients:
         gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
         if gradients:
             torch._foreach_mul_(gradients, total / _nonzero(count))  # type: ignore[arg-type]
-
-
-def _checked(result: Loss) -> Loss:
-    if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim:
-        raise InputError(
-            "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums."
-        )
-    return Loss(result[0], cheap(result[1]))
 
 
 def _nonzero(count: Number) -> Number:

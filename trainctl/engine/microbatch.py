@@ -1,35 +1,59 @@
-"""Splitting a batch into forward passes, and taking a failed attempt back."""
+"""What every way of making a step's passes needs: care for BatchNorm, and taking a failed attempt back."""
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import pairwise
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainctl.core.batch import Batch, length, rows
-from trainctl.core.task import Task
+from trainctl.core.averages import cheap
+from trainctl.core.batch import Microbatch
+from trainctl.core.errors import InputError
+from trainctl.core.task import Loss, Task
+
+_NOTHING = nullcontext()
 
 
-def split(batch: Batch, size: int | None) -> list[Batch]:
-    """Parts of at most `size`. A last part of one sample borrows another, for BatchNorm's sake."""
-    if size is None or (total := length(batch)) <= size:
-        return [batch]
-    edges = [*range(0, total, size), total]
-    if size > 2 and total - edges[-2] == 1:
-        edges[-2] -= 1
-    return [rows(batch, start, stop) for start, stop in pairwise(edges)]
+class PeerOutOfMemory(Exception):
+    """Another rank has reported that it ran out of memory on a microbatch of `size`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.size = size
+
+
+def checked_loss(result: Loss) -> Loss:
+    if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim:
+        raise InputError(
+            "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums."
+        )
+    return Loss(result[0], cheap(result[1]))
 
 
 def batchnorms(model: nn.Module) -> list[_BatchNorm]:
     return [module for module in model.modules() if isinstance(module, _BatchNorm)]
 
 
+class BatchNormGuard:
+    """Gives the context for a pass on a microbatch that BatchNorm could not take: one sample, or padding of size 0."""
+
+    def __init__(self, task: Task, synchronised: bool) -> None:
+        self._layers = batchnorms(task)
+        self._synchronised = synchronised
+
+    def __call__(self, part: Microbatch) -> AbstractContextManager[None]:
+        if part.size > 1 or not self._layers:
+            return _NOTHING
+        if self._synchronised:
+            return _NOTHING if part.size else _without_samples(self._layers)
+        return _lone_sample(self._layers)
+
+
 @contextmanager
-def lone_sample(layers: list[_BatchNorm]) -> Iterator[None]:
+def _lone_sample(layers: list[_BatchNorm]) -> Iterator[None]:
     """A BatchNorm layer that gets one value per channel, and would raise, uses its running statistics instead."""
     switched = []
 
@@ -46,6 +70,25 @@ def lone_sample(layers: list[_BatchNorm]) -> Iterator[None]:
             hook.remove()
         for layer in switched:
             layer.training = True
+
+
+@contextmanager
+def _without_samples(layers: list[_BatchNorm]) -> Iterator[None]:
+    """Synchronised layers take part in the exchange, forward and backward, but add no sample to the statistics."""
+    withheld: list[torch.Tensor] = []
+
+    def withhold(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
+        withheld.append(inputs[0])
+        return inputs[0][:0]
+
+    def stand_in(layer: nn.Module, inputs: Any, empty: torch.Tensor) -> torch.Tensor:
+        return withheld.pop().tanh() + empty.sum()  # any bounded values will do, since their loss counts for nothing
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(withhold))
+            hooks.enter_context(layer.register_forward_hook(stand_in))
+        yield
 
 
 class Undo:
@@ -70,8 +113,16 @@ class Undo:
         self._logged = len(self._task.averages.pending)
 
     def revert(self) -> None:
+        self.revert_state()
+        del self._task.averages.pending[self._logged :]
+
+    def revert_state(self) -> None:
+        """Revert all but the logged values."""
         for (module, name), kept in zip(self._owners, self._buffers, strict=True):
-            getattr(module, name).data.copy_(kept)
+            buffer = getattr(module, name)
+            if buffer.shape == kept.shape:
+                buffer.data.copy_(kept)
+            else:  # a queue that grows
+                setattr(module, name, kept.clone())
         if self._carries:
             self._task.set_extra_state(copy.deepcopy(self._carried))
-        del self._task.averages.pending[self._logged :]

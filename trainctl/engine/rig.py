@@ -7,18 +7,22 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainctl.core.batch import Batch, columns, to_device
 from trainctl.core.clock import Clock
-from trainctl.core.draws import address, seed_cpu
+from trainctl.core.draws import address, generators_kept, seed_cpu
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
+from trainctl.core.modes import held_in_evaluation_mode
 from trainctl.core.ranking import Ranking
 from trainctl.core.state import State
 from trainctl.engine.job import Job
+from trainctl.engine.local_batch import has_stacked_batches
 from trainctl.engine.microbatch import batchnorms
 from trainctl.engine.weights import initialise, operate
 from trainctl.loading.feeds import Feeds
+from trainctl.loading.sampler import Share
 from trainctl.runtime.blocks import checkpoint_activations
 from trainctl.runtime.device import seed_device, tuned
 from trainctl.runtime.layout import set_layout, trips_cpu_kernel
@@ -33,8 +37,16 @@ class Rig:
     feeds: Feeds
     parallel: Parallel
     precision: Precision
-    filler: Batch
-    """Samples as loaded, for a rank that has to make a pass and has none of its own."""
+    split: str
+    """The one that trial passes take their samples from."""
+    filler: Share
+    """A sample as loaded, for a rank that has to make a pass and has none of its own."""
+    held_in_eval: list[nn.Module]
+    """The modules that stay in evaluation mode while the rest trains."""
+
+    def prepare_for_evaluation(self, batch: Batch, start: int = 0, stop: int = 0) -> Batch:
+        """Move a batch to the device and transform it, without augmentation. Its place in the step does not matter."""
+        return self.job.data.transform(to_device(batch, self.state.device), None)
 
     def reseed(self, *place: object) -> None:
         """Dropout and the like follow from the place and the rank, so no generator has state to save."""
@@ -49,6 +61,7 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
     settings, task, device = job.settings, job.task, parallel.device
     with tuned(settings, device), closing(Feeds(job.data, settings, parallel)) as feeds:
         precision = Precision(settings.precision, device)
+        held = held_in_evaluation_mode(task, task.model)
         operate(task.model, job.algorithms, settings.seed)
         if fresh and split == "train":
             initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, feeds))
@@ -61,21 +74,30 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
 
         trains = split == "train"
         clock = feeds.clock(bool(batchnorms(task))) if trains else Clock(settings.max_duration, settings.batch_size)
-        filler = feeds.example(split)
-        example = job.data.transform(to_device(filler, device), None)
+        filler = feeds.example(split, 1) if parallel.size > 1 else None
+        first = feeds.example(split)
+        with generators_kept(device):
+            stacked = has_stacked_batches(job.data, first, device)
+        example = job.data.transform(to_device(first.batch, device), None)
         ranking = Ranking(None)
         state = State(
             settings, task, job.data.info, clock, parallel, device, precision.name, precision.autocast, example, ranking
         )
         if isinstance(settings.microbatch_size, int):
             state.microbatch_size = settings.microbatch_size
-        rig = Rig(job, state, feeds, parallel, precision, filler)
+        state.stacked_batches = stacked
+        state.example_size = first.total
+        rig = Rig(job, state, feeds, parallel, precision, split, filler or first, held)
 
         outputs = _trial_pass(rig)
         parallel.inspect(outputs, any(algorithm.partial_gradients for algorithm in job.algorithms.values()))
+        known = set(task.modules())
         task.setup(state.info, outputs)
+        held += [module for module in task.modules() if module not in known and not module.training]
         _try_loss(rig, outputs)
         del outputs
+        with generators_kept(device), task.averages.discarding(), torch.no_grad():
+            task.check_model(example, lambda batch: parallel.forward(partial(task, batch)))
         if settings.compile:
             task.model.compile(mode=None if settings.compile is True else settings.compile)
         yield rig

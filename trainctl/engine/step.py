@@ -1,6 +1,7 @@
 """One optimizer step. Nothing here waits for the device, unless `on_nonfinite` is `skip`."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,14 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainctl.core.batch import Batch, map_columns, rows, to_device
+from trainctl.core.batch import Batch, to_device
 from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError, RunError, suggest
 from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.core.messages import log
-from trainctl.core.task import Loss
+from trainctl.core.task import Loss, Task
+from trainctl.core.tree import map_tensors
 from trainctl.engine.clipping import clip
+from trainctl.engine.coupling import TaskLoss, find_coupling, require_decomposing
+from trainctl.engine.gradient_cache import GradientCache
 from trainctl.engine.gradients import Gradients
+from trainctl.engine.local_batch import LocalBatch
 from trainctl.engine.metrics import MetricSet
 from trainctl.engine.microbatch import Undo
 from trainctl.engine.rig import Rig
@@ -41,18 +46,35 @@ class Step:
         ]
         self._around_gradients = overriding(algorithms.values(), Algorithm, "gradients")
         self._on_gradients = overriding(rig.job.callbacks.values(), Callback, "on_gradients")
-        self._task_loss = state.task.loss
-        for wrapper in overriding(algorithms.values(), Algorithm, "loss"):
+        self._task_loss: TaskLoss = state.task.loss
+        wrappers = overriding(algorithms.values(), Algorithm, "loss")
+        for wrapper in wrappers:
             self._task_loss = partial(wrapper, self._task_loss)
         self._gradients = Gradients(rig)
+        self._plain = type(state.task).train_step is Task.train_step
+        has_microbatches = state.settings.microbatch_size is not None
+        several_passes = has_microbatches or rig.parallel.size > 1
+        self.cache = self._gradient_cache(wrapped=bool(wrappers)) if several_passes else None
+        """Set if the loss is coupled and the step may take several passes."""
+        self._loads_whole = self.cache is not None and self.cache.loads_whole_batch
+        self._may_split = has_microbatches or self._loads_whole
+        self._tested_losses: set[str] = set()  # by optimizer
         self._undo = Undo(state.task) if state.settings.on_nonfinite == "skip" else None
         self._measured: list[tuple[Any, Batch]] = []
         self.skipped = self._skipped_in_a_row = 0
+
+    def shares(self) -> Generator[Share, None, None]:
+        """Yield the batches for this rank's steps, without end. The caller advances the clock after each."""
+        state = self._state
+        microbatch_size = self.cache.microbatch_size if self.cache else lambda total: state.microbatch_size
+        return self._rig.feeds.training(state.clock, microbatch_size, self._loads_whole)
 
     def __call__(self, share: Share) -> int:
         """Train on this rank's share of a batch. Returns its number of tokens."""
         state, clock = self._state, self._state.clock
         self._real, self._total, self._updates = share.batch is not None, share.total, 0
+        # Where every rank holds the whole batch, the first counts it.
+        self._counts = self._real and not (self._loads_whole and self._rig.parallel.rank)
         state.task.averages.step = clock.step + 1
         self._reseed()
         for group in self.groups:
@@ -62,20 +84,28 @@ class Step:
 
         if state.phase:
             state.phase("transform")
-        start, stop = (share.start, share.stop) if self._real else (0, 1)
-        draws = Draws((state.settings.seed, "batch", clock.step), start, stop, share.total, clock.epoch, share.indices)
-        batch = to_device(share.batch if self._real else rows(self._rig.filler, 0, 1), state.device)
-        batch = self._rig.job.data.transform(batch, draws)
-        for name, transform in self._transforms:
-            if (batch := transform(state, batch, draws.named(name))) is None:
-                raise InputError(f"algorithm.{name}: transform_batch must return the batch, but returned None.")
-
-        self.draws = draws.named("task")
-        state.task.train_step(self, batch)
+        self._share = share if self._real else self._rig.filler._replace(total=share.total, indices=share.indices)
+        self._batch = LocalBatch(self._share, self._prepare, state.stacked_batches, self._may_split)
+        if self._plain:
+            self._batch.parts(state.microbatch_size)  # the transforms run now, before the passes are seeded
+            self._update(self._batch, None, "")
+        else:
+            self.draws = self._draws(self._share.start, self._share.stop).named("task")
+            state.task.train_step(self, self._batch.whole)
         self._rig.parallel.share_buffers()
-        return int(state.task.count_tokens(share.batch)) if self._real else 0
+        return int(state.task.count_tokens(share.batch)) if self._counts else 0
 
     def optimize(self, batch: Batch, loss: Callable[[Batch], Loss] | None = None, optimizer: str = "") -> None:
+        """See `Stepper.optimize`."""
+        given = self._batch
+        own = given if batch is given.whole else LocalBatch.ready(batch, given.size, self._state.stacked_batches)
+        splits = self._rig.parallel.size > 1 or own.size > (self._state.microbatch_size or own.size)
+        if loss is not None and splits and self._real and optimizer not in self._tested_losses:
+            self._tested_losses.add(optimizer)
+            require_decomposing(self._rig, batch, loss)
+        self._update(own, loss, optimizer)
+
+    def _update(self, batch: LocalBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
         state, precision = self._state, self._rig.precision
         if optimizer not in state.optimizers:
             raise InputError(f"The task has no parameter set '{optimizer}'. {suggest(optimizer, state.optimizers)}")
@@ -83,7 +113,7 @@ class Step:
         if self._undo:
             self._undo.mark()
         with self._only(optimizer) if len(self._parameters) > 1 else nullcontext():
-            self._backward(batch, loss or self._loss, optimizer)
+            self._backward(batch, loss, optimizer)
         self._updates += 1
         if state.phase:
             state.phase("optimizer")
@@ -103,7 +133,7 @@ class Step:
                 self.metrics.update(outputs, part)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._rig.parallel.sum(tensor if self._real else torch.zeros_like(tensor))
+        return self._rig.parallel.sum(tensor if self._counts else torch.zeros_like(tensor))
 
     def state_dict(self) -> dict[str, Any]:
         rates = [group["lr"] for group in self.groups]  # still to be logged if the step is saved unscored
@@ -117,21 +147,53 @@ class Step:
         if self._state.settings.microbatch_size == "auto":
             self._state.microbatch_size = saved["microbatch_size"]
 
-    def _backward(self, batch: Batch, loss: Callable[[Batch], Loss], optimizer: str) -> None:
+    def _gradient_cache(self, wrapped: bool) -> GradientCache | None:
+        """Test whether the loss is coupled, and refuse at once a job that cannot be split as it asks."""
+        rig, state = self._rig, self._state
+        coupling = find_coupling(rig, training=True, wrapped_loss=self._task_loss if wrapped else None)
+        if coupling is None:
+            return None
+        if rig.parallel.size > 1 or (state.microbatch_size or math.inf) < state.clock.batch_size:
+            coupling.require_layout()
+        for name, algorithm in rig.job.algorithms.items():
+            if algorithm.needs_decomposing_loss:
+                raise InputError(
+                    f"'{name}' works on each pass by itself, but this loss is not a sum over samples and must be "
+                    "taken on the whole step. Use one device without microbatch_size, or leave the algorithm out."
+                )
+        log.info("The loss is not a sum over samples, so it is taken once on the outputs of the whole step.")
+        return GradientCache(rig, coupling, self._task_loss, self._reseed_microbatch)
+
+    def _prepare(self, batch: Batch, start: int, stop: int) -> Batch:
+        """Move samples `start` to `stop` of the step to the device, and apply the data's and algorithms' transforms."""
+        state = self._state
+        draws = self._draws(start, stop)
+        batch = self._rig.job.data.transform(to_device(batch, state.device), draws)
+        for name, transform in self._transforms:
+            if (batch := transform(state, batch, draws.named(name))) is None:
+                raise InputError(f"algorithm.{name}: transform_batch must return the batch, but returned None.")
+        return batch
+
+    def _draws(self, start: int, stop: int) -> Draws:
+        share, clock = self._share, self._state.clock
+        indices = None if share.indices is None else share.indices[start - share.start : stop - share.start]
+        return Draws((self._state.settings.seed, "batch", clock.step), start, stop, share.total, clock.epoch, indices)
+
+    def _backward(self, batch: LocalBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
         """An algorithm such as SAM may take the gradient twice. Only the first time is logged and measured."""
         pending, first, attempts = self._state.task.averages.pending, None, 0
+        cache = None if loss else self.cache
 
         def restart() -> None:
             nonlocal attempts
-            self._measured = []
             if attempts or self._updates or self._transforms:
                 self._reseed()
             attempts += 1
 
         def compute() -> None:
             nonlocal first
-            self._gradients.compute(batch, self._real, self._total, loss, optimizer, restart)
-            first = first or (len(pending), self._measured)
+            self._gradients.compute(batch, self._real, self._total, loss or self._loss, cache, optimizer, restart)
+            first = first or (len(pending), self._gradients.measured)
             del pending[first[0] :]
             self._measured = first[1]
 
@@ -145,11 +207,14 @@ class Step:
     def _loss(self, batch: Batch) -> Loss:
         outputs = self._state.task(batch)
         if self.metrics:
-            self._measured.append((map_columns(_detach, outputs), batch))
+            self._gradients.measured.append((map_tensors(torch.Tensor.detach, outputs), batch))
         return self._task_loss(outputs, batch)
 
     def _reseed(self) -> None:
         self._rig.reseed("step", self._state.clock.step, self._updates)
+
+    def _reseed_microbatch(self, index: int) -> None:
+        self._rig.reseed("step", self._state.clock.step, self._updates, "microbatch", index)
 
     @contextmanager
     def _only(self, optimizer: str) -> Iterator[None]:
@@ -184,7 +249,3 @@ class Step:
 def _require_grad(parameters: list[nn.Parameter], on: bool) -> None:
     for parameter in parameters:
         parameter.requires_grad_(on)
-
-
-def _detach(column: Any) -> Any:
-    return column.detach() if isinstance(column, torch.Tensor) else column

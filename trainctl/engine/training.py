@@ -9,7 +9,9 @@ from typing import Any
 from trainctl.core.errors import InputError, RunError, Stopped
 from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.core.messages import log
+from trainctl.core.modes import set_training_mode
 from trainctl.engine.capture import Capture
+from trainctl.engine.corrections import announce_corrections
 from trainctl.engine.evaluate import Evaluator
 from trainctl.engine.journal import Journal
 from trainctl.engine.monitor import ranking_for
@@ -65,6 +67,8 @@ class Training:
     def restore(self, checkpoint: Checkpoint) -> None:
         state, progress = self.state, checkpoint.progress
         self.capture.restore(checkpoint)
+        coupled = self.step.cache is not None or self.evaluator.coupling is not None
+        announce_corrections(checkpoint, self.rig, coupled, resuming=True)
         branch = checkpoint.run_id != self.session.run_id  # a new run, which has none of the earlier checkpoints
         step, ranking, kept = checkpoint.step, state.ranking, set()
         if not branch:
@@ -85,7 +89,7 @@ class Training:
 
     def begin(self) -> None:
         state, session = self.state, self.session
-        state.task.train()
+        set_training_mode(state.task, self.rig.held_in_eval)
         state.reader, state.workers = self.rig.feeds.reading()
         self.emit("on_fit_start")
         if batches := state.settings.debug.sanity_batches:

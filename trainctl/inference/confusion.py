@@ -23,8 +23,8 @@ class Confusions(Callback):
     def on_eval_batch(self, state: State, split: str, batch: Batch, outputs: Any) -> None:
         task: Any = state.task
         if is_task(task, "Classification"):
-            self._classes, targets = task.classes, batch[1]
-            targets = targets.argmax(1) if targets.shape == outputs.shape else targets.long()
+            self._classes = task.classes
+            targets = task.scored_targets(outputs, batch)
             pairs = torch.stack([targets.flatten(), outputs.argmax(1).flatten()], dim=1)
             self._pairs[split].update(map(tuple, pairs[pairs[:, 0] >= 0].tolist()))
         elif is_task(task, "MultiLabel"):

@@ -1,13 +1,13 @@
 """A data module's splits as the engine reads them."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, declares_rows
 from trainctl.core.clock import Clock
 from trainctl.core.data import DataModule
 from trainctl.core.draws import address, seed_cpu
@@ -15,7 +15,7 @@ from trainctl.core.errors import InputError
 from trainctl.core.hooks import overriding
 from trainctl.core.settings import Settings
 from trainctl.loading.readers import MemoryReader, SampleReader, disposable, tensors_of
-from trainctl.loading.sampler import Share, evaluation_slots, training_slots
+from trainctl.loading.sampler import Share, Slot, evaluation_slots, training_slots
 from trainctl.loading.streams import Stream, is_stream, size_of
 from trainctl.runtime.device import cores
 from trainctl.runtime.parallel import Parallel
@@ -64,43 +64,83 @@ class Feeds:
         lone = drop == "auto" and has_batchnorm and size != 1
         return Clock(settings.max_duration, batch, size, largest if drop is True else min(batch, 1 + lone), sizes)
 
-    def training(self, clock: Clock) -> Generator[Share, None, None]:
-        """Endless. The caller advances `clock` after each share."""
-        reader, parallel = self._reader("train"), self._parallel
+    def training(
+        self, clock: Clock, microbatch_size: Callable[[int], int | None] = lambda total: None, whole: bool = False
+    ) -> Generator[Share, None, None]:
+        """Yield this rank's share of each training batch, without end.
+
+        Args:
+            clock: Where the run stands. The caller advances it after each share.
+            microbatch_size: What a step of that many samples will be split by, for the workers to prepare.
+            whole: Whether every rank gets all of each batch.
+        """
+        reader = self._reader("train")
+        rank, ranks = (0, 1) if whole else (self._parallel.rank, self._parallel.size)
         if isinstance(reader, Stream):
-            yield from reader.training(clock, self._refresh_stream)
+            yield from reader.training(clock, self._refresh_stream, whole)
         refreshes = bool(overriding([self._data], DataModule, "refresh"))
         while True:
             if refreshes:
                 self._refresh(clock.epoch)
-            slots = training_slots(clock, self._order, parallel.rank, parallel.size, one_epoch=refreshes)
+            slots = training_slots(clock, self._order, rank, ranks, one_epoch=refreshes)
+            if not declares_rows(self._data.collate):
+                slots = (slot._replace(microbatch_size=microbatch_size(slot.total)) for slot in slots)
             yield from self._reader("train").read(slots)  # type: ignore[union-attr]
 
-    def evaluation(self, split: str, batches: int | None = None) -> Iterator[Share]:
+    def evaluation(
+        self, split: str, batches: int | None = None, microbatch_size: int | None = None, grouped: bool = False
+    ) -> Iterator[Share]:
+        """Yield this rank's shares of a split. Every rank gets equally many.
+
+        Args:
+            split: Its name.
+            batches: The most batches to read.
+            microbatch_size: What the shares will be split by, for the workers to prepare.
+            grouped: Whether each share must be a run of `batch_size` samples, whatever the ranks and `eval_batch_size`.
+        """
         settings, parallel, reader = self._settings, self._parallel, self._reader(split)
         per_rank = settings.eval_batch_size or math.ceil(settings.batch_size / parallel.size)
         samples = self.samples(split)
         if batches is not None:
             samples = min(samples or math.inf, batches * per_rank * parallel.size)  # type: ignore[assignment]
+        if grouped:
+            per_rank = settings.batch_size
         if isinstance(reader, Stream):
-            return reader.evaluation(per_rank, samples)
+            return reader.evaluation(per_rank, samples, grouped)
         assert samples is not None
         # A limited split is sampled evenly, since its first samples may all be of one class.
         spread = 1 if self._overfit else len(self._dataset(split)) / samples
-        slots = evaluation_slots(samples, per_rank, parallel.rank, parallel.size)
-        return reader.read([slot._replace(indices=(slot.indices * spread).astype(np.int64)) for slot in slots])
+        slots = [
+            slot._replace(indices=(slot.indices * spread).astype(np.int64), microbatch_size=microbatch_size)
+            for slot in evaluation_slots(samples, per_rank, parallel.rank, parallel.size, grouped)
+        ]
+        return reader.read(slots)
 
-    def example(self, split: str) -> Batch:
-        """The split's first two samples, the same on every rank."""
+    def example(self, split: str, size: int = 2) -> Share:
+        """The split's first samples, the same on every rank. A ready loader's batch that cannot be cut stays whole."""
         reader = self._open(split, workers=0, resident=False)
         if isinstance(reader, Stream):
-            batch = reader.example(2)
+            shares = list(reader.first(size, size, shrink=True))
         else:
-            slots = evaluation_slots(min(2, len(self._dataset(split))), 2, 0, 1)
-            batch = next((share.batch for share in reader.read(slots)), None)
-        if batch is None:
+            size = min(size, len(self._dataset(split)))
+            shares = list(reader.read([_trial_slot(np.arange(size))] if size else []))
+        if not shares:
             raise InputError(f"The {split} split is empty.")
-        return batch
+        return shares[0]
+
+    def mixed_batches(self, split: str, size: int, count: int) -> Generator[Share, None, None]:
+        """Up to `count` batches, the same on every rank. They are drawn from all of the split, which may be sorted."""
+        reader = self._open(split, workers=0, resident=False)
+        if isinstance(reader, Stream):
+            yield from reader.first(size * count, size, shrink=True)
+            return
+        available = len(self._dataset(split))
+        size = min(size, available)
+        rng = np.random.default_rng(address("mixed batches"))
+        # A small split is gone through several times, so that each sample meets others.
+        rounds = math.ceil(size * count / available)
+        indices = np.concatenate([rng.choice(available, min(available, size * count), False) for _ in range(rounds)])
+        yield from reader.read(_trial_slot(indices[at : at + size], at) for at in range(0, size * count, size))
 
     def sample(self, count: int, batch_size: int = 64) -> Iterator[Batch]:
         """Up to `count` training samples, the same on every rank: evenly spaced ones, or a stream's first."""
@@ -193,3 +233,8 @@ class Feeds:
 
     def _rng(self, epoch: int) -> np.random.Generator:
         return np.random.default_rng(address(self._settings.seed, "order", epoch))
+
+
+def _trial_slot(indices: np.ndarray, offset: int = 0) -> Slot:
+    """A slot with a microbatch size is collated from copies, so a trial leaves samples in memory as they are."""
+    return Slot(0, offset, indices, 0, len(indices), microbatch_size=len(indices))

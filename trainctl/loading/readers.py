@@ -4,19 +4,21 @@ import copy
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
-from trainctl.core.batch import Batch
-from trainctl.core.draws import address, seed_cpu
+from trainctl.core.batch import Batch, Microbatch, declares_rows
+from trainctl.core.draws import address, generators_kept, seed_cpu
 from trainctl.core.errors import TrainctlError
+from trainctl.core.tree import clone
 from trainctl.loading.ahead import reading_ahead
+from trainctl.loading.collation import Collate, split_collated
 from trainctl.loading.sampler import Share, Slot
 from trainctl.runtime import signals
 from trainctl.runtime.device import fits_on
@@ -75,19 +77,20 @@ class MemoryReader:
 class SampleReader:
     """Reads sample by sample, each with its own seed, so that the number of workers cannot matter."""
 
-    def __init__(
-        self, dataset: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...], workers: int, pin: bool
-    ) -> None:
+    def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...], workers: int, pin: bool) -> None:
         self._samples = _Samples(dataset, collate, place)
         self._dataset, self._workers, self._pin = dataset, workers, pin
+        self._collate = collate
+        self._place = place
         self._slots = _Slots()
         self._loader: DataLoader[Any] | None = None
 
     def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
-        for share in self._in_workers(slots) if self._workers else map(self._here, slots):
-            if isinstance(share, TrainctlError):
-                raise share
-            yield share
+        for loaded in self._in_workers(slots) if self._workers else map(self._here, slots):
+            if isinstance(loaded, TrainctlError):
+                raise loaded
+            share = _share(loaded.slot, loaded.batch)
+            yield share if declares_rows(self._collate) else share._replace(split=partial(self._split, loaded))
 
     def close(self) -> None:
         """End the workers. The next `read` starts new ones, on the dataset as it is then."""
@@ -98,7 +101,18 @@ class SampleReader:
             for worker in iterator._workers:  # one that is stuck in a sample has ignored torch's SIGTERM
                 worker.kill()
 
-    def _here(self, slot: Slot) -> Share | TrainctlError:
+    def _split(self, loaded: "_Loaded", size: int) -> list[Microbatch] | None:
+        """For another size than the worker expected, as after running out of memory, the samples are read again."""
+        if size == loaded.slot.microbatch_size:
+            return loaded.parts
+        samples = _Samples(disposable(self._dataset), self._collate, self._place)
+        with generators_kept(), one_thread():
+            again = samples[loaded.slot._replace(microbatch_size=size)]
+        if isinstance(again, TrainctlError):
+            raise again
+        return again.parts
+
+    def _here(self, slot: Slot) -> "_Loaded | TrainctlError":
         with reading_ahead(self._dataset, slot.indices.tolist(), torch.get_num_threads()), one_thread():
             return self._samples[slot]
 
@@ -132,19 +146,40 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
+class _Loaded(NamedTuple):
+    """What a worker sends."""
+
+    slot: Slot
+    batch: Batch
+    parts: list[Microbatch] | None = None
+    """What `split_collated` gives for the slot's `microbatch_size`."""
+
+
 class _Samples(Dataset[Any]):
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...]) -> None:
+    def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...]) -> None:
         self._dataset, self._collate, self._place = dataset, collate, place
 
-    def __getitem__(self, slot: Slot) -> Share | TrainctlError:
-        samples = []
+    def __getitem__(self, slot: Slot) -> _Loaded | TrainctlError:
+        size = slot.microbatch_size
         try:
-            for position, index in enumerate(slot.indices.tolist(), start=slot.offset + slot.start):
-                seed_cpu(address(*self._place, slot.epoch, position))
-                samples.append(self._dataset[index])
-            return _share(slot, self._collate(samples) if samples else None)
+            samples = self._read(slot)
+            if not samples:
+                return _Loaded(slot, None)
+            if size is None or declares_rows(self._collate):
+                return _Loaded(slot, self._collate(samples))
+            batch = self._collate(clone(samples))
+            if len(samples) <= size:
+                return _Loaded(slot, batch)
+            return _Loaded(slot, batch, split_collated(self._collate, batch, samples, size))
         except TrainctlError as error:  # raised in a worker, its message would be buried in a traceback
             return error
+
+    def _read(self, slot: Slot) -> list[Any]:
+        samples = []
+        for position, index in enumerate(slot.indices.tolist(), start=slot.offset + slot.start):
+            seed_cpu(address(*self._place, slot.epoch, position))
+            samples.append(self._dataset[index])
+        return samples
 
 
 class _Slots:
@@ -162,8 +197,8 @@ def _share(slot: Slot, batch: Batch) -> Share:
     return Share(batch, slot.start, slot.start + len(slot.indices), slot.total, False, slot.indices)
 
 
-def _unchanged(share: Any) -> Any:
-    return share
+def _unchanged(loaded: Any) -> Any:
+    return loaded
 
 
 def _start_method() -> str | None:

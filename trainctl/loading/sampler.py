@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, Microbatch
 from trainctl.core.clock import Clock
 
 
@@ -18,6 +18,11 @@ class Slot(NamedTuple):
     indices: np.ndarray
     start: int  # of this part in the whole batch
     total: int
+    microbatch_size: int | None = None  # what the batch is expected to be split by, so that a worker can prepare it
+
+
+Split = Callable[[int], list[Microbatch] | None]
+"""Splits a batch into microbatches of at most that size. It returns None if the batch is stacked, and may be cut."""
 
 
 class Share(NamedTuple):
@@ -29,6 +34,7 @@ class Share(NamedTuple):
     total: int
     ends_epoch: bool = False  # said only by a stream, whose end the clock cannot foresee
     indices: np.ndarray | None = None  # of the samples in their dataset, if it has indices
+    split: Split | None = None  # None if the batch is known to be stacked
 
 
 def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
@@ -58,11 +64,16 @@ def training_slots(
     return slots()
 
 
-def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int) -> list[Slot]:
-    """Each sample once, in order. Every rank gets equally many slots."""
+def group_of(total: int, rank: int, size: int) -> tuple[int, int]:
+    """Consecutive parts of exactly `size`, as far as `total` reaches. They do not depend on the number of ranks."""
+    return min(total, rank * size), min(total, (rank + 1) * size)
+
+
+def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int, grouped: bool = False) -> list[Slot]:
+    """Each sample once, in order. Every rank gets equally many slots. If `grouped`, they are cut by `group_of`."""
     slots = []
     for offset in range(0, samples, per_rank * ranks):
         total = min(per_rank * ranks, samples - offset)
-        start, stop = part_of(total, rank, ranks)
+        start, stop = group_of(total, rank, per_rank) if grouped else part_of(total, rank, ranks)
         slots.append(Slot(0, offset, np.arange(offset + start, offset + stop), start, total))
     return slots

@@ -2,22 +2,26 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
-from trainctl.core.batch import Batch, length, rows
+from trainctl.core.batch import Batch, Microbatch, declares_rows, rows
 from trainctl.core.clock import Clock
-from trainctl.core.draws import address, seed_cpu
+from trainctl.core.draws import address, generators_kept, seed_cpu
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
-from trainctl.loading.sampler import Share, part_of
+from trainctl.core.tree import clone
+from trainctl.loading.collation import Collate, split_collated
+from trainctl.loading.ready_loader import ReadyLoader, loader_size
+from trainctl.loading.sampler import Share, group_of, part_of
 
 _END = object()
 # A source cannot be asked twice where it starts: many give the place last read, not the one last loaded.
@@ -30,14 +34,10 @@ def is_stream(dataset: Any) -> bool:
 
 def size_of(dataset: Any) -> int | None:
     """Samples in a pass over a dataset or a stream, if it can say."""
+    if isinstance(dataset, DataLoader):
+        return loader_size(dataset)
     try:
-        if not isinstance(dataset, DataLoader):
-            return len(dataset)
-        batches: Any = dataset.batch_sampler
-        if type(batches) is not BatchSampler:
-            return sum(map(len, batches)) if isinstance(batches, Sized) else None  # type: ignore[call-overload]
-        size = len(dataset.dataset if isinstance(dataset.dataset, IterableDataset) else batches.sampler)  # type: ignore[arg-type]
-        return size - (size % batches.batch_size if batches.drop_last else 0)
+        return len(dataset)
     except TypeError:
         return None
 
@@ -45,16 +45,17 @@ def size_of(dataset: Any) -> int | None:
 class Stream:
     """Every rank reads all of it and keeps its own part of each batch, so the batches do not depend on the ranks."""
 
-    def __init__(
-        self, source: Any, collate: Callable[[list[Any]], Batch], place: tuple[object, ...], rank: int, ranks: int
-    ) -> None:
+    def __init__(self, source: Any, collate: Collate, place: tuple[object, ...], rank: int, ranks: int) -> None:
         self._source, self._collate, self._place = _Source(source), collate, place
         self._rank, self._ranks = rank, ranks
         self._saved: dict[str, Any] = {}  # where the last batch of training left the source
         self._ahead: list[Any] = []  # read, and not yet handed out
 
-    def training(self, clock: Clock, refresh: Callable[[int], Any]) -> Iterator[Share]:
-        """Endless. `refresh` is called before each epoch, and may return another source."""
+    def training(self, clock: Clock, refresh: Callable[[int], Any], whole: bool) -> Iterator[Share]:
+        """Endless. `refresh` is called before each epoch, and may return another source.
+
+        With `whole`, every rank keeps all of each batch.
+        """
         astray = True  # whether the source stands elsewhere than `_saved` says
         while True:
             epoch, saved = clock.epoch, self._saved
@@ -65,35 +66,41 @@ class Stream:
             self._source.set_epoch(epoch)
             if clock.offset:
                 self._source.go_to(saved.get("source", self._source.start), saved.get("generators"))
-            for share in self._training_epoch(clock):
+            for share in self._training_epoch(clock, whole):
                 yield share
                 if clock.epoch != epoch:
                     break
             astray = not share.ends_epoch  # the clock ended the epoch, and what was read ahead is given back
 
-    def evaluation(self, per_rank: int, limit: int | None) -> Iterator[Share]:
-        """From the start each time. The source is left at its start."""
-        source, seen, generators = self._source, 0, self._source.generator_states()
+    def evaluation(self, per_rank: int, limit: int | None, grouped: bool = False) -> Iterator[Share]:
+        """From the start each time. The source is left at its start.
+
+        If `grouped`, the shares do not depend on the number of ranks: each has `per_rank` samples, or is one of a
+        ready loader's batches.
+        """
+        source, generators = self._source, self._source.generator_states()
         source.go_to(source.start)
         try:
             items = self._items(0, 0)
-            while limit is None or seen < limit:
-                size = per_rank * self._ranks if limit is None else min(per_rank * self._ranks, limit - seen)
-                if not (taken := list(islice(items, 1 if source.batched else size))):
-                    return
-                yield (share := self._share(taken, False))
-                seen += share.total
+            if source.loader:
+                yield from self._loader_evaluation(source.loader, items, limit, grouped)
+                return
+            limited = islice(items, limit)
+            while taken := list(islice(limited, per_rank * self._ranks)):
+                total = len(taken)
+                span = group_of(total, self._rank, per_rank) if grouped else part_of(total, self._rank, self._ranks)
+                yield self._share(taken, *span, total)
         finally:
             source.go_to(source.start, generators)
 
-    def example(self, size: int) -> Batch:
-        """The first samples, or None if there are none."""
-        shares = list(self.first(size, size))
-        return rows(shares[0].batch, 0, size) if shares else None
-
-    def first(self, count: int, batch_size: int) -> Iterator[Share]:
-        """The first samples, whichever rank asks."""
-        return Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(batch_size, count)
+    def first(self, count: int, batch_size: int, shrink: bool = False) -> Iterator[Share]:
+        """The first samples, whichever rank asks. With `shrink`, a ready loader's batches are cut down if possible."""
+        loader = self._source.loader
+        for share in Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(batch_size, count):
+            if shrink and loader and share.total > batch_size and loader.can_cut(share.batch):
+                yield Share(rows(share.batch, 0, batch_size), 0, batch_size, batch_size)
+            else:
+                yield share
 
     def state_dict(self) -> dict[str, Any]:
         replayed = self._ahead and "source" not in self._saved
@@ -102,7 +109,7 @@ class Stream:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
-    def _training_epoch(self, clock: Clock) -> Iterator[Share]:
+    def _training_epoch(self, clock: Clock, whole: bool) -> Iterator[Share]:
         source, generators = self._source, self._source.generator_states()
         items = self._resumed(clock) if clock.offset else self._started(clock.epoch)
         # What is read ahead shows whether the epoch ends here. The next batch must be able to take all of it.
@@ -117,7 +124,9 @@ class Stream:
             self._saved = position
             if generators:
                 self._saved |= {"generators": generators, "generators_after": source.generator_states()}
-            yield self._share(taken, last)
+            total = source.count(taken, clock.offset)
+            start, stop = (0, total) if whole else part_of(total, self._rank, self._ranks)
+            yield self._share(taken, start, stop, total)._replace(ends_epoch=last)
 
     def _started(self, epoch: int) -> Iterator[Any]:
         """A source that stands at its end may start over once it has been found empty, or may need rewinding."""
@@ -136,7 +145,7 @@ class Stream:
         if replay:
             log.info(f"The training data has no state_dict, so its first {clock.offset:,} samples are read again.")
         while replay and position < clock.offset and (item := next(items, _END)) is not _END:
-            position += length(item) if self._source.batched else 1
+            position += self._source.count([item], position)
         self._ahead = list(islice(items, 1))
         if not self._ahead:
             raise InputError(
@@ -159,16 +168,50 @@ class Stream:
             if (item := next(iterator, _END)) is _END:
                 return
             yield item
-            position += length(item) if self._source.batched else 1
+            position += self._source.count([item], position)
 
-    def _share(self, taken: list[Any], last: bool) -> Share:
-        batched = self._source.batched
-        total = length(taken[0]) if batched else len(taken)
-        start, stop = part_of(total, self._rank, self._ranks)
+    def _loader_evaluation(
+        self, loader: ReadyLoader, batches: Iterator[Batch], limit: int | None, grouped: bool
+    ) -> Iterator[Share]:
+        """A batch that is not to be cut goes whole to one rank, and the ranks take turns."""
+        seen = 0
+        for number, batch in enumerate(batches):
+            total = loader.count(batch, seen)
+            if self._ranks > 1 and not grouped and loader.can_cut(batch):
+                yield self._share([batch], *part_of(total, self._rank, self._ranks), total)
+            elif number % self._ranks == self._rank:
+                yield Share(batch, 0, total, total, split=partial(_cut_or_keep, loader, Microbatch(batch, total)))
+            else:
+                yield Share(None, 0, 0, total)
+            seen += total
+            if limit is not None and seen >= limit:
+                return
+
+    def _share(self, taken: list[Any], start: int, stop: int, total: int) -> Share:
+        """Make samples `start` to `stop` of what was read into this rank's batch."""
+        loader = self._source.loader
+        if loader and stop - start < total:
+            loader.require_cut(taken[0])
         if start == stop:
-            return Share(None, start, stop, total, last)
-        batch = rows(taken[0], start, stop) if batched else self._collate(taken[start:stop])
-        return Share(batch, start, stop, total, last)
+            return Share(None, start, stop, total)
+        if loader and stop - start < total:
+            return Share(rows(taken[0], start, stop), start, stop, total)
+        if loader:
+            return Share(taken[0], start, stop, total, split=lambda size: loader.require_cut(taken[0]))
+        samples = taken[start:stop]
+        if declares_rows(self._collate):
+            return Share(self._collate(samples), start, stop, total)
+        batch = self._collate(clone(samples))
+        return Share(batch, start, stop, total, split=partial(self._split, batch, samples))
+
+    def _split(self, batch: Batch, samples: list[Any], size: int) -> list[Microbatch] | None:
+        with generators_kept():
+            return split_collated(self._collate, batch, samples, size)
+
+
+def _cut_or_keep(loader: ReadyLoader, whole: Microbatch, size: int) -> list[Microbatch] | None:
+    """Scoring does without microbatches where it must, since the loader's batch size is the user's own choice."""
+    return None if loader.can_cut(whole.batch) else [whole]
 
 
 class _Source:
@@ -176,6 +219,7 @@ class _Source:
 
     def __init__(self, data: Any) -> None:
         self.data, self.batched = data, isinstance(data, DataLoader)
+        self.loader = ReadyLoader(data) if self.batched else None
         self._parts = [data]
         if self.batched:
             self._parts += [data.dataset, data.batch_sampler, getattr(data.batch_sampler, "sampler", data.sampler)]
@@ -192,6 +236,10 @@ class _Source:
         self.start = self._first_position()
         found = (getattr(part, "generator", None) for part in self._parts if self.keeper is not data)
         self._generators = [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def count(self, items: list[Any], position: int) -> int:
+        """Count the samples in what was read at `position` of the epoch: one batch of a loader, or else samples."""
+        return self.loader.count(items[0], position) if self.loader else len(items)
 
     def position(self) -> dict[str, Any]:
         return {} if self.keeper is None else {"source": copy.deepcopy(self.keeper.state_dict())}

@@ -27,7 +27,6 @@ from trainctl.engine.job import Job
 from trainctl.inference.class_report import ClassReport
 from trainctl.inference.confusion import Confusions
 from trainctl.loading.streams import size_of
-from trainctl.runner.corrections import announce_corrections
 from trainctl.runner.restore import admitted, made_in_python, rebuild_task
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.device import accelerator
@@ -110,7 +109,6 @@ def _score_rank(
     algorithms = build_entries(config, "algorithm", Algorithm)
     job = Job(settings, task, data, algorithms=algorithms, callbacks={"confusions": confusions}, config=config)
     _announce(checkpoint, data, splits, settings)
-    announce_corrections(checkpoint, job, resuming=False)
     metrics = evaluate(job, parallel, splits, checkpoint)
     confusions.pool(parallel)
     return Scores(metrics, confusions.reports())

@@ -16,6 +16,7 @@ from trainctl.core.errors import InputError
 from trainctl.core.extras import require
 from trainctl.core.hooks import Algorithm, Schedule, overriding
 from trainctl.core.messages import log
+from trainctl.core.modes import set_training_mode
 from trainctl.core.settings import Debug
 from trainctl.engine.rig import Rig, rigged
 from trainctl.engine.step import Step
@@ -57,9 +58,9 @@ def _sweep(rig: Rig, rates: list[float], base: float) -> RangeTest:
         algorithm.start(state)
     step = Step(rig)
     ratios = [group["initial_lr"] / base for group in step.groups]
-    state.task.train()
+    set_training_mode(state.task, rig.held_in_eval)
     log.info(f"Trying {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}, one step each.")
-    with closing(rig.feeds.training(state.clock)) as shares:
+    with closing(step.shares()) as shares:
         for rate in rates:
             # The peak itself moves, since a decoupled optimizer's decay grows with the rate's share of the peak.
             for group, ratio in zip(step.groups, ratios, strict=True):

@@ -1,14 +1,11 @@
 """From RUN to its trained model. Only the checkpoint is read: no training data, starting weights or hub."""
 
 import copy
-import random
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -16,6 +13,7 @@ from trainctl.config import targets
 from trainctl.config.build import build_entries, build_model, build_task
 from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.trust import admit
+from trainctl.core.draws import generators_kept
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.info import DataInfo
@@ -67,7 +65,8 @@ def restore(
         config["task"] |= {key: None}  # predicting needs neither
         if key == "loss":
             source = _WithoutLoss(**{each.name: getattr(checkpoint, each.name) for each in fields(checkpoint)})
-    with callers_draws_kept():
+    # Building seeds the global generators, which a program that only opens a model must not notice.
+    with generators_kept():
         task = rebuild_task(config, seed, info, model)
         algorithms = in_rank_order(build_entries(config, "algorithm", Algorithm))
         surgery = {name: each for name, each in algorithms.items() if overriding([each], Algorithm, "modify_model")}
@@ -135,15 +134,3 @@ def _unnamed(group: str) -> InputError:
         "data": "Name data to score, as in data=image_folder data.root=DIR, or use Trainer.evaluate.",
     }
     return InputError(f"This run was made in Python, so its config cannot rebuild its {group}. {advice[group]}")
-
-
-@contextmanager
-def callers_draws_kept() -> Iterator[None]:
-    """Building seeds the global generators, which a program that only opens a model must not notice."""
-    python, numpy, cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        torch.set_rng_state(cpu)

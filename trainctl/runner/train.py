@@ -16,7 +16,6 @@ from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
 from trainctl.engine.fit import fit
 from trainctl.engine.session import Session, opened
-from trainctl.runner.corrections import announce_corrections
 from trainctl.runner.observers import add_observers
 from trainctl.runner.review import require_same_data, review, review_restart
 from trainctl.runtime import signals
@@ -65,7 +64,6 @@ def _train(config: Config, session: Session, checkpoint: Checkpoint | None, call
         job = build_job(config, check_settings(config), session.parallel, checkpoint.info if checkpoint else None)
         if checkpoint is not None:
             require_same_data(checkpoint.info, job.data.info)
-            announce_corrections(checkpoint, job, resuming=True)
         job.callbacks |= callbacks
         add_observers(job, session.parallel)
         fit(job, session, checkpoint)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from trainctl.core.draws import generators_kept
 from trainctl.core.errors import describe
 from trainctl.core.messages import log
+from trainctl.core.modes import evaluation_mode
 from trainctl.core.state import Ranks
-from trainctl.runner.restore import callers_draws_kept
 from trainctl.runtime.device import is_out_of_memory
 from trainctl.serving.answers import Answers
 from trainctl.serving.messages import Question, Reply
@@ -95,18 +96,11 @@ class Desk:
     @contextmanager
     def _traceless(self) -> Iterator[None]:
         task, device = self._answers.task, self._answers.device
-        modes, logged = [(module, module.training) for module in task.modules()], len(task.averages.pending)
         with ExitStack() as stack:
-            for context in (callers_draws_kept(), torch.no_grad(), self._autocast()):
+            for context in (generators_kept(device), torch.no_grad(), self._autocast()):
                 stack.enter_context(context)
-            if device.type == "cuda":
-                stack.enter_context(torch.random.fork_rng([device]))
+            stack.enter_context(evaluation_mode(task))
+            stack.enter_context(task.averages.discarding())
             if self._compiled:  # a visitor's shapes would be compiled for, and could change training's kernels
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
-            task.eval()
-            try:
-                yield
-            finally:
-                del task.averages.pending[logged:]
-                for module, training in modes:
-                    module.training = training
+            yield

@@ -27,6 +27,7 @@ class Classification(Supervised):
     """
 
     monitor = ("val/accuracy", "max")
+    loss_decomposes = True
     named_metrics: ClassVar = {
         "accuracy": ("Accuracy", {}),
         "top5": ("Accuracy", {"top_k": 5}),
@@ -70,6 +71,11 @@ class Classification(Supervised):
             counts = [count for count in info.extra.get("class_counts", ()) if count]
             self._weights = resolve(self.class_weights, self.classes, info, lambda n: sum(counts) / (len(counts) * n))
 
+    @property
+    def weighs_classes(self) -> bool:
+        """Whether some classes count for more, by `class_weights` or by the `weight` of `task.loss`."""
+        return self._weights is not None or self._loss_weights() is not None
+
     def forward(self, batch: Batch) -> Any:
         """Evaluation, prediction and export all come through here, so they agree on test-time augmentation."""
         outputs = super().forward(batch)
@@ -81,6 +87,8 @@ class Classification(Supervised):
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
         targets = _targets(outputs, batch[1])
         hard = not targets.is_floating_point()
+        if self.label_smoothing and not hard:
+            targets = self._smoothed(targets)
         try:
             if self.criterion is not None:
                 return self.custom_loss(outputs, targets, self._mean_count(targets) if hard else None)
@@ -97,16 +105,33 @@ class Classification(Supervised):
             ) from None
         return Loss(total, _scored(targets) if hard else targets.sum().round())
 
-    def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
+    def vary_targets(self, batch: Batch) -> Batch:
+        targets = batch[1]
+        if not isinstance(targets, torch.Tensor) or targets.is_floating_point() or not self.num_classes:
+            return batch
+        return batch[0], torch.randint(self.num_classes, targets.shape, device=targets.device)
+
+    def scored_targets(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return the class of each sample or position, and `IGNORED` wherever the loss leaves one out."""
         targets = _targets(outputs, batch[1])
         if targets.is_floating_point():
-            targets = targets.argmax(1)
+            return targets.argmax(1).masked_fill(targets.sum(1) == 0, IGNORED)
+        if self.criterion is None:
+            return targets
+        # A label that is no class can only be one that the loss ignores.
+        ignored = (targets < 0) | (targets >= outputs.shape[1])
+        if isinstance(index := self.loss_option("ignore_index"), int):
+            ignored |= targets == index
+        return targets.masked_fill(ignored, IGNORED)
+
+    def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
+        targets = self.scored_targets(outputs, batch)
         if "accuracy" not in metrics:
             self.log("accuracy", (outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum())
         # torchmetrics guesses batch by batch whether it got logits, so it is given probabilities.
         probabilities = outputs.float().softmax(1) if metrics else outputs
         for metric in metrics.values():
-            metric.update(probabilities[:, 1] if type(metric).__name__.startswith("Binary") else probabilities, targets)
+            _update(metric, probabilities, targets)
 
     def metric_offers(self) -> dict[str, Any]:
         return {"task": "multiclass", "num_classes": self.num_classes, "ignore_index": IGNORED, "validate_args": False}
@@ -125,12 +150,40 @@ class Classification(Supervised):
     def _named(self, index: int | list[Any]) -> str | list[Any]:
         return self.classes[index] if isinstance(index, int) else [self._named(each) for each in index]
 
+    def _loss_weights(self) -> torch.Tensor | None:
+        weights = self.loss_option("weight")
+        return weights if isinstance(weights, torch.Tensor) and weights.shape == (self.num_classes,) else None
+
+    def _smoothed(self, targets: torch.Tensor) -> torch.Tensor:
+        """Smooth probabilities so that a loss which weighs each class of a target weighs a sample by its own class."""
+        weights = self._loss_weights() if self._weights is None else self._weights.like(targets)
+        assert weights is not None
+        weights = weights.view(-1, *[1] * (targets.ndim - 2))
+        sample_weights = (targets * weights).sum(1, keepdim=True)
+        counted = weights > 0
+        even = torch.where(counted, sample_weights / (counted.sum() * weights), 0)
+        return (1 - self.label_smoothing) * targets + self.label_smoothing * even
+
     def _mean_count(self, targets: torch.Tensor) -> torch.Tensor | None:
         """What torch's own losses divide by: the weights of the targets that are not ignored."""
         if not isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
             return None
         kept, weight = targets != self.criterion.ignore_index, self.criterion.weight
         return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
+
+
+def _update(metric: Any, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
+    """A metric of the user's own may mark ignored targets by another number, or know of none."""
+    own_index = getattr(metric, "ignore_index", None)
+    if own_index is None and not targets.is_meta and (targets == IGNORED).any():
+        kept = targets != IGNORED
+        if not kept.any():
+            return
+        probabilities = probabilities.movedim(1, -1)[kept]
+        targets = targets[kept]
+    elif own_index not in (None, IGNORED):
+        targets = targets.masked_fill(targets == IGNORED, own_index)
+    metric.update(probabilities[:, 1] if type(metric).__name__.startswith("Binary") else probabilities, targets)
 
 
 def _scored(targets: torch.Tensor) -> torch.Tensor | int:

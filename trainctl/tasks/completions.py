@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from trainctl.core.modes import evaluation_mode
 from trainctl.core.state import State
 
 BETWEEN_TEXTS = "\n\n-----\n\n"
@@ -13,9 +14,5 @@ BETWEEN_TEXTS = "\n\n-----\n\n"
 def completions(state: State, prompts: list[list[int]]) -> list[str]:
     """What the task's `generate` makes of each prompt. Every rank must ask, with the same prompts."""
     task: Any = state.task
-    task.eval()
-    try:
-        with torch.no_grad(), state.autocast():
-            return [state.ranks.forward(partial(task.generate, prompt)) for prompt in prompts]
-    finally:
-        task.train()
+    with evaluation_mode(task), torch.no_grad(), state.autocast():
+        return [state.ranks.forward(partial(task.generate, prompt)) for prompt in prompts]

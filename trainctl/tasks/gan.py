@@ -46,6 +46,7 @@ class GAN(Task):
 
     monitor = ("val/pixel_distance", "min")
     predicts = False
+    loss_decomposes = True
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)

@@ -1,7 +1,7 @@
 """Next-token prediction by a causal model."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Task
+from trainctl.tasks.causality import require_causal
 from trainctl.tasks.completions import BETWEEN_TEXTS, completions
 from trainctl.tasks.generation import Codec, Generation, continuation, is_hugging_face, prompts_in, tokens_in
 
@@ -29,6 +30,8 @@ class LanguageModeling(Task):
     `attention_mask`. Padding is on the right, where a causal model never sees it.
     """
 
+    loss_decomposes = True
+
     def __init__(
         self, model: nn.Module, prompts: list[str] | None = None, generation: Generation | None = None
     ) -> None:
@@ -40,6 +43,9 @@ class LanguageModeling(Task):
             raise InputError(f"The model has {outputs.shape[-1]} outputs, but the data has {needed} tokens.")
         self.codec = Codec(info.preprocessing)
         self._context = self._positions() or (info.input_shape or [1024])[0]
+
+    def check_model(self, example: Batch, forward: Callable[[Batch], Any]) -> None:
+        require_causal(self.model, tokens_in(example)[:1], forward)
 
     def forward(self, batch: Batch) -> torch.Tensor:
         tokens = tokens_in(batch)

@@ -21,6 +21,7 @@ class MultiLabel(Supervised):
     """Binary cross-entropy on each class, and F1. A target has a 0 or a 1 for each class."""
 
     label_type = "multi"
+    loss_decomposes = True
     monitor = ("val/f1", "max")
     named_metrics: ClassVar = {
         "f1": ("F1Score", {"average": "macro"}),
@@ -62,13 +63,30 @@ class MultiLabel(Supervised):
             samples = info.extra.get("counted_samples", 0)
             self._weights = resolve(self.class_weights, self.classes, info, lambda n: max(1, samples - n) / n)
 
+    @property
+    def weighs_classes(self) -> bool:
+        """Whether a label's yes counts for more than its no, by `class_weights` or the `pos_weight` of `task.loss`."""
+        return self._weights is not None or self.loss_option("pos_weight") is not None
+
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
         targets = _targets(outputs, batch[1])
+        plain = self._weighted_loss(outputs, targets)
+        if not self.label_smoothing:
+            return plain
+        # Negated logits give the loss of the opposite answer, with the weight of the true one.
+        opposite = self._weighted_loss(-outputs, targets)
+        return Loss(plain.sum.lerp(opposite.sum, self.label_smoothing / 2), plain.count)
+
+    def _weighted_loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> Loss:
         if self.criterion is not None:
             return self.custom_loss(outputs, targets)
         weights = None if self._weights is None else self._weights.like(outputs)
         losses = F.binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=weights, reduction="none")
         return Loss(losses.flatten(1).mean(1).sum(), len(outputs))
+
+    def vary_targets(self, batch: Batch) -> Batch:
+        targets = batch[1]
+        return batch[0], torch.randint(2, targets.shape, device=targets.device).to(targets.dtype)
 
     def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
         probabilities, targets = outputs.float().sigmoid(), _targets(outputs, batch[1]) > 0.5

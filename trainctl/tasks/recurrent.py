@@ -1,6 +1,6 @@
 """Next-token prediction by a recurrent model, with truncated back-propagation through time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Stepper, Task
+from trainctl.tasks.causality import require_causal
 from trainctl.tasks.completions import completions
 from trainctl.tasks.generation import Codec, Generation, prompts_in, recurrent_continuation
 
@@ -28,6 +29,8 @@ class RecurrentLanguageModeling(Task):
     split into microbatches and ranks gives the same update. Evaluation starts each sample from None.
     """
 
+    loss_decomposes = True
+
     def __init__(self, model: nn.Module, generation: Generation | None = None) -> None:
         super().__init__(model)
         self.generation, self._streams = generation or Generation(_SAMPLE_LENGTH), 0
@@ -39,6 +42,9 @@ class RecurrentLanguageModeling(Task):
         self._streams, self.codec = info.extra.get("streams") or 0, Codec(info.preprocessing)
         if outputs is not None and outputs.shape[-1] < (needed := info.extra.get("vocab_size", 0)):
             raise InputError(f"The model has {outputs.shape[-1]} outputs, but the data has {needed} tokens.")
+
+    def check_model(self, example: Batch, forward: Callable[[Batch], Any]) -> None:
+        require_causal(self.model, example[0][:1], forward)
 
     def train_step(self, step: Stepper, batch: Batch) -> None:
         self._reached = []

@@ -22,6 +22,7 @@ class Regression(Supervised):
     """
 
     label_type = "number"
+    loss_decomposes = True
     monitor = ("val/mae", "min")
     named_metrics: ClassVar = {
         "mse": ("MeanSquaredError", {}),

@@ -26,6 +26,8 @@ class Supervised(Task):
 
     named_metrics: ClassVar[dict[str, tuple[str, dict[str, Any]]]] = {}
     """Short names for `task.metrics`: the torchmetrics class and its arguments."""
+    label_smoothing: float = 0.0
+    """Set during a step by the algorithm of that name, for a task that `weighs_classes`."""
 
     def __init__(
         self,
@@ -38,6 +40,8 @@ class Supervised(Task):
         if loss is not None and not callable(loss):
             raise InputError("'task.loss' needs a _target_, such as torch.nn.CrossEntropyLoss.")
         self.criterion, self.train_metrics = loss, train_metrics
+        if loss is not None and self.loss_decomposes:  # that was said of the task's own loss
+            self.loss_decomposes = None
         metrics = [metrics] if isinstance(metrics, str) else metrics or {}
         self._metrics: dict[str, Any] = (
             dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}
@@ -77,6 +81,14 @@ class Supervised(Task):
         if isinstance(count, torch.Tensor):  # the mean over nothing is NaN
             return Loss(torch.where(count > 0, value, 0) * count, count)
         return Loss(value * count if count else outputs.sum(), count)
+
+    def loss_option(self, name: str) -> Any:
+        """Look up an option of `task.loss`, such as `ignore_index`, on the loss itself or on a loss that it holds."""
+        criterion = self.criterion
+        if isinstance(criterion, partial):
+            return criterion.keywords.get(name)
+        holders = criterion.modules() if isinstance(criterion, nn.Module) else [criterion]
+        return next((value for holder in holders if (value := getattr(holder, name, None)) is not None), None)
 
     def metric_offers(self) -> dict[str, Any]:
         """Arguments for the torchmetrics that take them, such as `task` and `num_classes`."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.info import DataInfo
 from trainctl.data.labels import Labels
 from trainctl.data.pairs.module import Pairs, PairSplit
@@ -77,6 +77,7 @@ class ImageTextTable(Pairs, ImageTable, TextTable):
         if self.label_column is None and trained is None:
             self.info.extra["special_tokens"] = _special_tokens(self.info.preprocessing["tokenizer"])
 
+    @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
         if self.label_column is not None:
             return super().collate(samples)

@@ -20,6 +20,8 @@ class Pretraining(Task):
     An objective that is None or weighs 0 is not run.
     """
 
+    loss_decomposes = True  # `train_step` and `derived` see to that
+
     def __init__(
         self, model: nn.Module, objectives: dict[str, Any], special_tokens: dict[str, int] | None = None
     ) -> None:

@@ -1,0 +1,45 @@
+"""Tells the user of a format-1 run where it is treated differently from how it was trained.
+
+Format 1 was written by a release with known faults. A run that one of them touched gets the right behaviour when it
+is resumed or scored, so its numbers can differ from those that it logged.
+"""
+
+from collections.abc import Iterator
+
+from trainctl.core.messages import log
+from trainctl.engine.rig import Rig
+from trainctl.storage.checkpoint import Checkpoint
+
+
+def announce_corrections(checkpoint: Checkpoint, rig: Rig, coupled: bool, resuming: bool) -> None:
+    """Log a line for each fault that touched the run.
+
+    Args:
+        checkpoint: What is resumed or scored.
+        rig: Its job.
+        coupled: Whether the loss is not a sum over samples.
+        resuming: Whether training goes on, so that differences in the updates matter too.
+    """
+    if checkpoint.format > 1:
+        return
+    differences = list(_in_scoring(rig, coupled))
+    if resuming:
+        differences += _in_training(rig, coupled)
+    for difference in differences:
+        log.warning(f"This run was made by an earlier trainctl. {difference}")
+
+
+def _in_training(rig: Rig, coupled: bool) -> Iterator[str]:
+    state = rig.state
+    if coupled and (state.microbatch_size is not None or rig.parallel.size > 1):
+        yield "It took the loss of each microbatch and device apart. From here on the loss is that of the whole step."
+    if not state.stacked_batches and state.microbatch_size is not None:
+        yield "It cut batches into microbatches by guessing. From here on each sample keeps its own targets."
+    if rig.held_in_eval:
+        yield "It trained with every module in training mode. From here on those in evaluation mode stay in it."
+
+
+def _in_scoring(rig: Rig, coupled: bool) -> Iterator[str]:
+    state = rig.state
+    if coupled and (state.settings.eval_batch_size or state.microbatch_size or rig.parallel.size > 1):
+        yield "Its validation loss depended on the size of a pass. It is now taken on groups of 'batch_size' samples."

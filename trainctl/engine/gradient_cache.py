@@ -1,0 +1,186 @@
+"""The exact gradient of a coupled loss over microbatches and ranks: gradient caching (arXiv 2101.06983).
+
+All microbatches but the last go forward without a graph. The last keeps its graph, and the loss is taken once, on the
+outputs of all microbatches and ranks. Each earlier microbatch then goes forward again, with the same random numbers,
+and backward from its outputs' gradient. Memory is that of one microbatch and the outputs.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+
+from trainctl.core.batch import Batch, Microbatch
+from trainctl.core.task import Loss
+from trainctl.core.tree import map_tensors, tensors_in
+from trainctl.engine.coupling import Coupling, TaskLoss
+from trainctl.engine.gather import gather_batch, gather_nests
+from trainctl.engine.local_batch import LocalBatch
+from trainctl.engine.microbatch import BatchNormGuard, PeerOutOfMemory, Undo, checked_loss
+from trainctl.engine.outputs import join_outputs
+from trainctl.engine.rig import Rig
+from trainctl.loading.sampler import part_of
+
+_SHAPE_PROBES = 16
+
+
+class GradientCache:
+    """Makes the passes of a step whose loss is coupled. A microbatch of size 0 is padding, which adds nothing."""
+
+    def __init__(self, rig: Rig, coupling: Coupling, loss: TaskLoss, reseed: Callable[[int], None]) -> None:
+        """`reseed(index)` seeds the generators for one of this step's microbatches."""
+        self._rig = rig
+        self._task = rig.state.task
+        self._coupling = coupling
+        self._loss = loss
+        self._reseed = reseed
+        self._auto = rig.state.settings.microbatch_size == "auto"
+        self._guard = BatchNormGuard(self._task, rig.parallel.shares_batchnorm)
+        self._before = Undo(self._task)
+        self._after = Undo(self._task)
+        self.loads_whole_batch = rig.parallel.size > 1 and not _can_gather_batches(rig)
+        """Whether every rank loads the whole batch, since the ranks' own parts could not be joined."""
+
+    def microbatch_size(self, total: int) -> int | None:
+        """The size by which a loaded batch is split, in a step of `total` samples."""
+        size = self._rig.state.microbatch_size
+        if not self.loads_whole_batch:
+            return size
+        return min(size or total, math.ceil(total / self._rig.parallel.size))
+
+    def accumulate(self, batch: LocalBatch, real: bool, name: str) -> tuple[Any, Batch] | None:
+        """Add the gradient of the step's mean loss to the parameters', and log the loss as `name`.
+
+        Returns:
+            The whole step's outputs and batch, if the task measures them in training.
+        """
+        *earlier, last = self._schedule(batch, real)
+        if earlier:
+            self._before.mark()
+        cached = [self._forward_without_graph(index, part) for index, part in enumerate(earlier)]
+
+        measured = []
+
+        def whole_loss() -> Loss:
+            with self._guard(last), self._unlogged_if_padding(last):
+                outputs = self._task(last.batch)
+            joined, whole = self._whole_step(batch, [*cached, outputs], [part.size for part in (*earlier, last)])
+            result = checked_loss(self._loss(joined, whole))
+            self._task.averages.add(name, result.sum, result.count)
+            if self._task.train_metrics:
+                measured.append((map_tensors(torch.Tensor.detach, joined), whole))
+            return result if last.size else Loss(result.sum + _zero_from(outputs), result.count)
+
+        self._reseed(len(earlier))
+        with self._rig.parallel.training_pass(exchange=not earlier and not self._auto) as run:
+            self._phase("forward")
+            with self._rig.precision.autocast():
+                result = run(whole_loss)
+            self._phase("backward")
+            self._rig.precision.backward(result.sum, result.count + (result.count == 0))
+
+        if earlier:
+            self._replay(earlier, cached)
+        return measured[0] if measured else None
+
+    def _schedule(self, batch: LocalBatch, real: bool) -> list[Microbatch]:
+        """This rank's microbatches, after as much padding as it needs to keep pace with the others."""
+        parallel = self._rig.parallel
+        parts = batch.parts(self.microbatch_size(batch.size))
+        padding = Microbatch(parts[-1].batch, 0)
+        if self.loads_whole_batch:
+            parts = parts[slice(*part_of(len(parts), parallel.rank, parallel.size))]
+        elif not real:
+            parts = []
+        passes = int(max(parallel.exchange(len(parts)))[0]) if parallel.lockstep else max(1, len(parts))
+        return [padding] * (passes - len(parts)) + parts
+
+    def _forward_without_graph(self, index: int, part: Microbatch) -> Any:
+        self._reseed(index)
+        self._phase("forward")
+        with torch.no_grad(), self._guard(part), self._unlogged_if_padding(part), self._rig.precision.autocast():
+            outputs = self._rig.parallel.forward(partial(self._task, part.batch))
+        # A copy, since an output may be a view that keeps a larger activation alive.
+        return map_tensors(lambda output: output.detach().clone().requires_grad_(output.is_floating_point()), outputs)
+
+    def _whole_step(self, batch: LocalBatch, outputs: list[Any], sizes: list[int]) -> tuple[Any, Batch]:
+        """Join the outputs of this rank's passes and of the other ranks, and likewise the batches."""
+        parallel = self._rig.parallel
+        layout = self._coupling.require_layout()
+        outputs = [each for each, size in zip(outputs, sizes, strict=True) if size]
+        sizes = [size for size in sizes if size]
+        own = join_outputs(layout, outputs, sizes) if sizes else None
+        if parallel.size == 1:
+            return own, batch.whole
+        # A rank that has run out of memory reports that in the same exchange, and would not come to the gathering.
+        if self._auto and (failed := int(max(parallel.exchange(0))[0])):
+            raise PeerOutOfMemory(failed)
+        # Gradients are averaged over the ranks. Those of a rank's own outputs must be summed instead.
+        own = map_tensors(partial(_with_scaled_gradient, factor=parallel.size), own)
+        by_rank = gather_nests(parallel, (own, sum(sizes)))
+        joined = join_outputs(layout, *zip(*((each, size) for each, size in by_rank if size), strict=True))
+        if self.loads_whole_batch:
+            return joined, batch.whole
+        rank_sizes = [size for _, size in by_rank]
+        return joined, gather_batch(parallel, batch.whole, rank_sizes, lazy=not self._task.train_metrics)
+
+    def _replay(self, parts: list[Microbatch], cached: list[Any]) -> None:
+        """Buffers such as BatchNorm's statistics start as they did the first time, and end as they were."""
+        self._after.mark()
+        self._before.revert_state()
+        for index, part in enumerate(parts):
+            self._reseed(index)
+            exchange = index == len(parts) - 1 and not self._auto
+            with self._guard(part), self._rig.parallel.training_pass(exchange) as run:
+                self._phase("forward")
+                with self._rig.precision.autocast():
+                    result = run(partial(self._surrogate_loss, part.batch, cached[index]))
+                self._phase("backward")
+                if result.sum.requires_grad:
+                    result.sum.backward()  # the cached gradients hold fp16's loss scale already
+        self._after.revert()
+
+    def _surrogate_loss(self, batch: Batch, cached: Any) -> Loss:
+        """A sum whose gradient by each output is the cached one."""
+        outputs = self._task(batch)
+        terms = [
+            (output * first.grad).sum().float()
+            for output, first in zip(tensors_in(outputs), tensors_in(cached), strict=True)
+            if first.grad is not None and output.requires_grad
+        ]
+        return Loss(torch.stack(terms).sum() if terms else _zero_from(outputs), 0)
+
+    def _unlogged_if_padding(self, part: Microbatch) -> AbstractContextManager[None]:
+        return nullcontext() if part.size else self._task.averages.discarding()
+
+    def _phase(self, name: str) -> None:
+        if self._rig.state.phase:
+            self._rig.state.phase(name)
+
+
+def _can_gather_batches(rig: Rig) -> bool:
+    """Whether batches are stacked, and samples from all over the data have the same shapes without padding."""
+    if not rig.state.stacked_batches:
+        return False
+    shapes = {
+        tuple(tensor.shape[1:] for tensor in tensors_in(rig.prepare_for_evaluation(share.batch)))
+        for share in rig.feeds.mixed_batches(rig.split, 1, _SHAPE_PROBES)
+    }
+    return len(shapes) == 1
+
+
+def _with_scaled_gradient(tensor: torch.Tensor, factor: float) -> torch.Tensor:
+    if not tensor.requires_grad:
+        return tensor
+    view = tensor.view_as(tensor)
+    view.register_hook(lambda gradient: gradient * factor)
+    return view
+
+
+def _zero_from(outputs: Any) -> torch.Tensor:
+    """Zero, whatever the outputs' values are, with a graph that leads through all of them."""
+    zeros = [output.flatten()[:0].sum().float() for output in tensors_in(outputs)]
+    return torch.stack(zeros).sum()
