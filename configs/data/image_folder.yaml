@@ -13,6 +13,7 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   min_area: 0.35 # a crop keeps at least this share of the largest one that fits
 label_type: null # single | multi | number; null follows the task
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+split_seed: 0 # another number holds out other samples; `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
 folds: 5 # how many, or groups for one per group
 group_pattern: null # a regular expression that finds the group in an image's path, such as its subject

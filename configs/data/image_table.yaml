@@ -19,6 +19,7 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   flip: false # mirror half of them
   min_area: 0.35 # a crop keeps at least this share of the largest one that fits
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+split_seed: 0 # another number holds out other samples; `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
 folds: 5 # how many, or groups for one per group
 group_column: null # samples with the same value here stay on one side of a split

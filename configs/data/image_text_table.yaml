@@ -31,6 +31,7 @@ missing: # which samples lose their text or their image; drawn once, from the se
   val: {ratio: null, type: null} # likewise
   test: {ratio: null, type: null} # likewise
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
+split_seed: 0 # another number holds out other samples; `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
 folds: 5 # how many, or groups for one per group
 group_column: null # samples with the same value here stay on one side of a split

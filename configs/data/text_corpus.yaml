@@ -4,6 +4,7 @@ train: ??? # a text file; with a Hugging Face tokenizer also a folder of them, o
 val: null # likewise; null holds out part of train
 test: null # likewise; scored at the end with the best weights
 val_fraction: 0.05 # the share held out if there is no val; 0 for none
+split_seed: 0 # another number holds out other samples; `seed` does not
 tokenizer: characters # a token for each character, for up to 1 GiB of text; or a Hugging Face tokenizer's name
 sequence_length: 128 # tokens in a sample
 streams: null # cut the characters into this many parts that are read side by side, in order; null shuffles the samples

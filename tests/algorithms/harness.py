@@ -35,7 +35,7 @@ def started(algorithm, batch, model=None, task=None, steps=100, **info):
     state = State(
         settings, task, DataInfo(**info), clock, Parallel(cpu), cpu, "fp32", nullcontext, batch, Ranking(None)
     )
-    state.example_size = len(next(columns(batch)))
+    state.example_size = len(next(columns(batch), ()))
     algorithm.start(state)
     return state
 

@@ -180,7 +180,7 @@ def test_changes_are_shown_or_refused(capsys):
         ({**longer, "model": mlp(dropout=0.3)}, "the saved weights are the old model's"),
         ({**longer, "optimizer": torch.optim.Adam}, "the old optimizer's"),
         ({**longer, "optimizer": torch.optim.Adam((net := mlp()).parameters()), "model": net}, "the old optimizer's"),
-        ({**longer, "train_data": toys.points(seed=7)}, "training samples have changed"),
+        ({**longer, "train_data": toys.points(seed=7)}, "the training split has other samples"),
     ]:
         with pytest.raises(trainctl.InputError, match=message):
             trainer(**arguments).fit()

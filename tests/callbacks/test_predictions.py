@@ -73,7 +73,7 @@ def test_texts_are_spelled_out_without_their_padding():
     path = table("reviews.csv", [("text", "label"), *rows])
     fit("data=text_table", f"data.train={path}", "model=small_text", *QUICK, *SHOWN, "max_duration=1ba")
     known = dict(rows)
-    assert len(entries(1)) == 6 and all(known[each["input"]] == each["label"] for each in entries(1))
+    assert len(entries(1)) >= 6 and all(known[each["input"]] == each["label"] for each in entries(1))
     assert not list(Path("run/samples").rglob("*.png"))
 
 

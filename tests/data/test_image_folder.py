@@ -27,14 +27,14 @@ def folder(root="photos", seed=0, trained=None, **options):
     return ready(ImageFolder(root=Path(root).absolute(), **options), seed, trained)
 
 
-def test_bare_class_folders_get_a_seeded_stratified_hold_out(capsys):
+def test_bare_class_folders_get_a_stratified_hold_out(capsys):
     class_folders("photos", 20)
     data = folder()
     assert (data.info.classes, data.info.sizes) == (CLASSES, {"train": 54, "val": 6})
     assert labels_in(data, "val") == ["blue", "blue", "green", "green", "red", "red"]
     assert "Holding out 6 of the 60" in capsys.readouterr().err
     assert not set(names_in(data, "val")) & set(names_in(data, "train"))
-    assert names_in(folder(), "val") == names_in(data, "val") != names_in(folder(seed=1), "val")
+    assert names_in(folder(seed=1), "val") == names_in(data, "val") != names_in(folder(split_seed=1), "val")
     assert folder(val_fraction=0).info.sizes == {"train": 60}
 
 
@@ -116,11 +116,11 @@ def test_wrong_layouts_are_explained(files, message):
 
 def test_the_fingerprint_survives_a_move_but_not_a_change():
     class_folders("photos", 3)
-    before = folder().info.fingerprint
+    before = folder().info.fingerprints
     shutil.move("photos", "moved")
-    assert folder("moved").info.fingerprint == before
+    assert folder("moved").info.fingerprints == before
     shutil.move("moved/red/s0_0.png", "moved/green/x.png")
-    assert folder("moved").info.fingerprint != before
+    assert folder("moved").info.fingerprints != before
 
 
 def test_scoring_repeats_the_hold_out_only_for_the_runs_own_data():
@@ -138,7 +138,7 @@ def test_scoring_repeats_the_hold_out_only_for_the_runs_own_data():
     assert folder("split", trained=own.info).info.sizes == {"test": 3}
     assert folder("gone", trained=own.info, val="reds").info.sizes == {"val": 2}
 
-    picture("photos/red/new.png")
+    Path("photos", names_in(own, "val")[0]).unlink()
     with pytest.raises(InputError, match="has changed since training"):
         folder(trained=own.info)
 

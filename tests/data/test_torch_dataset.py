@@ -14,7 +14,7 @@ from trainctl.data import TorchDataset
 
 
 def tensors(labels):
-    return TensorDataset(torch.zeros(len(labels), 4), torch.tensor(labels))
+    return TensorDataset(torch.arange(4.0 * len(labels)).view(-1, 4), torch.tensor(labels))
 
 
 def test_a_torchvision_dataset_gives_its_classes_and_pixels():

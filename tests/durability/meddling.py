@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+import torch
 import toys
 
 import trainctl
@@ -86,7 +87,7 @@ class Waiting(toys.Noisy):
             _wait()
 
     def __getitem__(self, index):
-        if index == self.at:
+        if index == self.at and torch.utils.data.get_worker_info():
             _wait()
         return super().__getitem__(index)
 

@@ -99,7 +99,7 @@ def assert_ends_as(unbroken, s3, run="run"):
     summary = runs.summary(run)
     assert summary["best"] == runs.summary(unbroken)["best"] and summary["metrics"] == runs.summary(unbroken)["metrics"]
     kept = sorted({"step-000008", "step-000009", summary["best_checkpoint"].rpartition("/")[2]})
-    assert sorted(path.rpartition("/")[2] for path in s3.direct.ls(URL)) == [".trainctl-run", *kept]
+    assert sorted(path.rpartition("/")[2] for path in s3.direct.ls(URL)) == [".trainctl-run", ".trainctl-writer", *kept]
     for name in ("model.safetensors", "state.safetensors"):
         expected = (unbroken / "checkpoints/step-000009" / name).read_bytes()
         assert s3.direct.cat_file(f"{summary['last_checkpoint']}/{name}") == expected

@@ -28,7 +28,6 @@ def logged(run, split="val"):
     [
         ["model.dropout=0.3", "model.batchnorm=true", "task.metrics=[f1]"],
         ["+algorithm=[ema]", "microbatch_size=5", "precision=amp_bf16"],
-        ["debug.limit_val_batches=1"],
     ],
 )
 def test_it_gives_exactly_the_numbers_that_training_logged_and_changes_nothing(extra):
@@ -51,11 +50,16 @@ def test_a_checkpoint_is_scored_as_itself_not_as_its_run():
         assert scores(f"run/checkpoints/step-{step:06}")["val/loss"] == loss
 
 
-def test_a_limit_from_training_is_named_and_can_be_lifted():
-    cli("fit", *job(), "debug.limit_val_batches=1", "output_dir=run")
-    assert "debug.limit_val_batches=null" in cli("eval", "run").err
-    cli("eval", "run", "debug.limit_val_batches=null", "--output", "all.csv")
-    assert sum(int(row["samples"]) for row in parsed(Path("all.csv").read_text())) == 21
+@pytest.mark.parametrize(
+    "limit", ["limit_val_batches=1", "limit_val_batches=0", "fast_dev_run=true", "overfit_batches=1"]
+)
+def test_everything_is_scored_unless_this_command_sets_a_limit(limit):
+    def scored(*arguments):
+        cli("eval", "run", *arguments, "--output", "classes.csv")
+        return sum(int(row["samples"]) for row in parsed(Path("classes.csv").read_text()))
+
+    cli("fit", *job(), f"debug.{limit}", "output_dir=run")
+    assert (scored(), scored("debug.limit_val_batches=1")) == (21, 16)
 
 
 def test_the_class_table_and_the_matrix_match_torchmetrics():

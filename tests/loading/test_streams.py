@@ -5,6 +5,7 @@ import signal
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,7 +117,7 @@ def test_a_stream_resumes_exactly(kind, step):
 
 def test_only_a_stream_without_state_is_read_again(capsys):
     stateful = assert_resumes(partial(Cursor, 400), 6)
-    assert stateful.reads <= 2 * 16 + 8  # and a few samples for the trial pass
+    assert stateful.reads <= 2 * 16 + 16  # and a few samples at the start
     assert "read again" not in capsys.readouterr().err
 
 
@@ -126,10 +127,22 @@ def test_the_replay_of_a_stream_without_state_is_announced(capsys):
     assert "its first 96 samples are read again" in err and "Warning" not in err
 
 
-def test_a_replay_that_gives_other_samples_is_reported(capsys):
+def test_a_stream_that_has_changed_is_refused():
     with pytest.raises(ZeroDivisionError):
         train(Plain(), crash=1)
-    train(Plain(noise=1.0))
+    with pytest.raises(trainctl.InputError, match="the training split has other samples"):
+        train(Plain(noise=1.0))
+
+
+def test_a_stream_that_differs_on_every_pass_resumes_with_a_warning(capsys):
+    class Unrepeatable(Plain):
+        def __iter__(self):
+            entropy = np.random.default_rng()
+            return ((inputs + entropy.random(), label) for inputs, label in super().__iter__())
+
+    with pytest.raises(ZeroDivisionError):
+        train(Unrepeatable(), crash=1)
+    train(Unrepeatable())
     assert "gave other samples this time" in capsys.readouterr().err
 
 

@@ -60,8 +60,8 @@ def test_the_names_that_mark_a_secret(monkeypatch):
     plain = ["TOKENIZER", "MAX_TOKENS", "PWD", "DATA_PATH", "AUTHOR", "BYPASS", "KEYPOINTS"]
     for name in marked + plain:
         monkeypatch.setenv(name, "value")
-    resolved = resolve({name: f"${{oc.env:{name}}}" for name in marked + plain})
-    assert [name for name, value in resolved.items() if value == "value"] == plain
+    resolved = resolve({"values": [f"${{oc.env:{name}}}" for name in marked + plain]})["values"]
+    assert [name for name, value in zip(marked + plain, resolved, strict=True) if value == "value"] == plain
 
 
 def test_another_resolver_cannot_take_it():

@@ -15,7 +15,7 @@ from tests.support.commands import cli, job, refused, sabotage
 from tests.support.processes import spawn
 from trainctl.loggers import WandbLogger
 
-JOB = [*job(), "data.test._target_=toys.points", WANDB]
+JOB = [*job(), "data.test._target_=toys.points", "data.test.seed=2", WANDB]
 slow = pytest.mark.slow
 
 

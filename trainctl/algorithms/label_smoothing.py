@@ -22,6 +22,12 @@ class LabelSmoothing(Algorithm):
         # Weights apply to the classes of a target. Smoothed first, every sample would take on a rare class's weight.
         self._in_the_loss = self._task.weighs_classes
 
+    @property
+    def differs_from_format_1(self) -> str | None:
+        if self._in_the_loss:
+            return "Smoothing gave every sample a share of each class's weight. It now counts by its own class."
+        return None
+
     def before_step(self, state: State) -> None:
         if self._in_the_loss:
             self._task.label_smoothing = self.smoothing

@@ -25,6 +25,7 @@ from trainctl.core.averages import Averages
 from trainctl.core.data import DataModule
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger, Schedule, overriding
+from trainctl.core.secrets import conceal
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 from trainctl.engine.job import Job, in_rank_order
@@ -71,7 +72,7 @@ class Spec:
         """From the objects as they are now, so that a change to one shows at the next fit."""
         ready = isinstance(self.optimizer, ReadyOptimizers)
         paths = {key: getattr(self.settings, key) for key in ("output_dir", "project_dir")}
-        return {
+        config = {
             **self._keys,
             **{key: path and str(path) for key, path in paths.items()},
             "task": parts.task_node(self.task),
@@ -83,6 +84,7 @@ class Spec:
             "callback": {name: parts.observer_node(part) for name, part in self.callbacks.items()},
             "logger": {name: parts.observer_node(part) for name, part in self.loggers.items()},
         }
+        return conceal(config)
 
     @contextmanager
     def job(self, data: DataModule, fresh: bool, trains: bool = False, **changes: Any) -> Iterator[Job]:

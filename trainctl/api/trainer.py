@@ -24,8 +24,10 @@ from trainctl.core.data import DataModule
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger, Schedule
 from trainctl.core.schema import PositiveInt, absolute, coerce
+from trainctl.core.secrets import conceal
 from trainctl.core.settings import Debug
 from trainctl.core.task import Task
+from trainctl.data.dataset_contents import describe_contents
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.fit import fit
 from trainctl.engine.rig import rigged
@@ -34,7 +36,7 @@ from trainctl.engine.weights import load_trained
 from trainctl.loading.feeds import Feeds
 from trainctl.loading.streams import size_of
 from trainctl.runner.observers import add_observers
-from trainctl.runner.review import require_same_data, review
+from trainctl.runner.review import review, review_data
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.strategy import join_ranks
 from trainctl.storage.checkpoint import Checkpoint
@@ -181,6 +183,8 @@ class Trainer:
             spec = self._spec = self._spec.changed({"output_dir": session.folder})
             checkpoint = session.resume_point()
             work_left = checkpoint is None or self._review(session, checkpoint, data)
+            if work_left:
+                review_data(checkpoint.info if checkpoint else None, data.info)
             try:
                 with spec.job(data, fresh=checkpoint is None, trains=True) as job:
                     if work_left:
@@ -206,9 +210,11 @@ class Trainer:
                 "The model's weights have changed since the last fit, and going on with its run would undo that. "
                 "To train on from these weights, start a new run: fit(output_dir=...)."
             )
-        require_same_data(checkpoint.info, data.info)
-        stored = overlaid(defaults(), checkpoint.config)
-        return review(self._spec.config(), self._spec.settings, session, checkpoint, stored)
+        if checkpoint.info.split_by != data.split_by:  # the run began in format 1, and keeps its hold-out
+            data.resumed = checkpoint.info
+            self._set_up_data(session.parallel)
+        stored = overlaid(defaults(), conceal(checkpoint.config, replace=False))
+        return review(self._spec.config(), self._spec.settings, session, checkpoint, stored, lambda: data.info)
 
     @contextmanager
     def _working(self) -> Iterator[Parallel]:
@@ -221,9 +227,7 @@ class Trainer:
         try:
             with join_ranks(settings) as parallel, undisturbed(self.task, parallel.device):
                 if self._data is not None and self._data_seed != settings.seed:
-                    given_data.set_up(self._data, settings.seed, parallel)
-                    self._data.adapt(self.model)
-                    self._data_seed = settings.seed
+                    self._set_up_data(parallel)
                 if size := given_data.loader_batch_size(self._data):
                     self._spec = self._spec.changed({"batch_size": self._spec.options.get("batch_size", size)})
                 if hook := self._spec.options.get("distributed", {}).get("comm_hook"):
@@ -231,6 +235,14 @@ class Trainer:
                 yield parallel
         finally:
             self._busy = False
+
+    def _set_up_data(self, parallel: Parallel) -> None:
+        assert self._data is not None
+        seed = self._spec.settings.seed
+        given_data.set_up(self._data, seed, parallel)
+        self._data.adapt(self.model)
+        describe_contents(self._data)
+        self._data_seed = seed
 
     def _own_splits(self, kind: str) -> tuple[DataModule, list[str]]:
         if kind not in ("val", "test"):

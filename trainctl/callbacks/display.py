@@ -81,7 +81,7 @@ class Display(Timed):
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         scores = [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith(("train/", "val"))]
-        best = "  (best)" if state.best and state.best.step == state.clock.step else ""
+        best = "  (best)" if state.picks_best and state.best and state.best.step == state.clock.step else ""
         skipped = f"  {state.skipped_steps} steps skipped" if state.skipped_steps else ""
         log.info(f"{_position(state)}  {'  '.join(scores[:8])}{skipped}{best}", extra=self._quiet)
 

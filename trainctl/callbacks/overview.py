@@ -19,6 +19,8 @@ def overview(state: State, config: dict) -> list[tuple[str, str]]:
     best = (
         f"{state.ranking.mode} {state.ranking.metric}" if state.ranking.metric else "the last step (no validation data)"
     )
+    if not state.picks_best:
+        best = "the last step (validation is on the test split)"
     lines = [
         ("run", _near(state.folder)),
         ("data", ", ".join(data)),

@@ -17,9 +17,13 @@ def run(arguments: list[str]) -> int:
 
     config = checked_config(options.overrides)
 
+    from trainctl.inference.protected import refuse_overwriting
     from trainctl.runner.check import check
     from trainctl.storage.files import reachable
 
-    for line in check(config, options.picture and reachable(options.picture)):
+    picture = options.picture and reachable(options.picture)
+    if picture:
+        refuse_overwriting(picture, [config])
+    for line in check(config, picture):
         print(line)
     return 0

@@ -24,6 +24,7 @@ def run(arguments: list[str]) -> int:
         parser.add_argument(f"--{kind}", nargs="?", const=_DEFAULTS[kind], metavar="FILE", help=text)
     options = parser.parse(arguments)
 
+    from trainctl.inference.protected import refuse_overwriting
     from trainctl.reports.comparison import compare
     from trainctl.reports.page import page
     from trainctl.storage.files import reachable
@@ -43,6 +44,8 @@ def run(arguments: list[str]) -> int:
         parser.error("two formats cannot go to one place, so give each its own FILE")
 
     comparison = compare(options.runs)
+    for target in set(targets.values()) - {_STDOUT}:
+        refuse_overwriting(reachable(target), comparison.configs)
     formats = {"json": comparison.as_json, "csv": comparison.as_csv, "html": lambda: page(comparison)}
     if _STDOUT not in targets.values():
         print("\n\n".join(map(str, comparison.tables())))

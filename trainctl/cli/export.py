@@ -20,12 +20,15 @@ def run(arguments: list[str]) -> int:
     form = _format(options.format, options.output)
 
     from trainctl.inference.export import export
+    from trainctl.inference.protected import refuse_overwriting
     from trainctl.runner.restore import restore
     from trainctl.runtime import signals
     from trainctl.storage.locate import best_checkpoint, origin_of
 
     checkpoint, origin = best_checkpoint(options.run), origin_of(options.run)
     target = _target(options.output, form, options.run, origin, checkpoint.step)
+    for written in (target, target.with_name(f"{target.name}.json")):
+        refuse_overwriting(written, [checkpoint.config])
     trained = restore(checkpoint, origin, trust=options.trust)
     with signals.watching(quiet=True):
         export(trained, checkpoint, form, target)

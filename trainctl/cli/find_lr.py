@@ -28,8 +28,10 @@ def run(arguments: list[str]) -> int:
     if not isinstance(rate := config["optimizer"].get("lr"), int | float) or rate <= 0:
         raise InputError("find-lr varies 'optimizer.lr', so set that to any rate above 0.")
 
+    from trainctl.inference.protected import refuse_overwriting
     from trainctl.runner.find_lr import find_lr
 
+    refuse_overwriting(options.plot, [config])
     test = find_lr(config, options.start, options.end, options.steps)
     suggestion = test.suggestion()
     if test.losses:

@@ -14,7 +14,7 @@ from trainctl.config.validate import validate
 from trainctl.core.errors import InputError
 from trainctl.core.lazy import importing
 from trainctl.core.messages import log
-from trainctl.runtime.signals import STOP_SIGNALS
+from trainctl.runtime.signals import heeded
 
 
 def checked_config(overrides: list[str], composed: Composed | None = None) -> Config:
@@ -43,7 +43,7 @@ def train_and_report(config: Config, branch_from: str | None = None) -> int:
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
     """Until a run has its folder there is nothing to save, and an exception would only tangle an import."""
-    handlers = {signum: signal.signal(signum, lambda signum, _: os._exit(128 + signum)) for signum in STOP_SIGNALS}
+    handlers = {signum: signal.signal(signum, lambda signum, _: os._exit(128 + signum)) for signum in heeded()}
     try:
         yield
     finally:

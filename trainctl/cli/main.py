@@ -39,7 +39,17 @@ For Tab completion: eval "$(trainctl -sc install=bash)". `trainctl -sc` has the 
 
 def main(argv: list[str] | None = None) -> int:
     """The exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + N stopped by signal N."""
-    arguments = sys.argv[1:] if argv is None else argv
+    if argv is None:
+        return _main(sys.argv[1:])
+    own_argv = sys.argv
+    sys.argv = ["trainctl", *argv]  # a run records it
+    try:
+        return _main(argv)
+    finally:
+        sys.argv = own_argv
+
+
+def _main(arguments: list[str]) -> int:
     if len(arguments) == 2 and arguments[0] == "help":
         arguments = [arguments[1], "--help"]
     if not arguments or arguments[0] in ("-h", "--help", "help"):

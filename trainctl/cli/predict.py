@@ -38,12 +38,15 @@ def run(arguments: list[str]) -> int:
     if options.top_k < 1 or options.batch_size < 1:
         raise InputError(f"{'--top-k' if options.top_k < 1 else '--batch-size'} must be at least 1.")
 
+    from trainctl.inference.protected import refuse_overwriting
     from trainctl.inference.rows import choose_format
     from trainctl.storage.files import reachable
     from trainctl.storage.locate import best_checkpoint, origin_of
 
     output = None if options.output in (None, "-") else reachable(options.output)
     form, checkpoint = choose_format(output, options.format), best_checkpoint(options.run)
+    if output:
+        refuse_overwriting(output, [checkpoint.config])
     inputs, table = _take_keys(options.inputs, checkpoint.config)
 
     from trainctl.inference.labelling import Request, label

@@ -1,5 +1,7 @@
 """From a validated config to a `Job`. The order is seed, data, model, task, and then the rest."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -15,8 +17,10 @@ from trainctl.core.hooks import Algorithm, Callback, Logger
 from trainctl.core.info import DataInfo
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
+from trainctl.data.dataset_contents import describe_contents
 from trainctl.engine.job import Job
 from trainctl.runtime.parallel import Parallel
+from trainctl.storage.run import sweep_split_by
 
 
 def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: DataInfo | None = None) -> Job:
@@ -34,7 +38,10 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
     model = build_model(config, settings.seed, data.info, restored=resumed is not None)
     if isinstance(architecture := getattr(model, "architecture", None), dict):
         data.info.architecture = architecture
+    if initialise:
+        initialise.lend_preprocessing(model)
     data.adapt(model)
+    describe_contents(data)
     task = build_task(config, model, data.info)
     return Job(settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, initialise, config)
 
@@ -47,14 +54,23 @@ def build_data(
     data = targets.build(config["data"], "data", label_type=getattr(task, "label_type", None))
     _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
     data.resumed = resumed
+    if config.get("output_dir"):
+        data.split_by = sweep_split_by(Path(config["output_dir"]).parent)
     set_up(data, seed, parallel, trained)
     return data
 
 
 def set_up(data: DataModule, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> None:
+    """Prepare and set up the data. `trained` describes the data of a model that is to be scored."""
+    if known := trained or data.resumed:
+        data.split_by = known.split_by
+    data.copies = {}
     parallel.once_per_node(data.prepare)
     seed_cpu(seed)
     data.setup(seed, trained)
+    # A user's module may have passed on `trained`, whose fingerprints are of the run's data and not of this.
+    own = {} if trained and data.info.fingerprints is trained.fingerprints else data.info.fingerprints
+    data.info = dataclasses.replace(data.info, split_by=data.split_by, fingerprints=dict(own))
     if strays := [name for name in data.datasets if name != "train" and not name.startswith(("val", "test"))]:
         raise InputError(f"The data has a split '{strays[0]}'. A split is 'train', or starts with 'val' or 'test'.")
 

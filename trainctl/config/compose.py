@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config import interpolation, overrides
-from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config
+from trainctl.config.dependent_keys import refuse_idle_keys
+from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, flatten
 from trainctl.config.layers import Library, merge
 from trainctl.config.overrides import Override
+from trainctl.core import secrets
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.schema import absolute
 
@@ -34,20 +36,23 @@ def compose(arguments: list[str], library: Library | None = None, resolve: bool 
         config["name"] = Path(recipes[-1]).stem
     config["name"] = config.get("name") or "quickstart"
     config["project_dir"] = config.get("project_dir") or str(Path.cwd())
-    return _finish(library, config, [each for each in typed if each not in chosen], notes, resolve)
+    return _finish(library, config, [each for each in typed if each not in chosen], notes, resolve, stored=False)
 
 
 def recompose(stored: Config, arguments: list[str]) -> Composed:
     """`stored` with overrides. Keys that it is too old to have take their defaults."""
     library, typed = Library(), [overrides.parse(argument) for argument in arguments]
     defaults = {key: value for key, value in library.job([], []).items() if key not in (*SINGLE_GROUPS, *LIST_GROUPS)}
-    config = merge(defaults, interpolation.escape(stored))
+    # A run from format 1 may hold secrets. One that has been typed since takes their place.
+    config = merge(defaults, interpolation.escape(secrets.conceal(stored, replace=False)))
     for each in typed:
         if _chooses(library, each):
             if each.key not in SINGLE_GROUPS:
                 raise InputError(f"'{each.text}' cannot be applied to an existing run. Set its keys one by one.")
             config |= library.option(each.key, _option_name(each))
-    return _finish(library, config, [each for each in typed if not _chooses(library, each)], [], resolve=True)
+    return _finish(
+        library, config, [each for each in typed if not _chooses(library, each)], [], resolve=True, stored=True
+    )
 
 
 def hydra_choices(library: Library, typed: list[Override]) -> list[str]:
@@ -84,8 +89,12 @@ def _option_name(override: Override) -> str:
     return name.removeprefix("./").removeprefix("recipes/") if override.key == "recipe" else name
 
 
-def _finish(library: Library, config: Config, typed: list[Override], notes: list[str], resolve: bool) -> Composed:
+def _finish(
+    library: Library, config: Config, typed: list[Override], notes: list[str], resolve: bool, stored: bool
+) -> Composed:
     invented = []
+    if not stored:
+        config = secrets.conceal(config)
 
     def stage(each: Override) -> tuple[int, int]:
         # Entries are chosen before they are tuned, and a new _target_ clears a node before its keys are set.
@@ -101,14 +110,18 @@ def _finish(library: Library, config: Config, typed: list[Override], notes: list
                 library.choose(config, each.key, names, replace="+" not in each.prefix)
         elif each.prefix == "~":
             _delete(config, each.key)
-        elif not _set(config, each.key, each.value) and not each.prefix:
+        elif not _set(config, each.key, secrets.conceal(each.value, each.key)) and not each.prefix:
             invented.append(each.key)
     for group in LIST_GROUPS:
         if isinstance(entries := config.get(group) or {}, dict):
             config[group] = {name: entry for name, entry in entries.items() if entry is not None}
     _yield_auto_microbatch(config, typed, notes)
     hydra = config.pop("hydra", None) or {}
-    return Composed(interpolation.resolve(config) if resolve else config, invented, notes, hydra)
+    if resolve:
+        config = interpolation.resolve(config)
+        keys = {key for each in typed for key in (each.key, *flatten({each.key: each.value}))}
+        refuse_idle_keys(config, keys, stored)
+    return Composed(config, invented, notes, hydra)
 
 
 def _yield_auto_microbatch(config: Config, typed: list[Override], notes: list[str]) -> None:

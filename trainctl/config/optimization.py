@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from torch import nn
 from torch.optim import Optimizer
 
 from trainctl.algorithms.freeze import Freeze
@@ -22,7 +21,7 @@ def optimization(
     fresh: bool = True,
     optimizer: Callable[..., Optimizer] | None = None,
     schedule: Schedule | None = None,
-) -> tuple[OptimizerPlan, dict[str, Algorithm], Callable[[nn.Module], None] | None]:
+) -> tuple[OptimizerPlan, dict[str, Algorithm], LoadWeights | None]:
     """The optimizers' plan, the algorithms that top-level keys stand for, and what loads the starting weights.
 
     A run that is not `fresh` has its weights in a checkpoint, so those that it started from may be long gone.

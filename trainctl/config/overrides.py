@@ -1,13 +1,16 @@
 """The `key=value` arguments of a command, in Hydra's syntax but forgiving about paths."""
 
+import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from trainctl.core import secrets
 from trainctl.core.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
@@ -37,6 +40,25 @@ def parse(text: str) -> Override:
     if key.rpartition(".")[2] in _TEXT_KEYS and isinstance(value, int | float):
         value = raw
     return Override(prefix, key, value, text)
+
+
+def concealed(text: str) -> str:
+    """The override with a reference in place of any secret, for a record that keeps it as text."""
+    prefix, key, raw = split(text)
+    if raw is None or secrets.without_secrets([text]) == [text]:
+        return text
+    parsed = parse_value(raw)
+    if parsed is not None and parsed.is_sweep_override():
+        raise InputError(f"'{key}' holds a secret, which cannot be swept. Sweep over variables: ${{oc.env:NAME}}.")
+    return f"{prefix}{key}={_spelled(secrets.conceal(parse(text).value, key))}"
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{_spelled(item)}" for name, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_spelled, value)) + "]"
+    return QuotedString(value, Quote.single).with_quotes() if isinstance(value, str) else json.dumps(value)
 
 
 def split(text: str) -> tuple[str, str, str | None]:

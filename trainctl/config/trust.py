@@ -1,5 +1,6 @@
 """What a stored config may build. It can come from a stranger, and a `_target_` can name any function."""
 
+import os
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -12,6 +13,7 @@ from trainctl.config.imports import use_project
 from trainctl.config.interpolation import escape, resolve, secrets_in
 from trainctl.config.project import Project
 from trainctl.core.errors import InputError
+from trainctl.core.secrets import OWN_PREFIX
 from trainctl.core.text import printable
 
 _OUR_PACKAGES = ("tasks", "models", "data", "optim", "algorithms", "callbacks", "loggers", "serving")
@@ -73,8 +75,13 @@ def untrusted(config: Config, origin: Path | None) -> list[str]:
             needs.append(f"{key}: {_RISKY_KEYS[name]}")
         elif isinstance(value, str):
             text = value if value.isascii() else resolve(escape({key: value}))[key]  # as a part would get it
-            needs += [f"{key}: reads the secret {secret}" for secret in secrets_in(text)]
+            needs += [f"{key}: reads the secret {secret}" for secret in secrets_in(text) if _is_at_hand(secret)]
     return needs
+
+
+def _is_at_hand(secret: str) -> bool:
+    """A secret that was typed is not stored. Unless its variable is set, the run can get only what is typed again."""
+    return secret in os.environ or not secret.startswith(OWN_PREFIX)
 
 
 def _is_importable(path: Path) -> bool:

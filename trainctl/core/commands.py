@@ -1,10 +1,19 @@
-"""Commands that are printed for the user to paste."""
+"""Commands that are recorded, or printed for the user to paste."""
 
 import os
 import shlex
 import shutil
 import sys
 from pathlib import Path
+
+from trainctl.core.secrets import redact, without_secrets
+
+
+def command_line() -> str:
+    """The command that started this process, without its secrets."""
+    program, *arguments = sys.argv or [""]
+    ours = Path(program).name == "trainctl" or program.endswith("trainctl/__main__.py")
+    return redact(shlex.join([*(["trainctl"] if ours else ["python", program]), *without_secrets(arguments)]))
 
 
 def command(*arguments: object) -> str:

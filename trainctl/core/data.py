@@ -1,6 +1,6 @@
 """The interface between data and the engine."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from torch.utils.data import default_collate
 
 from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.draws import Draws
-from trainctl.core.info import DataInfo
+from trainctl.core.info import DataInfo, SplitBy
 
 
 class DataModule:
@@ -28,6 +28,10 @@ class DataModule:
     """An own `collate` turns that fast path off, unless this says that it does nothing more to tensors."""
     resumed: DataInfo | None = None
     """Set before `setup` when a run goes on from a checkpoint: that checkpoint's description of the data."""
+    split_by: SplitBy = "content"
+    """Set before `setup`: how the run chooses its hold-out."""
+    copies: Mapping[str, np.ndarray] = {}
+    """By split, whether each sample's input is in the training split too. Splits without any are left out."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -66,6 +70,10 @@ class DataModule:
     def order(self, epoch: int, rng: np.random.Generator) -> Sequence[int] | np.ndarray | None:
         """One's own sampler: the epoch's indices, equally many each epoch, drawn from `rng`. None shuffles."""
         return None
+
+    def holdout_rows(self) -> Iterable[dict[str, Any]]:
+        """Describe each sample that was held out of training, for `holdout.csv`. The first column is `input`."""
+        return ()
 
     def report(self) -> list[str]:
         """Scan the data for `trainctl check`: lines to print, or an `InputError` that lists the faults."""

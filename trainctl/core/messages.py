@@ -51,6 +51,16 @@ def copied_to(path: Path) -> Iterator[None]:
             handler.close()
 
 
+@contextmanager
+def only_warnings() -> Iterator[None]:
+    level = log.level
+    log.setLevel(logging.WARNING)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
+
+
 def human_time(seconds: float) -> str:
     """`45s`, `12m 05s`, `3h 20m`, `4d 6h`."""
     minutes, rest = divmod(round(seconds), 60)

@@ -97,6 +97,11 @@ class State:
     def best(self) -> Score | None:
         return self.ranking.best
 
+    @property
+    def picks_best(self) -> bool:
+        """Whether the best score chooses the run's checkpoint. One from a published test split does not."""
+        return not (self.info.val_is_test and str(self.ranking.metric).startswith("val"))
+
     def metric(self, metrics: dict[str, float], name: str, key: str) -> float:
         """`metrics[name]`, or an error that blames the config key `key`."""
         if name not in metrics:

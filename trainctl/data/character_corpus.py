@@ -62,11 +62,13 @@ class CharacterCorpus(DataModule):
         vocabulary = trained.preprocessing["vocabulary"] if trained else "".join(sorted(set(texts["train"])))
 
         self.datasets, self._lines, fingerprint = {}, [], None
+        fingerprints: dict[str, Any] = {}
         for name in [name for name in files if name in texts]:
             text = texts.pop(name)
             tokens = encode(text, vocabulary)
             self.datasets[name] = self._training_windows(tokens) if name == "train" else self._scored_windows(tokens)
             self._lines.append(f"{name}: {len(tokens):,} characters in {len(self.datasets[name]):,} windows")
+            fingerprints[name] = hashlib.sha256(tokens.numpy().data).hexdigest()[:16]
             if name == "train":
                 digest = hashlib.sha256(vocabulary.encode())
                 digest.update(tokens.numpy().data)
@@ -79,6 +81,8 @@ class CharacterCorpus(DataModule):
             preprocessing={"type": "characters", "vocabulary": vocabulary},
             sizes={name: len(dataset) for name, dataset in self.datasets.items()},
             fingerprint=fingerprint,
+            fingerprints=fingerprints,
+            holds_out=self.val is None and bool(self.val_fraction),
             extra={"vocab_size": len(vocabulary) + 1, "streams": self.streams},
         )
 

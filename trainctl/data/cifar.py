@@ -11,7 +11,7 @@ import numpy as np
 
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
-from trainctl.core.schema import PositiveInt
+from trainctl.core.schema import Count, PositiveInt
 from trainctl.data.cache_folder import cache_folder
 from trainctl.data.decode import decode
 from trainctl.data.download import download
@@ -38,8 +38,9 @@ class CIFAR10(SmallImages):
         image_size: PositiveInt | None = None,
         augment: AugmentOption = None,
         val_fraction: ValFraction | None = None,
+        split_seed: Count = 0,
     ) -> None:
-        super().__init__(image_size, augment, val_fraction)
+        super().__init__(image_size, augment, val_fraction, split_seed)
         self.root = Path(root) if root else cache_folder(self._stem)
 
     def prepare(self) -> None:

@@ -25,6 +25,7 @@ def text_corpus(
     response_column: str | int = "response",
     prompt_separator: str = "\n",
     encoding: str | None = None,
+    split_seed: Count = 0,
 ) -> DataModule:
     """`tokenizer` is `characters`, or the name or folder of a Hugging Face tokenizer."""
     files = {split: Path(path) for split, path in (("train", train), ("val", val), ("test", test)) if path}
@@ -35,4 +36,6 @@ def text_corpus(
     if streams:
         raise InputError("'data.streams' needs data.tokenizer=characters. Set it to null.")
     layout = Layout(text_column, prompt_column, response_column, encoding)
-    return SubwordCorpus(files, tokenizer, layout, prompt_separator, sequence_length, eval_context, val_fraction)
+    return SubwordCorpus(
+        files, tokenizer, layout, prompt_separator, sequence_length, eval_context, val_fraction, split_seed
+    )

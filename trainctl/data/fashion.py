@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trainctl.core.errors import InputError
-from trainctl.core.schema import PositiveInt
+from trainctl.core.schema import Count, PositiveInt
 from trainctl.data.cache_folder import cache_folder
 from trainctl.data.download import download
 from trainctl.data.small_images import AugmentOption, LabelledPixels, SmallImages
@@ -44,8 +44,9 @@ class FashionMNIST(FashionSample):
         image_size: PositiveInt | None = None,
         augment: AugmentOption = None,
         val_fraction: ValFraction | None = None,
+        split_seed: Count = 0,
     ) -> None:
-        super().__init__(image_size, augment, val_fraction)
+        super().__init__(image_size, augment, val_fraction, split_seed)
         self.root = Path(root) if root else cache_folder("fashion_mnist")
 
     def prepare(self) -> None:

@@ -9,9 +9,14 @@ import numpy as np
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
 from trainctl.core.schema import Count, Range
+from trainctl.data import positional_splits
+from trainctl.data.hashing import hash_texts
+from trainctl.data.holdout import assign_folds, hold_out, hold_out_by_class
 from trainctl.data.label_text import natural_order
 from trainctl.data.samples import Coded, Samples
-from trainctl.data.splits import group_folds, hold_out, hold_out_groups, stratified_folds
+
+Groups = tuple[list[str], np.ndarray]
+"""The groups' names in order, and each sample's index among them."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -20,6 +25,8 @@ class HoldOutOptions:
     fold: Count | Literal["all"] | None = None
     folds: Annotated[int, Range(2)] | Literal["groups"] = 5
     group_pattern: str | None = None
+    split_seed: Count = 0
+    """Another number draws another hold-out, and other folds. The run's `seed` does not."""
 
     @staticmethod
     def check_config(**options: Any) -> None:
@@ -34,8 +41,8 @@ class HoldOutOptions:
         except re.error as error:
             raise InputError(f"'data.group_pattern' is not a regular expression: {error}.") from None
 
-    def groups(self, samples: Samples) -> tuple[list[str], np.ndarray] | None:
-        """The groups' names in order, and each sample's index among them."""
+    def groups(self, samples: Samples) -> Groups | None:
+        """Find the samples' groups, if they have any."""
         found = samples.groups
         if self.group_pattern is not None:
             if not found.values and not len(samples.names):
@@ -60,42 +67,61 @@ class HoldOutOptions:
         texts = samples.groups.values or (samples.names[index] for index in range(len(samples.names)))
         return {_captured(match) for text in texts if (match := re.search(self.group_pattern, text))}
 
-    def names_of_folds(self, train: Samples, groups: tuple[list[str], np.ndarray] | None) -> list[str]:
+    def names_of_folds(self, train: Samples, groups: Groups | None) -> list[str]:
         if self.folds == "groups":
             if groups is None:
                 raise InputError("data.folds=groups needs 'data.group_pattern' or 'data.group_column'.")
             return groups[0]
-        if (most := len(groups[0]) if groups else len(train)) < self.folds:
-            what = "groups" if groups else "samples"
+        if (most := len(groups[0]) if groups else len(np.unique(train.input_hashes))) < self.folds:
+            what = "groups" if groups else "different samples"
             raise InputError(f"'data.folds' is {self.folds}, but {train.source} has only {most} {what}.")
         return [str(index) for index in range(self.folds)]
 
-    def held_out(self, train: Samples, strata: np.ndarray, seed: int, has_val: bool) -> np.ndarray:
-        """Whether each sample of `train` is for validation."""
-        groups, held = self.groups(train), np.zeros(len(train), dtype=bool)
+    def held_out(self, train: Samples, strata: np.ndarray, has_val: bool, positional_seed: int | None) -> np.ndarray:
+        """Whether each sample of `train` is for validation. A run from format 1 gives its seed, to go by position."""
+        groups = self.groups(train)
         if self.fold is not None:
             names = self.names_of_folds(train, groups)
             if not isinstance(self.fold, int) or self.fold >= len(names):
                 raise InputError(f"'data.fold' must be from 0 to {len(names) - 1}, not {self.fold}.")
-            if groups is None:
-                held = stratified_folds(strata, len(names)) == self.fold
-            else:
-                held = (
-                    groups[1] if self.folds == "groups" else group_folds(groups[1], strata, len(names))
-                ) == self.fold
+            held = self._folds(train, strata, groups, len(names), positional_seed is not None) == self.fold
             group = f" (group {names[self.fold]})" if self.folds == "groups" else ""
             log.info(f"Fold {self.fold} of {len(names)}{group}: validating on {held.sum():,} of {len(held):,} samples.")
-        elif self.val_fraction and not has_val:
-            if groups is None:
-                held[hold_out(strata, self.val_fraction, seed)[1]] = True
-            else:
-                held = hold_out_groups(groups[1], strata, self.val_fraction, seed)
+            return held
+        if not self.val_fraction or has_val:
+            return np.zeros(len(train), dtype=bool)
+        held = self._fraction(train, strata, groups, self.val_fraction, positional_seed)
+        if held.any():
             how = "whole groups" if groups else "stratified"
-            if held.any():
-                log.info(f"Holding out {held.sum():,} of the {len(held):,} training samples for validation ({how}).")
-            else:
-                log.warning("No class has a second sample to hold out, so there is no validation.")
+            log.info(f"Holding out {held.sum():,} of the {len(held):,} training samples for validation ({how}).")
+        else:
+            log.warning("No class has two different samples, so there is no validation.")
         return held
+
+    def _folds(
+        self, train: Samples, strata: np.ndarray, groups: Groups | None, count: int, by_position: bool
+    ) -> np.ndarray:
+        if groups and self.folds == "groups":
+            return groups[1]
+        if not by_position:
+            return assign_folds(_keys(train, groups), strata, count, self.split_seed)
+        if groups:
+            return positional_splits.group_folds(groups[1], strata, count)
+        return positional_splits.stratified_folds(strata, count)
+
+    def _fraction(
+        self, train: Samples, strata: np.ndarray, groups: Groups | None, fraction: float, positional_seed: int | None
+    ) -> np.ndarray:
+        if positional_seed is None:
+            choose = hold_out if groups else hold_out_by_class
+            return choose(_keys(train, groups), strata, fraction, self.split_seed)
+        if groups:
+            return positional_splits.hold_out_groups(groups[1], strata, fraction, positional_seed)
+        return positional_splits.hold_out(strata, fraction, positional_seed)
+
+
+def _keys(train: Samples, groups: Groups | None) -> np.ndarray:
+    return hash_texts(groups[0])[groups[1]] if groups else train.input_hashes
 
 
 def _captured(match: re.Match[str]) -> str:

@@ -13,6 +13,7 @@ from typing import Any
 from trainctl.core.errors import InputError, abridge, suggest
 from trainctl.core.extras import require
 from trainctl.data.folders import split_name
+from trainctl.data.hashing import hash_bytes
 from trainctl.data.photos import ImageOptions
 from trainctl.data.samples import Samples, Source
 from trainctl.data.splits import named_splits
@@ -122,6 +123,8 @@ class HFDataset(ImageOptions, TextOptions, Columns):
             image = cells.get("image")
             file = f"#{zlib.crc32(image):08x}" if isinstance(image, bytes) else image and _relative(image, self.path)
             samples.add(label, file, cells.get("text"), line)
+            if isinstance(image, bytes):
+                samples.embedded.append(hash_bytes(image))
             if "group" in cells:
                 samples.groups.append(cells["group"])
         return samples if any(any(label) for label in samples.labels.values) else None

@@ -1,6 +1,7 @@
 """What the data modules for users' folders and tables share: splits, labels, preprocessing and the scan."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -15,11 +16,16 @@ from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.core.secrets import redact
+from trainctl.data.dataset_contents import find_copies
 from trainctl.data.folds import HoldOutOptions
+from trainctl.data.hashing import split_fingerprint
 from trainctl.data.image_reader import ImageReader, damaged
+from trainctl.data.label_text import cells_of
 from trainctl.data.labelled_split import Split
-from trainctl.data.labels import Labels, LabelType, learn_labels, trained_labels
+from trainctl.data.labels import Labels, LabelType, Numbers, learn_labels, trained_labels
 from trainctl.data.photos import ImageOptions, PhotoAugment, flip_some
+from trainctl.data.positional_splits import number_strata
 from trainctl.data.preprocess import Preprocessor, wanted_by
 from trainctl.data.samples import Samples, Source
 from trainctl.data.texts import TextOptions, text_report
@@ -59,19 +65,29 @@ class Labelled(HoldOutOptions, DataModule):
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         if self.fold == "all":
             raise InputError("data.fold=all is a sweep over the folds, for `trainctl fit`. Here, give a fold's index.")
-        sources, self._trained = self.sources(trained is not None), trained is not None
-        train = self._training(sources) if trained is None else self._own_training(sources, trained)
-        self._labels = self.labels(train, trained)
-        splits = {name: Split(samples, self._labels) for name, samples in _others(sources).items()}
-        if train is not None:
-            splits = self._divided(Split(train, self._labels), splits, seed)
+        sources = self.sources(trained is not None)
+        self._trained = trained is not None
+        self._skipped: list[str] = []
+        self._held: Split | None = None
+        if trained is None:
+            train = self._training(sources)
+            self._labels = self.labels(train, None)
+            splits = self._divided(Split(train, self._labels), self._others(sources), seed)
+        else:
+            self._labels = self.labels(None, trained)
+            splits = self._scored_splits(sources, trained, seed)
         if not splits:
             raise InputError("The data has no labelled split to score. Name one with data.val=...")
-        self._skipped: list[str] = []
         self.datasets = {name: self._sound(name, split) for name, split in splits.items()}
 
-        sizes: dict[str, int | None] = {name: len(split) for name, split in self.datasets.items()}
-        self.info = dataclasses.replace(trained or self._describe(self.datasets["train"]), sizes=sizes)
+        self.info = dataclasses.replace(
+            trained or self._describe(self.datasets["train"]),
+            sizes={name: len(split) for name, split in self.datasets.items()},
+            fingerprints={name: split.fingerprint(name) for name, split in self.datasets.items()},
+            holds_out=self._held is not None,
+        )
+        if "train" in self.datasets:
+            self.copies = find_copies({name: split.input_hashes() for name, split in self.datasets.items()})
         self._augment = self.augmentation() if isinstance(self, ImageOptions) else PhotoAugment()
         self._use(self.info.preprocessing)
 
@@ -83,7 +99,7 @@ class Labelled(HoldOutOptions, DataModule):
                 f"The data has text, but {type(model).__name__} cannot take it. Add model=small_text, "
                 f"or a model whose forward takes {', '.join(needed)}."
             )
-        if isinstance(self, ImageOptions) and "image" in fields and not self._trained:
+        if isinstance(self, ImageOptions) and "image" in fields and not self._trained and not self.resumed:
             self._use(self.info.preprocessing | wanted_by(model, self.channels, keep_size=bool(self.image_size)))
 
     @one_row_per_sample
@@ -99,6 +115,18 @@ class Labelled(HoldOutOptions, DataModule):
             elif "pixel_values" in inputs:
                 inputs = inputs | {"pixel_values": flip_some(inputs["pixel_values"], draws)}
         return self._preprocessor.finish(inputs), targets
+
+    def holdout_rows(self) -> Iterator[dict[str, Any]]:
+        if self._held is None:
+            return
+        samples = self._held.samples
+        labels = list(samples.labels.values)
+        indices = self.datasets["val"].indices
+        for index, code in zip(indices.tolist(), samples.labels.codes[indices].tolist(), strict=True):
+            inputs = [] if samples.images is None else [samples.names[index]]
+            if samples.texts is not None:
+                inputs.append(samples.texts[index])
+            yield dict(zip(("input", "text"), inputs, strict=False)) | {"label": "|".join(cells_of(labels[code]))}
 
     def report(self) -> list[str]:
         lines = self._labels.report({name: split.encoded for name, split in self.datasets.items()})
@@ -121,39 +149,71 @@ class Labelled(HoldOutOptions, DataModule):
             raise InputError("The training split has no labels.")
         return train
 
-    def _own_training(self, sources: dict[str, Source], trained: DataInfo) -> Samples | None:
-        """The run's training data, if the hold-out has to be made again. Other data in its place is to be scored."""
-        if "train" not in sources or (self.fold is None and any(name.startswith("val") for name in sources)):
-            return None
+    def _others(self, sources: dict[str, Source]) -> dict[str, Split]:
+        read = {name: source() for name, source in sources.items() if name != "train"}
+        if unlabelled := [name for name, samples in read.items() if samples is None]:
+            log.warning(f"Skipping the {abridge(unlabelled)} split: it has no labels. `trainctl predict` can label it.")
+        names = sorted(read, key=lambda name: name.startswith("test"))
+        return {name: Split(samples, self._labels) for name in names if (samples := read[name])}
+
+    def _scored_splits(self, sources: dict[str, Source], trained: DataInfo, seed: int) -> dict[str, Split]:
+        """The run's training data gives its hold-out again. Other data in its place is scored whole."""
+        others = self._others(sources)
+        has_val = any(name.startswith("val") for name in sources)
+        if "train" not in sources or (self.fold is None and has_val):
+            return others
         try:
             train = self._training(sources)
+            splits = self._divided_as_trained(train, others, trained, seed)
         except InputError as error:
             if len(sources) == 1:
                 raise
             log.warning(f"{error}\nSo no samples are held out of the training split.")
+            return others
+        if splits is not None:
+            return splits
+        if has_val or (len(sources) > 1 and train.only_for_training):
+            return others
+        log.info(f"{train.source} is not the run's training data, so all {len(train):,} samples are scored.")
+        return {"val": Split(train, self._labels), **others}
+
+    def _divided_as_trained(
+        self, train: Samples, others: dict[str, Split], trained: DataInfo, seed: int
+    ) -> dict[str, Split] | None:
+        """Divide the run's training data as the run did. Returns None for other data, and refuses what has changed."""
+        same_samples = _is_training_data(train, trained)
+        if not same_samples and redact(str(train.source)) != trained.extra.get("train_source"):
             return None
-        # Most of the checksums, not all: one of those files may have been mended since.
-        pairs = list(zip(train.image_checksums(), trained.extra.get("image_checksums", []), strict=False))
-        if train.fingerprint() == trained.fingerprint and sum(new == old for new, old in pairs) * 2 >= len(pairs):
-            return train
-        if str(train.source) == trained.extra.get("train_source"):
-            changed = f"{train.source} has changed since training, so the samples that were held out are not known."
-            if len(sources) == 1:
-                raise InputError(f"{changed} Put it back, or name the data to score with data.val=...")
-            log.warning(changed)
-        elif not any(name.startswith("val") for name in sources) and (len(sources) == 1 or not train.only_for_training):
-            log.info(f"{train.source} is not the run's training data, so all {len(train):,} samples are scored.")
-            sources["val"] = lambda: train
-        return None
+        splits = self._divided(Split(train, self._labels), others, seed)
+        if self._held is None and same_samples:
+            return splits
+        held = self._held and self._sound("val", self._held)
+        if trained.fingerprints:
+            same_split = held is not None and held.fingerprint("val") == trained.fingerprints.get("val")
+        else:  # format 1 recorded only the sizes
+            same_split = same_samples and held is not None and len(held) == trained.sizes.get("val")
+        if same_split:
+            return splits
+        self._held = None
+        cause = "its groups or the hold-out's settings have" if same_samples else "it has"
+        raise InputError(
+            f"The samples that were held out of {train.source} are not known, as {cause} changed since training. "
+            "Put it back, or name the data to score with data.val=..."
+        )
 
     def _divided(self, whole: Split, others: dict[str, Split], seed: int) -> dict[str, Split]:
         has_val = any(name.startswith("val") for name in others)
-        held = self.held_out(whole.samples, self._labels.strata(whole.encoded), seed, has_val)
+        by_position = self.split_by == "position"
+        strata = self._labels.strata(whole.encoded)
+        if by_position and isinstance(self._labels, Numbers):
+            strata = number_strata(whole.encoded)
+        held = self.held_out(whole.samples, strata, has_val, seed if by_position else None)
         self._warn_of_overlap(whole.samples, others)
         if not held.any():
             return {"train": whole, **others}
+        self._held = whole.only(held if by_position else _without_copies(whole, held))
         renamed = {"val_given" if name == "val" else name: split for name, split in others.items()}
-        return {"train": whole.only(~held), "val": whole.only(held), **renamed}
+        return {"train": whole.only(~held), "val": self._held, **renamed}
 
     def _warn_of_overlap(self, train: Samples, others: dict[str, Split]) -> None:
         if not others or (own := self.groups(train)) is None:
@@ -176,11 +236,14 @@ class Labelled(HoldOutOptions, DataModule):
 
     def _describe(self, train: Split) -> DataInfo:
         info, samples = self._labels.describe(train.encoded), train.samples
-        info.fingerprint = samples.fingerprint()
-        info.extra |= {"train_source": str(samples.source), "image_checksums": samples.image_checksums()}
+        info.extra |= {"train_source": redact(str(samples.source)), "train_contents": _contents(samples)}
+        if self.resumed and not self.resumed.fingerprints and _is_training_data(samples, self.resumed):
+            info.fingerprint = self.resumed.fingerprint
         info.preprocessing = {"type": "_".join(samples.fields), "columns": self.columns()}
         if isinstance(self, ImageOptions) and samples.images is not None:
             info.preprocessing |= self.describe_images(samples)
+            if self.resumed:  # what the model asked for at the start
+                info.preprocessing = self.resumed.preprocessing | {"columns": self.columns()}
             info.in_channels = self.channels
         if isinstance(self, TextOptions) and (texts := samples.texts) is not None:
             info.preprocessing |= self.describe_texts(texts[index] for index in train.indices.tolist())
@@ -201,8 +264,26 @@ class Labelled(HoldOutOptions, DataModule):
                 split.read_image = ImageReader(split.samples, self._preprocessor, augment, self.cache)
 
 
-def _others(sources: dict[str, Source]) -> dict[str, Samples]:
-    read = {name: source() for name, source in sources.items() if name != "train"}
-    if unlabelled := [name for name, samples in read.items() if samples is None]:
-        log.warning(f"Left out for want of labels: the {abridge(unlabelled)} split. `trainctl predict` can label it.")
-    return {name: samples for name in sorted(read, key=lambda name: name.startswith("test")) if (samples := read[name])}
+def _contents(samples: Samples) -> str:
+    """A digest of all the samples, in any order."""
+    return split_fingerprint("all", samples.hashes)
+
+
+def _is_training_data(samples: Samples, known: DataInfo) -> bool:
+    """Whether these are the samples that a checkpoint's run divided into its training split and its hold-out."""
+    if known.fingerprints:
+        return _contents(samples) == known.extra.get("train_contents")
+    # Most of the checksums, not all: one of those files may have been mended since.
+    pairs = list(zip(samples.image_checksums(), known.extra.get("image_checksums", []), strict=False))
+    same_images = sum(new == old for new, old in pairs) * 2 >= len(pairs)
+    return same_images and samples.format_1_fingerprint() == known.fingerprint
+
+
+def _without_copies(whole: Split, held: np.ndarray) -> np.ndarray:
+    """An input may occur in several groups. If one of them trains, its copies in the others are not scored."""
+    inputs = whole.input_hashes()
+    copies = held & np.isin(inputs, inputs[~held])
+    if not copies.any() or copies.sum() == held.sum():
+        return held
+    log.info(f"Leaving out {copies.sum():,} held-out samples whose inputs are in a training group too.")
+    return held & ~copies

@@ -9,6 +9,7 @@ import numpy as np
 from torch.utils.data import Dataset
 
 from trainctl.data.decode import UnreadableImage
+from trainctl.data.hashing import split_fingerprint
 from trainctl.data.image_reader import ImageReader
 from trainctl.data.labels import Labels
 from trainctl.data.preprocess import Preprocessor, Sample
@@ -46,6 +47,12 @@ class Split(Dataset[tuple[Sample, Any]], ReadsAhead):
         if self.read_image is None:
             return nullcontext()
         return self.read_image.reading_ahead(self.indices[list(indices)].tolist(), threads)
+
+    def input_hashes(self) -> np.ndarray:
+        return self.samples.input_hashes[self.indices]
+
+    def fingerprint(self, name: str) -> str:
+        return split_fingerprint(name, self.samples.hashes[self.indices])
 
     def only(self, kept: np.ndarray) -> "Split":
         part = copy.copy(self)

@@ -179,9 +179,11 @@ class Numbers(Labels):
         return table[samples.labels.codes]
 
     def strata(self, encoded: np.ndarray) -> np.ndarray:
-        """Up to ten bands of the first target, each with at least twenty samples."""
-        ranks = np.argsort(np.argsort(encoded[:, 0], kind="stable"))
-        return ranks * min(10, max(1, len(ranks) // 20)) // len(ranks)
+        """Up to ten bands of the first target, each with about twenty samples or more."""
+        values = encoded[:, 0]
+        bands = min(10, max(1, len(values) // 20))
+        edges = np.sort(values)[np.arange(1, bands) * len(values) // bands]
+        return np.searchsorted(edges, values, side="right")
 
     def describe(self, train: np.ndarray) -> DataInfo:
         mean, std = train.mean(0, dtype=np.float64), train.std(0, dtype=np.float64)

@@ -1,8 +1,8 @@
 """Image sets small enough to live in memory as one uint8 tensor."""
 
 import hashlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -15,18 +15,26 @@ from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
-from trainctl.core.schema import PositiveInt
+from trainctl.core.schema import Count, PositiveInt
+from trainctl.data import positional_splits
 from trainctl.data.augment import Augment, crop_and_flip
+from trainctl.data.hashing import combine, hash_rows, split_fingerprint
+from trainctl.data.holdout import hold_out_by_class
 from trainctl.data.preprocess import Preprocessor, wanted_by
-from trainctl.data.splits import ValFraction, class_counts, hold_out
+from trainctl.data.splits import ValFraction, class_counts
 
 LabelledPixels = tuple[np.ndarray, np.ndarray]  # images (count, height, width, channels) and their class indices
 AugmentOption = Augment | bool | Callable[[torch.Tensor], torch.Tensor] | None
 
 
 class SmallImages(DataModule):
-    """Validates on the official test split, as is the custom, unless `val_fraction` holds out training images."""
+    """Validates on the official test split, as is the custom, unless `val_fraction` holds out training images.
 
+    The test split picks no checkpoint: the run's score and weights are then those of its last step.
+    """
+
+    validates_on_test: ClassVar[bool] = True
+    """Tells a search that it must set `val_fraction`."""
     mean: tuple[float, ...]
     std: tuple[float, ...]
 
@@ -35,7 +43,9 @@ class SmallImages(DataModule):
         image_size: PositiveInt | None = None,
         augment: AugmentOption = None,
         val_fraction: ValFraction | None = None,
+        split_seed: Count = 0,
     ) -> None:
+        self.split_seed = split_seed
         self.image_size, self.val_fraction = image_size, val_fraction
         self.augment = augment if isinstance(augment, Augment) else Augment(crop=augment is True, flip=augment is True)
         self.own_transform = augment if callable(augment) else None
@@ -47,9 +57,15 @@ class SmallImages(DataModule):
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         train, test, classes = self.read()
         splits = {"train": train, "val": test}
+        self._held = np.zeros(0, dtype=np.int64)
         if self.val_fraction:
-            kept, held = hold_out(train[1], self.val_fraction, seed)
-            log.info(f"Holding out {len(held):,} of the {len(train[1]):,} training images for validation.")
+            if self.split_by == "position":
+                held = positional_splits.hold_out(train[1], self.val_fraction, seed)
+            else:
+                held = hold_out_by_class(hash_rows(train[0]), train[1], self.val_fraction, self.split_seed)
+            self._held = np.flatnonzero(held)
+            log.info(f"Holding out {held.sum():,} of the {len(held):,} training images for validation.")
+            kept = ~held
             splits = {"train": (train[0][kept], train[1][kept]), "val": (train[0][held], train[1][held]), "test": test}
         self._labels = {name: labels for name, (_, labels) in splits.items()}
         self.datasets = {name: self._dataset(name, *split) for name, split in splits.items()}
@@ -66,9 +82,12 @@ class SmallImages(DataModule):
             classes=classes,
             num_classes=len(classes),
             in_channels=channels,
-            preprocessing=trained.preprocessing if trained else preprocessing,
+            preprocessing=known.preprocessing if (known := trained or self.resumed) else preprocessing,
             sizes={name: len(labels) for name, labels in self._labels.items()},
             fingerprint=digest.hexdigest()[:16],
+            fingerprints={name: _fingerprint(name, *split) for name, split in splits.items()},
+            holds_out=bool(self.val_fraction),
+            val_is_test=not self.val_fraction,
             extra={
                 "label_type": "single",
                 "class_counts": np.bincount(self._labels["train"], minlength=len(classes)).tolist(),
@@ -77,7 +96,7 @@ class SmallImages(DataModule):
         self._use(self.info.preprocessing)
 
     def adapt(self, model: nn.Module) -> None:
-        if not self._trained:
+        if not self._trained and not self.resumed:
             wanted = wanted_by(model, self.info.preprocessing["channels"], keep_size=bool(self.image_size))
             self._use(self.info.preprocessing | {key: wanted[key] for key in ("size", "mean", "std") if key in wanted})
 
@@ -86,6 +105,12 @@ class SmallImages(DataModule):
         if draws is not None:
             images = crop_and_flip(images, self.augment, draws)
         return self._preprocessor.finish(images), labels
+
+    def holdout_rows(self) -> Iterator[dict[str, Any]]:
+        """An image's `input` is its index in the published training split."""
+        classes = self.info.classes or []
+        for index, label in zip(self._held.tolist(), self._labels["val"].tolist(), strict=False):
+            yield {"input": index, "label": classes[label]}
 
     def report(self) -> list[str]:
         return class_counts(self.info.classes or [], self._labels)
@@ -99,6 +124,10 @@ class SmallImages(DataModule):
         pixels = torch.from_numpy(np.require(images.transpose(0, 3, 1, 2), requirements=["C", "W"]))
         dataset = TensorDataset(pixels, torch.tensor(labels, dtype=torch.int64))
         return _Transformed(dataset, self.own_transform) if name == "train" and self.own_transform else dataset
+
+
+def _fingerprint(split: str, images: np.ndarray, labels: np.ndarray) -> str:
+    return split_fingerprint(split, combine(hash_rows(images), labels))
 
 
 class _Transformed(Dataset[Any]):

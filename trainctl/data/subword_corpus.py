@@ -1,6 +1,7 @@
 """`text_corpus` with a Hugging Face tokenizer."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,17 @@ import numpy as np
 
 from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.data import DataModule
-from trainctl.core.draws import address
 from trainctl.core.errors import InputError
 from trainctl.core.extras import require
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
-from trainctl.data import token_sets
+from trainctl.data import corpus_files, token_sets
 from trainctl.data.corpus_files import Layout
-from trainctl.data.token_cache import Tokens, tokenised
+from trainctl.data.dataset_contents import find_copies
+from trainctl.data.hashing import split_fingerprint
+from trainctl.data.holdout import hold_out
+from trainctl.data.positional_splits import hold_out_unstratified
+from trainctl.data.token_cache import Tokens, format_1_fingerprint, tokenised
 from trainctl.data.token_sets import Packed, Pairs
 from trainctl.data.tokens import pretrained_tokenizer
 
@@ -31,6 +35,7 @@ class SubwordCorpus(DataModule):
     sequence_length: int
     eval_context: int
     val_fraction: float | None
+    split_seed: int = 0
 
     def prepare(self) -> None:
         """Fills the cache once per node. A run that is only scored may lack the tokenizer's source or a file."""
@@ -52,7 +57,9 @@ class SubwordCorpus(DataModule):
         needed = [split for split in self.files if not (trained and split == "train" and "val" in self.files)]
         tokens = {split: self._tokens(split, tokenizer) for split in needed}
         self.datasets = {split: self._dataset(each, split) for split, each in tokens.items()}
-        if "val" not in tokens and self.val_fraction:
+        holds_out = "val" not in tokens and bool(self.val_fraction)
+        self._held = np.zeros(0, dtype=np.int64)
+        if holds_out:
             self.datasets |= self._hold_out(tokens["train"], seed)
         for split, dataset in self.datasets.items():
             if not len(dataset):
@@ -71,9 +78,23 @@ class SubwordCorpus(DataModule):
             input_shape=[self.sequence_length],
             preprocessing=trained.preprocessing if trained else preprocessing,
             sizes={split: len(dataset) for split, dataset in self.datasets.items()},
-            fingerprint=first.folder.name,
+            fingerprints={split: self._fingerprint(split, tokens) for split in self.datasets},
+            holds_out=holds_out,
             extra={"vocab_size": tokenizer["vocab_size"]},
         )
+        if self.resumed and not self.resumed.fingerprints and self._is_as_in_format_1(first, self.resumed):
+            self.info.fingerprint = self.resumed.fingerprint
+        if "train" in tokens and all(each.pairs is not None for each in tokens.values()):
+            prompts = {split: each.prompt_hashes for split, each in tokens.items()}
+            self.copies = find_copies(prompts | {"train": np.delete(prompts["train"], self._held)})
+
+    def holdout_rows(self) -> Iterator[dict[str, Any]]:
+        """The prompts. Of plain text the end is held out, and nothing is listed."""
+        if not len(self._held):
+            return
+        path, held = self.files["train"], set(self._held.tolist())
+        pairs = corpus_files.pairs(path, corpus_files.pair_columns(path, self.layout) or {}, self.layout)
+        yield from ({"input": prompt} for index, (prompt, _) in enumerate(pairs) if index in held)
 
     @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
@@ -81,6 +102,18 @@ class SubwordCorpus(DataModule):
 
     def report(self) -> list[str]:
         return [f"{split}: {dataset.report()}" for split, dataset in self.datasets.items()]
+
+    def _fingerprint(self, split: str, tokens: dict[str, Tokens]) -> str:
+        if split in tokens:
+            return tokens[split].facts["digest"]
+        return tokens["train"].facts["digest"] + split_fingerprint(split, self._held)
+
+    def _is_as_in_format_1(self, tokens: Tokens, resumed: DataInfo) -> bool:
+        """Whether the files are those of a run in format 1, and read as they did. Their encoding may be named since."""
+        tokenizer = resumed.preprocessing["tokenizer"]
+        layouts = (self.layout, replace(self.layout, encoding=None))
+        known = [format_1_fingerprint(self.files["train"], "data.train", tokenizer, layout) for layout in layouts]
+        return not tokens.facts["spaced_cells"] and resumed.fingerprint in known
 
     def _describe(self) -> dict[str, Any]:
         tokenizer = pretrained_tokenizer(self.tokenizer)
@@ -97,13 +130,22 @@ class SubwordCorpus(DataModule):
         return Packed(tokens, start, stop, self.sequence_length, 0 if split == "train" else self.eval_context)
 
     def _hold_out(self, tokens: Tokens, seed: int) -> dict[str, Packed | Pairs]:
-        """The end of a text, since its windows are neighbours; of pairs, a seeded choice."""
+        """The end of a text, since its windows are neighbours; of pairs, a choice by their prompts."""
         size = len(tokens.ids if tokens.pairs is None else tokens.pairs)
         held = max(2 if tokens.pairs is None else 1, round((self.val_fraction or 0) * size))
         parts: Any = (0, max(0, size - held)), (max(0, size - held), size)
         if tokens.pairs is not None:
-            order = np.random.default_rng(address(seed, "hold out")).permutation(size)
-            parts = np.sort(order[held:]), np.sort(order[:held])
+            if self.split_by == "position":
+                chosen = hold_out_unstratified(size, held, seed)
+            else:
+                chosen = hold_out(
+                    tokens.prompt_hashes, np.zeros(size, np.int64), self.val_fraction or 0, self.split_seed
+                )
+            if not chosen.any():
+                raise InputError("All pairs have the same prompt, so none can be held out. Set data.val_fraction=0.")
+            self._held = np.flatnonzero(chosen)
+            held = len(self._held)
+            parts = np.flatnonzero(~chosen), self._held
         what = f"the last {held:,} tokens" if tokens.pairs is None else f"{held:,} of the {size:,} pairs"
         log.info(f"Holding out {what} for validation.")
         return {split: self._dataset(tokens, split, part) for split, part in zip(("train", "val"), parts, strict=True)}

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import shutil
+from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -19,11 +20,12 @@ from trainctl.core.messages import log
 from trainctl.data import corpus_files
 from trainctl.data.cache_folder import cache_folder
 from trainctl.data.corpus_files import Layout
+from trainctl.data.hashing import hash_text
 from trainctl.storage.files import cause, sync
 
 T = TypeVar("T")
 
-_VERSION = 1  # of the files and of how text becomes tokens
+_VERSION = 2  # of the files and of how text becomes tokens
 
 
 @dataclass
@@ -45,6 +47,11 @@ class Tokens:
         """For prompts and responses, a row each: where its prompt starts, where its response does, and its end."""
         return np.memmap(self.folder / "pairs.bin", "<i8", "r").reshape(-1, 3) if self.facts["pairs"] else None
 
+    @cached_property
+    def prompt_hashes(self) -> np.ndarray:
+        """Of each pair's prompt as text, so that its hold-out does not depend on the tokenizer."""
+        return np.fromfile(self.folder / "prompts.bin", "<u8").astype(np.uint64)
+
     def is_whole(self) -> bool:
         try:
             return all((self.folder / name).stat().st_size == size for name, size in self.facts["bytes"].items())
@@ -58,15 +65,7 @@ class Tokens:
 def tokenised(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> Tokens:
     """From the cache, where it is kept by the files' content, the tokenizer and the layout, and not by any name."""
     files = corpus_files.files_of(path, key)
-    rules = [_VERSION, tokenizer["definition"], tokenizer["end_id"], tokenizer["separator"], asdict(layout)]
-    digest = hashlib.sha256(json.dumps(rules).encode())
-    try:
-        for each in files:
-            with each.open("rb") as file:
-                digest.update(each.suffix.lower().encode() + hashlib.file_digest(file, "sha256").digest())
-    except OSError as error:
-        raise InputError(f"'{key}': cannot read {error.filename}: {cause(error)}.") from None
-    folder = cache_folder("tokens") / digest.hexdigest()[:32]
+    folder = cache_folder("tokens") / _digest(files, key, _VERSION, tokenizer, asdict(layout))
     if not Tokens(folder).is_whole():
         log.info(f"Tokenising {path}, once, into {folder}")
         aside = folder.with_name(f".{folder.name}.{os.uname().nodename}.{os.getpid()}")
@@ -87,6 +86,24 @@ def tokenised(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout
     return Tokens(folder)
 
 
+def format_1_fingerprint(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> str:
+    """What a run in format 1 recorded of its training text."""
+    names = ("text_column", "prompt_column", "response_column", "encoding")
+    return _digest(corpus_files.files_of(path, key), key, 1, tokenizer, {name: getattr(layout, name) for name in names})
+
+
+def _digest(files: list[Path], key: str, version: int, tokenizer: Mapping[str, Any], layout: dict[str, Any]) -> str:
+    rules = [version, tokenizer["definition"], tokenizer["end_id"], tokenizer["separator"], layout]
+    digest = hashlib.sha256(json.dumps(rules).encode())
+    try:
+        for each in files:
+            with each.open("rb") as file:
+                digest.update(each.suffix.lower().encode() + hashlib.file_digest(file, "sha256").digest())
+    except OSError as error:
+        raise InputError(f"'{key}': cannot read {error.filename}: {cause(error)}.") from None
+    return digest.hexdigest()[:32]
+
+
 def _write(files: list[Path], folder: Path, tokenizer: Mapping[str, Any], layout: Layout) -> int:
     """Returns the number of tokens."""
     backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"])
@@ -95,13 +112,19 @@ def _write(files: list[Path], folder: Path, tokenizer: Mapping[str, Any], layout
     dtype = "<u2" if tokenizer["vocab_size"] <= 2**16 else "<u4"
     end = [] if tokenizer["end_id"] is None else [tokenizer["end_id"]]
     columns, count = corpus_files.pair_columns(files[0], layout), 0
+    prompt_hashes = array("Q")
+    spaced = False
 
     def encode(texts: Iterable[str], special: bool = False) -> list[list[int]]:
-        return [each.ids for each in backend.encode_batch(list(texts), add_special_tokens=special)]
+        nonlocal spaced
+        texts = list(texts)
+        spaced = spaced or (corpus_files.is_table(files[0]) and any(text != text.strip() for text in texts))
+        return [each.ids for each in backend.encode_batch(texts, add_special_tokens=special)]
 
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "pairs.bin").open("wb") as spans:
         for batch in _batches(corpus_files.pairs(files[0], columns, layout) if columns else (), 256):
             prompts, responses = zip(*batch, strict=True)
+            prompt_hashes.extend(hash_text(prompt if prompt.strip() else response) for prompt, response in batch)
             for prompt, response in zip(encode(prompts, special=True), encode(responses), strict=True):
                 prompt += tokenizer["separator"]
                 spans.write(np.cumsum([count, len(prompt), len(response + end)]).astype("<i8").tobytes())
@@ -110,8 +133,14 @@ def _write(files: list[Path], folder: Path, tokenizer: Mapping[str, Any], layout
         for parts in _batches(texts, 64):
             for ids, (_, ends) in zip(encode(text for text, _ in parts), parts, strict=True):
                 count += tokens.write(np.array(ids + end * ends, dtype).tobytes()) // np.dtype(dtype).itemsize
+    np.array(prompt_hashes, "<u8").tofile(folder / "prompts.bin")
+    with (folder / "tokens.bin").open("rb") as tokens_file:
+        contents = hashlib.file_digest(tokens_file, "sha256")
+    contents.update((folder / "pairs.bin").read_bytes())
     sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-    (folder / "facts.json").write_text(json.dumps({"dtype": dtype, "pairs": bool(columns), "bytes": sizes}))
+    facts = {"dtype": dtype, "pairs": bool(columns), "bytes": sizes, "digest": contents.hexdigest()[:16]}
+    facts["spaced_cells"] = spaced  # format 1 stripped them
+    (folder / "facts.json").write_text(json.dumps(facts))
     for path in folder.iterdir():
         sync(path)
     return count

@@ -1,5 +1,6 @@
 """Any torch `Dataset` of `(input, label)`."""
 
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch.utils.data import DataLoader, Dataset, Subset
 from trainctl.core.batch import one_row_per_sample
 from trainctl.core.calling import Deferred
 from trainctl.core.data import DataModule
-from trainctl.core.draws import address
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.core.schema import Count
+from trainctl.data.dataset_contents import index_hashes, input_hashes
+from trainctl.data.holdout import hold_out
 from trainctl.data.labels import LabelType
+from trainctl.data.positional_splits import hold_out_unstratified
 from trainctl.data.splits import ValFraction, class_counts, named_splits
 from trainctl.loading.readers import disposable, tensors_of
 from trainctl.loading.streams import Stream, is_stream, size_of
@@ -39,7 +43,9 @@ class TorchDataset(DataModule):
         classes: list[str | int] | None = None,
         val_fraction: ValFraction | None = None,
         label_type: LabelType | None = None,
+        split_seed: Count = 0,
     ) -> None:
+        self._split_seed = split_seed
         self._given = {"train": train, **named_splits(val, test)}
         if val is not None and val_fraction:
             raise InputError("'data.val_fraction' holds out a validation set, but 'data.val' names one. Drop either.")
@@ -59,18 +65,18 @@ class TorchDataset(DataModule):
                     f"The {name} dataset's .classes differ from the model's, so its labels would be shifted."
                 )
         if self._val_fraction:
-            order = np.random.default_rng(address(seed, "hold out")).permutation(len(first))
-            held = max(1, round(self._val_fraction * len(order)))
+            held = self._hold_out(first, self._val_fraction, seed)
             self.datasets |= {
-                "train": Subset(first, sorted(order[held:].tolist())),
-                "val": Subset(first, sorted(order[:held].tolist())),
+                "train": Subset(first, np.flatnonzero(~held).tolist()),
+                "val": Subset(first, np.flatnonzero(held).tolist()),
             }
-            log.info(f"Holding out {held:,} of the {len(order):,} training samples for validation.")
+            log.info(f"Holding out {held.sum():,} of the {len(held):,} training samples for validation.")
 
         sizes = {name: size_of(dataset) for name, dataset in self.datasets.items()}
         if sizes[split] == 0:
             raise InputError(f"The {split} dataset is empty.")
         self.info = DataInfo(classes, len(classes) if classes else None, sizes=sizes, fingerprint=str(sizes[split]))
+        self.info.holds_out = bool(self._val_fraction)
         self._index = {name: index for index, name in enumerate(classes or ())}
         if is_stream(first):
             shares = list(Stream(first, self.collate, (seed,), 0, 1).first(1, 1, shrink=True))
@@ -87,6 +93,28 @@ class TorchDataset(DataModule):
         if classes and self._label_type != "number":
             for name, dataset in self.datasets.items():
                 _check_labels(name, _known_labels(dataset), len(classes))
+
+    def holdout_rows(self) -> Iterator[dict[str, Any]]:
+        """A sample's `input` is its index in the dataset."""
+        for index in self.datasets["val"].indices if self._val_fraction else ():
+            yield {"input": index}
+
+    def _hold_out(self, dataset: Any, fraction: float, seed: int) -> np.ndarray:
+        size = len(dataset)
+        if self.split_by == "position":
+            return hold_out_unstratified(size, max(1, round(fraction * size)), seed)
+        if not size:
+            raise InputError("The train dataset is empty.")
+        keys = input_hashes(dataset)
+        if keys is None:
+            log.info("The dataset augments its samples or is too large to hash, so its hold-out is chosen by index.")
+            keys = index_hashes(size)
+        labels = _known_labels(dataset) if self._label_type in (None, "single") else None
+        strata = np.unique(labels, return_inverse=True)[1] if labels is not None and labels.shape == (size,) else None
+        held = hold_out(keys, np.zeros(size, np.int64) if strata is None else strata, fraction, self._split_seed)
+        if not held.any():
+            raise InputError("'data.val_fraction' can hold nothing out, since all samples have the same input.")
+        return held
 
     def _describe_labels(self, dataset: Any, first: torch.Tensor, trained: DataInfo | None) -> None:
         """As far as that needs no pass through the dataset."""

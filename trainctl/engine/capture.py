@@ -59,6 +59,8 @@ class Capture:
         self._parts["loader"] = rig.feeds
         self._own = {"metrics": step.metrics} if step.metrics else {}  # these differ from rank to rank
         self._carries = type(state.task).get_extra_state is not torch.nn.Module.get_extra_state
+        self.code: dict[str, str] = {}
+        """The digests of the project's modules, by path."""
         self._config, self._snapshots = to_yaml(job.config), Snapshots()
         self._placeholders = {name for name, value in self._float_buffers() if local(value).isnan().any()}
         # A model with adapters names what to save, and its config builds the rest again, unless load_weights gave it.
@@ -110,6 +112,7 @@ class Capture:
 
         self._snapshots.end()
         progress = {
+            "code": self.code,
             "clock": state.clock.state_dict(),
             "epochs": state.clock.elapsed("ep"),
             "max_duration": str(state.settings.max_duration),

@@ -1,7 +1,8 @@
 """Tells the user of a format-1 run where it is treated differently from how it was trained.
 
 Format 1 was written by a release with known faults. A run that one of them touched gets the right behaviour when it
-is resumed or scored, so its numbers can differ from those that it logged.
+is resumed or scored, so its numbers can differ from those that it logged. A task or an algorithm that a fault touched
+says how in its attribute `differs_from_format_1`.
 """
 
 from collections.abc import Iterator
@@ -37,9 +38,12 @@ def _in_training(rig: Rig, coupled: bool) -> Iterator[str]:
         yield "It cut batches into microbatches by guessing. From here on each sample keeps its own targets."
     if rig.held_in_eval:
         yield "It trained with every module in training mode. From here on those in evaluation mode stay in it."
+    for algorithm in rig.job.algorithms.values():
+        yield from filter(None, [getattr(algorithm, "differs_from_format_1", None)])
 
 
 def _in_scoring(rig: Rig, coupled: bool) -> Iterator[str]:
     state = rig.state
     if coupled and (state.settings.eval_batch_size or state.microbatch_size or rig.parallel.size > 1):
         yield "Its validation loss depended on the size of a pass. It is now taken on groups of 'batch_size' samples."
+    yield from filter(None, [getattr(state.task, "differs_from_format_1", None)])

@@ -1,10 +1,11 @@
 """Scoring a split: every sample exactly once, whatever the batch size and the number of ranks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainctl.core.averages import Averages
@@ -56,17 +57,35 @@ class Evaluator:
             self._state.phase("evaluation")
         with swapped(self._state.model, weights or {}):
             for split in splits:
-                with self._scoring() as metrics:
-                    shares = self._rig.feeds.evaluation(split, batches, self._pass_size(), self.coupling is not None)
-                    for number, share in enumerate(shares):
-                        self._rig.reseed("eval", split, number)
-                        self._score(split, share, metrics)
-                    averages = self._state.task.averages
-                    averages.settle(self._rig.parallel.gather)
-                    means = averages.take() | metrics.take()
-                    means |= self._state.task.derived(means)
-                    values |= {f"{split}/{name}": value for name, value in means.items()}
+                values |= self._scores(split, batches)
         return values
+
+    def without_copies(self, weights: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        """For each split that shares inputs with training: how many it shares, and its scores on the others."""
+        report = {}
+        with swapped(self._state.model, weights):
+            for split, copies in self._rig.job.data.copies.items():
+                if split in self._rig.feeds.splits(split):
+                    scores = {} if copies.all() else self._scores(split, only=np.flatnonzero(~copies))
+                    report[split] = {"samples": len(copies), "copies": int(copies.sum()), "scores": scores}
+        return report
+
+    def _scores(self, split: str, batches: int | None = None, only: np.ndarray | None = None) -> dict[str, float]:
+        """Callbacks are not shown a pass over `only` some samples, which would repeat them."""
+        hooks = self._on_batch if only is None else []
+        with self._scoring() as metrics:
+            shares = self._rig.feeds.evaluation(split, batches, self._pass_size(), self.coupling is not None, only)
+            for number, share in enumerate(shares):
+                self._rig.reseed("eval", split, number)
+                for outputs, batch in self._score(share):
+                    metrics.update(outputs, batch)
+                    for hook in hooks:
+                        hook(self._state, split, batch, outputs)
+            averages = self._state.task.averages
+            averages.settle(self._rig.parallel.gather)
+            means = averages.take() | metrics.take()
+            means |= self._state.task.derived(means)
+        return {f"{split}/{name}": value for name, value in means.items()}
 
     def names(self) -> tuple[list[str], dict[str, Any]]:
         """What scoring will log and which torchmetrics it will compute, learnt from the example batch."""
@@ -97,7 +116,8 @@ class Evaluator:
             return None
         return self._most or state.settings.eval_batch_size or state.microbatch_size
 
-    def _score(self, split: str, share: Share, metrics: MetricSet) -> None:
+    def _score(self, share: Share) -> Iterable[tuple[Any, Batch]]:
+        """Make the passes for a share and log their loss. Gives their outputs, each with its batch."""
         state, parallel = self._state, self._rig.parallel
         may_split = self._pass_size() is not None or state.settings.microbatch_size == "auto"
         batch = LocalBatch(share, self._rig.prepare_for_evaluation, state.stacked_batches, may_split)
@@ -108,12 +128,8 @@ class Evaluator:
         if parallel.sharded:
             self._lend_shards(int(max(most for _, most in agreed)) - passes, has_samples=bool(passes))
         if not passes:
-            return
-        results = self._passes_by_rows(batch) if batch.cuts_by_rows and not self.coupling else self._passes(batch)
-        for outputs, part in results:
-            metrics.update(outputs, part)
-            for hook in self._on_batch:
-                hook(state, split, part, outputs)
+            return ()
+        return self._passes_by_rows(batch) if batch.cuts_by_rows and not self.coupling else self._passes(batch)
 
     def _lend_shards(self, passes: int, has_samples: bool) -> None:
         """Make passes for nothing, since the other ranks need this one's shards for theirs."""

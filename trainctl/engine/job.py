@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from trainctl.core.data import DataModule
 from trainctl.core.hooks import Algorithm, Callback, Logger
+from trainctl.core.info import DataInfo
 from trainctl.core.parts import warn_of_idle_methods
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
@@ -25,7 +26,7 @@ class Job:
     algorithms: dict[str, Algorithm] = field(default_factory=dict)
     callbacks: dict[str, Callback] = field(default_factory=dict)
     loggers: dict[str, Logger] = field(default_factory=dict)
-    initialise: Callable[[nn.Module], None] | None = None
+    initialise: Callable[[nn.Module, DataInfo], None] | None = None
     """Loads starting weights, after model surgery. Not called when a checkpoint supplies them."""
     config: dict[str, Any] = field(default_factory=dict)
     """Stored with the run and with every checkpoint."""

@@ -66,7 +66,7 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
         if fresh and split == "train":
             initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, feeds))
         if fresh and job.initialise:
-            job.initialise(task.model)
+            job.initialise(task.model, job.data.info)
         _refuse_unshardable(job, parallel)
         if settings.distributed.activation_checkpointing and split == "train":
             checkpoint_activations(task.model, settings.distributed.wrap)

@@ -80,6 +80,7 @@ class Saver:
                     shutil.rmtree(folder, ignore_errors=True)
 
         def make_room() -> None:
+            store.require_own()
             if name in store.names() and not self._is_own(name):
                 store.move_aside(name)
             self._surveys.pop(name, None)
@@ -99,6 +100,7 @@ class Saver:
         """Keep the last few, the best, and the newest that can be resumed. Other runs' checkpoints are left alone."""
         store = self._store
         try:
+            store.require_own()
             # Later steps than `last` are from before a resume that could not use them.
             found = [name for name in store.names() if step_of(name) <= step_of(last) and self._is_own(name)]
             damaged = store.damaged.intersection(found)

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.core import messages
+from trainctl.core.commands import command_line
 from trainctl.core.errors import InputError, RunError, Stopped, TrainctlError, describe
 from trainctl.core.messages import FILE_ONLY, log
+from trainctl.engine.job import Job
 from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
@@ -16,6 +18,7 @@ from trainctl.storage.files import FORMAT
 from trainctl.storage.locate import find, read_config
 from trainctl.storage.provenance import provenance
 from trainctl.storage.run import CONFIG, RunFolder, default_parent, new_folder, store_of
+from trainctl.storage.sources import digests
 from trainctl.storage.store import Store, checkpoint_name, open_store
 
 
@@ -28,6 +31,7 @@ class Session:
     run: RunFolder | None  # on rank 0
     status: str | None  # as the folder was found
     begun: bool = False
+    picks_best: bool = True  # false where the score comes from a published test split
     branched_from: str | None = None  # the checkpoint to start from until the run has one of its own
 
     def resume_point(self) -> Checkpoint | None:
@@ -74,13 +78,19 @@ class Session:
                 f"The run in {self.folder} has no checkpoint yet but the one it branched from. {error}"
             ) from None
 
-    def begin(self, config: dict[str, Any], **summary: Any) -> None:
+    def begin(self, job: Job, sources: dict[str, bytes], **summary: Any) -> None:
         """Training is about to start, so from here the folder describes this attempt."""
         self.begun = True
-        if self.run:
-            self.run.write_config(config)
-            origin = provenance(config.get("project_dir"))
-            self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
+        if not self.run:
+            return
+        self.store.take_over()
+        self.run.write_config(job.config)
+        self.run.keep_sources(sources, summary["step"])
+        self.run.write_holdout(job.data.holdout_rows())
+        commands = [*self.run.summary.get("commands", ()), command_line()]
+        origin = provenance(job.config.get("project_dir"))
+        origin.update(commands=commands, code=digests(sources))
+        self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
 
     def stop_if_signalled(self) -> None:
         """For a signal that was put off, when there is nothing to save. Every rank must ask."""
@@ -92,8 +102,9 @@ class Session:
             self.run.update(**summary)
 
     def checkpoints(self, last: str | None, ranked: list[int]) -> dict[str, str | None]:
-        """The summary's two pointers. Without a score, best means last."""
-        names = {"last_checkpoint": last, "best_checkpoint": checkpoint_name(ranked[0]) if ranked else last}
+        """The summary's two pointers. Without a score that may pick one, best means last."""
+        best = checkpoint_name(ranked[0]) if ranked and self.picks_best else last
+        names = {"last_checkpoint": last, "best_checkpoint": best}
         return {key: name and self.run and self.run.relative(self.store.where(name)) for key, name in names.items()}  # type: ignore[misc]
 
 

@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any
 
 from trainctl.core.errors import InputError, RunError, Stopped
 from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.core.messages import log
 from trainctl.core.modes import set_training_mode
+from trainctl.core.ranking import Score
 from trainctl.engine.capture import Capture
 from trainctl.engine.corrections import announce_corrections
 from trainctl.engine.evaluate import Evaluator
@@ -23,6 +25,7 @@ from trainctl.engine.weights import eval_weights
 from trainctl.loading.sampler import Share
 from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint, Damaged
+from trainctl.storage.sources import digests, imported_sources
 from trainctl.storage.store import checkpoint_name
 
 
@@ -94,8 +97,11 @@ class Training:
         self.emit("on_fit_start")
         if batches := state.settings.debug.sanity_batches:
             self.evaluator(self.rig.feeds.splits("val"), batches=batches)
+        session.picks_best = state.picks_best
+        sources = imported_sources(Path(self.rig.job.config.get("project_dir") or Path.cwd()))
+        self.capture.code = digests(sources)
         pointers = session.checkpoints(self.saved, self.ranked())
-        session.begin(self.rig.job.config, classes=state.info.classes, **self.summary(), **pointers)
+        session.begin(self.rig.job, sources, classes=state.info.classes, **self.summary(), **pointers)
         for logger in self.journal.loggers:
             logger.start(session.folder, self.rig.job.config, self.logged_step)
             state.loggers.append(logger)
@@ -176,10 +182,15 @@ class Training:
         """Score the test split with the best weights. After a signal, that is left to the resume."""
         self.saver.wait()
         self.session.stop_if_signalled()  # and past this, rank 0 has published the last checkpoint
-        if splits := self.rig.feeds.splits("test"):
-            self.journal.write(self.evaluator(splits, self.best_weights()))
+        splits = self.rig.feeds.splits("test")
+        copies = self.rig.job.data.copies
+        weights = self.best_weights() if splits or copies else {}
+        if splits:
+            self.journal.write(self.evaluator(splits, weights))
             self.journal.flush()
             self.session.stop_if_signalled()
+        if copies:
+            self.session.update(copies=self.evaluator.without_copies(weights))
 
     def best_weights(self) -> dict[str, Any]:
         for step in [*self.ranked(), self.state.clock.step]:
@@ -221,6 +232,10 @@ class Training:
 
     def summary(self) -> dict[str, Any]:
         state, best = self.state, self.state.best
+        if best and not state.picks_best:
+            best = Score(
+                state.metrics.get(str(state.ranking.metric), math.nan), self.evaluated_step or state.clock.step
+            )
         return {
             "step": state.clock.step,
             "epoch": state.clock.epoch,
@@ -229,4 +244,5 @@ class Training:
             "stop_reason": state.stop_reason,
             "metrics": {name: value for name, value in state.metrics.items() if name != "epoch"},
             "best": best and {"metric": state.ranking.metric, "mode": state.ranking.mode, **best._asdict()},
+            "picks_best": state.picks_best,
         }

@@ -10,9 +10,9 @@ from typing import TextIO
 from trainctl.core.errors import InputError, RunError
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.files import cause, sync
-from trainctl.storage.run import CONFIG, SUMMARY, SWEEP, is_run
+from trainctl.storage.run import CONFIG, HOLDOUT, SUMMARY, SWEEP, is_run
 
-_RUN_FILES = (CONFIG, SUMMARY, "metrics.csv", "train.log")
+_RUN_FILES = (CONFIG, SUMMARY, HOLDOUT, "metrics.csv", "train.log")
 _SWEEP_FILES = (SWEEP, "study.db")  # the others are rewritten from these
 
 
@@ -33,7 +33,7 @@ def opened(output: Path | None) -> Iterator[TextIO]:
 def staged(target: Path) -> Iterator[Path]:
     """Yields a path to write, in a hidden folder. If the block succeeds, all in that folder moves beside `target`."""
     target = target.resolve()
-    _refuse_run_file(target)
+    refuse_run_file(target)
     made = [folder for folder in target.parents if not folder.exists()]
     try:
         try:
@@ -44,7 +44,7 @@ def staged(target: Path) -> Iterator[Path]:
         with scratch as folder:
             yield Path(folder, target.name)
             for path in Path(folder).iterdir():
-                _refuse_run_file(target.with_name(path.name))
+                refuse_run_file(target.with_name(path.name))
             with writing(target):
                 # The target goes last, so that whoever finds it finds its companions too.
                 for path in sorted(Path(folder).iterdir(), key=lambda path: path.name == target.name):
@@ -81,7 +81,7 @@ def _file(path: Path, name: Path) -> Iterator[TextIO]:
             file.close()
 
 
-def _refuse_run_file(target: Path) -> None:
+def refuse_run_file(target: Path) -> None:
     if (target.parent / MANIFEST).exists() and (target.parent / "progress.json").exists():
         raise InputError(f"{target.parent} is a checkpoint, which must stay as it is. Choose another place.")
     if target.name in _RUN_FILES and is_run(target.parent):

@@ -88,7 +88,12 @@ class Feeds:
             yield from self._reader("train").read(slots)  # type: ignore[union-attr]
 
     def evaluation(
-        self, split: str, batches: int | None = None, microbatch_size: int | None = None, grouped: bool = False
+        self,
+        split: str,
+        batches: int | None = None,
+        microbatch_size: int | None = None,
+        grouped: bool = False,
+        only: np.ndarray | None = None,
     ) -> Iterator[Share]:
         """Yield this rank's shares of a split. Every rank gets equally many.
 
@@ -97,6 +102,7 @@ class Feeds:
             batches: The most batches to read.
             microbatch_size: What the shares will be split by, for the workers to prepare.
             grouped: Whether each share must be a run of `batch_size` samples, whatever the ranks and `eval_batch_size`.
+            only: The indices of the samples to take, if not all. Not for a stream.
         """
         settings, parallel, reader = self._settings, self._parallel, self._reader(split)
         per_rank = settings.eval_batch_size or math.ceil(settings.batch_size / parallel.size)
@@ -110,9 +116,12 @@ class Feeds:
         assert samples is not None
         # A limited split is sampled evenly, since its first samples may all be of one class.
         spread = 1 if self._overfit else len(self._dataset(split)) / samples
+        indices = (np.arange(samples) * spread).astype(np.int64)
+        if only is not None:
+            indices = indices[np.isin(indices, only)]
         slots = [
-            slot._replace(indices=(slot.indices * spread).astype(np.int64), microbatch_size=microbatch_size)
-            for slot in evaluation_slots(samples, per_rank, parallel.rank, parallel.size, grouped)
+            slot._replace(indices=indices[slot.indices], microbatch_size=microbatch_size)
+            for slot in evaluation_slots(len(indices), per_rank, parallel.rank, parallel.size, grouped)
         ]
         return reader.read(slots)
 

@@ -13,6 +13,8 @@ from trainctl.core.schema import PositiveInt, absolute
 from trainctl.models.hub import hub_errors, transformers
 from trainctl.models.lora import LoRA, add_adapters
 
+_FROM_THE_DATA = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
+
 
 def hf_classifier(
     name: str,
@@ -23,6 +25,8 @@ def hf_classifier(
     data_info: Any = None,
 ) -> nn.Module:
     """An encoder with a new head."""
+    if not data_info.architecture and (taken := sorted(_FROM_THE_DATA & set(options or ()))):
+        raise InputError(f"'model.options.{taken[0]}' would do nothing, since it follows from the data and the task.")
     config = _config(name, pretrained, options, data_info)
     config.num_labels = num_classes
     config.pad_token_id = data_info.preprocessing["tokenizer"]["pad_id"]  # a decoder finds a text's last token by it
@@ -63,7 +67,12 @@ def _config(name: str, pretrained: bool, options: dict[str, Any] | None, info: D
             if kind_only
             else library.AutoConfig.from_pretrained(_source(name), trust_remote_code=False)
         )
-    for key in options or {}:
+    for key, value in (options or {}).items():
+        if key in ("dtype", "torch_dtype") and value not in (None, "float32"):
+            raise InputError(
+                f"'model.options.{key}' would do nothing: the weights that train are kept in float32. To compute in "
+                "16 bits, set precision=amp_bf16."
+            )
         if not hasattr(config, key):
             hint = suggest(key, config.to_dict(), "model.options.")
             raise InputError(f"Unknown key 'model.options.{key}' for a {config.model_type} model. {hint}")

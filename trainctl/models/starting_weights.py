@@ -10,9 +10,11 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trainctl.core.errors import InputError, abridge
+from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.models.named_rows import match_rows
 from trainctl.models.parts import head_parameters, require_matching
-from trainctl.models.weight_files import read_weights
+from trainctl.models.weight_files import SavedWeights, read_weights
 from trainctl.models.weight_names import Weights, aligned, shape, summarised
 
 _LEAST_SHARE = 0.25
@@ -23,9 +25,9 @@ class LoadWeights:
 
     def __init__(self, path: Path | str, skip: Iterable[str] = (), rename: Mapping[str, str] | None = None) -> None:
         self.path, self.skip, self.rename = path, list(skip), dict(rename or {})
-        self._opened: tuple[Weights, dict[str, Any]] | None = None
+        self._opened: SavedWeights | None = None
 
-    def open(self) -> tuple[Weights, dict[str, Any]]:
+    def open(self) -> SavedWeights:
         """Calling this early shows a bad file before any data is read."""
         try:
             self._opened = self._opened or read_weights(self.path)
@@ -33,10 +35,19 @@ class LoadWeights:
             raise InputError(f"'load_weights': {error}") from None
         return self._opened
 
-    def __call__(self, model: nn.Module) -> None:
-        (source, config), self._opened = self.open(), None
+    def lend_preprocessing(self, model: nn.Module) -> None:
+        """Have the model ask for the pixels that the weights were trained on, where those were a pretrained model's."""
+        saved = self.open()
+        if saved.config.get("model", {}).get("pretrained") and not hasattr(model, "preprocessing"):
+            model.preprocessing = saved.info.preprocessing  # type: ignore[assignment]
+
+    def __call__(self, model: nn.Module, info: DataInfo | None = None) -> None:
+        """Load the weights. With the `info` of the job's data, rows are matched by token and by class."""
+        saved = self.open()
+        self._opened = None
         own = model.state_dict(keep_vars=True)
-        source, renaming = aligned(source, own, self.rename)
+        source, renaming = aligned(saved.tensors, own, self.rename)
+        source, matched = match_rows(model, source, saved.info, info or DataInfo())
         match = _Match(model, own, source, self.skip)
         match.require_sound(self.path)
         entries = OrderedDict(match.loaded)
@@ -46,8 +57,8 @@ class LoadWeights:
         how = f", reading {renaming}" if renaming else ""
         log.info(f"Loaded {len(match.loaded):,} of the model's {len(own):,} tensors from {self.path}{how}.")
         match.report()
-        if config.get("model", {}).get("pretrained") and not hasattr(model, "preprocessing"):
-            log.warning("That run used its pretrained model's preprocessing. Set model.pretrained=true to keep it.")
+        for line in matched:
+            log.info(f"  {line}")
 
 
 class _Match:

@@ -6,13 +6,14 @@ import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from trainctl.core.errors import InputError, abridge, suggest
+from trainctl.core.info import DataInfo
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.locate import best_checkpoint
@@ -24,8 +25,16 @@ _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 _HOLDERS = ("state_dict", "state", "model", "model_state_dict", "model_state", "module", "net")
 
 
-def read_weights(source: Path | str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The state dict, and the config of the run that made it, if one did."""
+class SavedWeights(NamedTuple):
+    tensors: dict[str, Any]
+    config: dict[str, Any]
+    """Of the run that made them, if one did."""
+    info: DataInfo
+    """Their classes, tokens and preprocessing, as far as those are stated."""
+
+
+def read_weights(source: Path | str) -> SavedWeights:
+    """Read a run, a checkpoint, a file, or a folder that `save_pretrained` wrote."""
     if str(source).startswith(("http://", "https://")):
         raise InputError(f"{source} is a web address. Download the file, and give its path.")
     if "://" not in str(source):
@@ -34,14 +43,34 @@ def read_weights(source: Path | str) -> tuple[dict[str, Any], dict[str, Any]]:
             close = suggest(path.name, (each.name for each in path.parent.glob("*")), f"{path.parent}/")
             raise InputError(f"{path} does not exist. {close if close.startswith('Did') else ''}")
         if not path.is_dir():
-            return _read_file(path), {}
+            return SavedWeights(_read_file(path), {}, _exported_info(path))
         if not is_run(path) and not (path / MANIFEST).exists() and not path.name.startswith("step-"):
             if known := [name for name in _HUB_FILES if (path / name).is_file()]:
-                return _read_file(path / known[0]), {}
+                return SavedWeights(_read_file(path / known[0]), {}, _pretrained_info(path))
             if files := sorted(each.name for each in path.glob("*") if each.suffix in _SUFFIXES):
                 raise InputError(f"{path} is not a run. Name one of its files: {abridge(files)}.")
     checkpoint = best_checkpoint(source)
-    return checkpoint.weights(), checkpoint.config
+    return SavedWeights(checkpoint.weights(), checkpoint.config, checkpoint.info)
+
+
+def _exported_info(path: Path) -> DataInfo:
+    """From the description that `trainctl export` writes beside a file."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        stated = json.loads(path.with_name(f"{path.name}.json").read_bytes())
+        extra = {key: stated[key] for key in ("targets", "target_mean", "target_std") if stated.get(key)}
+        return DataInfo(stated["classes"], preprocessing=stated["preprocessing"], extra=extra)
+    return DataInfo()
+
+
+def _pretrained_info(folder: Path) -> DataInfo:
+    info = DataInfo()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        labels = json.loads((folder / "config.json").read_bytes())["id2label"]
+        if labels["0"] != "LABEL_0":  # the library's own placeholder
+            info.classes = [labels[str(index)] for index in range(len(labels))]
+    with suppress(OSError, ValueError):
+        info.preprocessing = {"tokenizer": {"definition": (folder / "tokenizer.json").read_text("utf-8")}}
+    return info
 
 
 def _read_file(path: Path, index: bool = True) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ _MOST_KEY_COLUMNS, _MOST_METRIC_COLUMNS = 4, 4
 @dataclass
 class Comparison:
     results: list[Result]  # ranked; the `values` of each are the keys that differ
+    configs: list[Config] = field(default_factory=list)
 
     def metrics(self) -> list[str]:
         """The names of the latest scores, those on held-out data first."""
@@ -81,7 +82,7 @@ def compare(places: list[str]) -> Comparison:
     for result, config in zip(results, configs, strict=True):
         result.name = str(result.folder.relative_to(root))
         result.values = {key: config[key] for key in differing if key in config}
-    return Comparison(ranked(results))
+    return Comparison(ranked(results), [config for _, config in found.values()])
 
 
 def _runs_in(folder: Path, depth: int) -> Iterator[tuple[Result, Config]]:

@@ -12,9 +12,10 @@ from trainctl import __version__
 from trainctl.config.groups import Config
 from trainctl.core import schema
 from trainctl.core.errors import InputError
+from trainctl.core.info import SplitBy
 from trainctl.storage.checkpoint import refuse_newer
 from trainctl.storage.files import FORMAT, cause, retrying, write_atomically
-from trainctl.storage.run import SWEEP, read_summary
+from trainctl.storage.run import SWEEP, read_summary, sweep_split_by
 
 LOGS = "logs"
 
@@ -45,6 +46,7 @@ class Record:
     space: list[str] = field(default_factory=list)  # as overrides
     sample: dict[str, Any] = field(default_factory=dict)  # the config at the space's first corner
     seconds: float = 0.0
+    split_by: SplitBy = "content"  # how its trials choose their hold-out
 
     def __post_init__(self) -> None:
         if self.launcher and (type(self.launcher.get("name")), type(self.launcher.get("settings"))) != (str, dict):
@@ -70,6 +72,7 @@ def read_record(folder: Path) -> Record:
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise InputError(f"Cannot read {folder / SWEEP}: {cause(error)}.") from None
     refuse_newer(stored["format"], folder)
+    stored["split_by"] = sweep_split_by(folder)
     try:
         return schema.load(Record, {key: value for key, value in stored.items() if key in Record.__annotations__})
     except InputError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.reports.record import Record, Trial, read_note
-from trainctl.storage.run import read_summary
+from trainctl.storage.run import SWEEP_LOCK, is_live, read_summary, store_of
 
 HELD_OUT = "held_out"
 """The column that names a fold's group, where each group is a fold."""
@@ -29,7 +29,7 @@ _DIVERGED = re.compile(r"The loss (is (nan|-?inf)|was not finite)\b")
 class Result:
     name: str
     folder: Path
-    status: str  # pending, running, stopped, failed, or one of ENDED
+    status: str  # pending, running, stopped, killed, failed, or one of ENDED
     values: dict[str, Any] = field(default_factory=dict)  # what tells it from the others, by config key
     metric: str | None = None
     mode: str = "min"
@@ -64,6 +64,10 @@ def read_run(folder: Path, name: str) -> Result:
     result = Result(name, folder, str(summary["status"]), error=summary.get("error"), metrics=metrics)
     if not best and result.status == "finished":  # with nothing monitored, best means last
         best = {"metric": "train/loss", "value": metrics.get("train/loss"), "step": summary.get("step")}
+    if best and summary.get("format") == 1 and _picked_by_test_split(folder, best):
+        best = best | {"value": metrics.get(best["metric"]), "step": summary.get("step")}
+    if result.status == "running" and not is_live(folder, summary):
+        result.status = "killed"
     if isinstance(value := best.get("value"), int | float) and math.isfinite(value):
         result.metric, result.mode = str(best.get("metric")), str(best.get("mode", "min"))
         result.best, result.step = value, best.get("step")
@@ -77,6 +81,9 @@ def read_trial(folder: Path, record: Record, trial: Trial) -> Result:
     result.values = dict(trial.values)
     if (note := read_note(folder, trial.name)).get("status") not in (None, "finished"):
         result.status, result.error = str(note["status"]), note.get("error")
+        # The sweep says so from the start of the trial's process, which ends with it.
+        if result.status == "running" and not record.launcher and not is_live(folder, {}, SWEEP_LOCK):
+            result.status = "running" if is_live(folder / trial.name, {}) else "killed"
     # In a search, finding where training breaks down is a result.
     if record.kind == "tune" and result.status == "failed" and _DIVERGED.match(str(result.error)):
         result.status = "diverged"
@@ -111,6 +118,11 @@ def means(results: list[Result]) -> list[Mean]:
         return []
     whole = [group for group in groups.values() if len(metrics_of(group.results)) <= 1]
     return sorted(whole, key=lambda it: (len(it.scores) < len(it.results), *_merit(it.results[0], it.mean)))
+
+
+def _picked_by_test_split(folder: Path, best: dict[str, Any]) -> bool:
+    info = store_of(folder, {}).newest_info()
+    return info is not None and info.val_is_test and str(best.get("metric")).startswith("val")
 
 
 def _merit(result: Result, score: float | None) -> tuple[bool, str, float]:

@@ -12,9 +12,11 @@ from trainctl.config.validate import check_settings
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger
 from trainctl.core.messages import log
+from trainctl.data.dataset_contents import describe_contents
 from trainctl.data.labelled import Labelled
 from trainctl.data.labelled_split import SKIP_ADVICE
 from trainctl.data.preview import draw_batch, save_picture
+from trainctl.data.splits import copies_lines
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.files import cause
 
@@ -32,6 +34,8 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
     if data.info.input_shape:
         yield "Inputs have shape " + "x".join(map(str, data.info.input_shape)) + "."
     yield from data.report() or (f"{split}: {size} samples" for split, size in data.info.sizes.items())
+    describe_contents(data)
+    yield from copies_lines(data.info)
     if sheet := draw_batch(data, settings.seed):
         try:
             yield f"An augmented batch is in {save_picture(sheet, picture)}."

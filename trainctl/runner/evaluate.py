@@ -1,7 +1,6 @@
 """Scoring a checkpoint, on its own data or on other data. Nothing in the run is changed."""
 
 import math
-import os
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from trainctl.config import overrides, targets
 from trainctl.config.build import build_data, build_entries
 from trainctl.config.compose import recompose
-from trainctl.config.groups import TARGET, Config, flatten
+from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import locate
 from trainctl.config.validate import check_settings
 from trainctl.core.data import DataModule
@@ -20,13 +19,17 @@ from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.core.settings import Debug, Distributed, Settings
+from trainctl.data.dataset_contents import describe_contents
 from trainctl.data.image_folder import ImageFolder
+from trainctl.data.splits import copies_lines
 from trainctl.data.table_data import Table
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.job import Job
 from trainctl.inference.class_report import ClassReport
 from trainctl.inference.confusion import Confusions
+from trainctl.inference.protected import refuse_overwriting
 from trainctl.loading.streams import size_of
+from trainctl.runner.data_changes import same_split
 from trainctl.runner.restore import admitted, made_in_python, rebuild_task
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.device import accelerator
@@ -46,7 +49,10 @@ _FIXED = (
     *("data.tokenizer", "data.max_length"),
 )
 _IDLE = ("data.augment", "data.missing.train", "data.missing.simulate", "task.train_metrics")
-_HOLD_OUT = ("data.val_fraction", "data.fold", "data.folds", "data.group_column", "data.group_pattern")
+_HOLD_OUT = (
+    *("data.val_fraction", "data.split_seed", "data.fold", "data.folds"),
+    *("data.group_column", "data.group_pattern"),
+)
 
 
 @dataclass
@@ -72,6 +78,7 @@ def score(
     stored.update({group: {} for group in replaced})
     composed = recompose(stored, arguments)
     config = composed.config
+    config["debug"] |= {"fast_dev_run": False}
     settings = _on_this_machine(check_settings(config), checkpoint, keys)
     settings = _with_limits(settings, keys)
     if lost := made_in_python(config["task"]):
@@ -79,28 +86,29 @@ def score(
             f"This run was made in Python, and its config cannot rebuild 'task.{lost[0]}'. Use Trainer.evaluate, or "
             f"score without it: task.{lost[0]}=null."
         )
-    typed = [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
     if "data.root" in composed.invented and "data" not in replaced:
         raise InputError("The run's data has no 'data.root'. To score class folders, add data=image_folder.")
-    _narrow(config["data"], keys, typed, split)
+    _narrow(config["data"], keys, _typed_splits(keys), split)
     targets.check(config["task"], "task", None, composed.invented)
     targets.check(config["data"], "data", (), composed.invented)
-    if output and str(output.resolve()) in map(_resolved, flatten(config["data"]).values()):
-        raise InputError(f"--output {output} would overwrite the data. Choose another name.")
+    if output:
+        refuse_overwriting(output, [checkpoint.config, config])
 
     # A fetched checkpoint also holds its temporary folder, which must stay with this process.
     plain = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
-    work = partial(_score_rank, settings=settings, checkpoint=plain, split=split, typed=typed)
+    work = partial(_score_rank, settings=settings, checkpoint=plain, split=split, keys=keys)
     places = own_places(settings, alone=True)
     return work(config, Parallel(places[0].device)) if len(places) == 1 else on_ranks(config, settings, places, work)
 
 
 def _score_rank(
-    config: Config, parallel: Parallel, settings: Settings, checkpoint: Checkpoint, split: str | None, typed: list[str]
+    config: Config, parallel: Parallel, settings: Settings, checkpoint: Checkpoint, split: str | None, keys: list[str]
 ) -> Scores:
     trained = checkpoint.info
     data = build_data(config, settings.seed, parallel, trained)
-    splits = _choose_splits(data, split, typed, settings)
+    splits = _choose_splits(data, split, _typed_splits(keys))
+    describe_contents(data)
+    _compare_with_training(trained, data.info, splits, keys)
     if data.info.classes is None:
         data.info.classes, data.info.num_classes = trained.classes, trained.num_classes
     _require_same_inputs(trained, data.info)
@@ -118,8 +126,25 @@ def _under(key: str, *parents: str) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
-def _resolved(value: object) -> str | None:
-    return os.path.realpath(value) if isinstance(value, str) else None
+def _typed_splits(keys: list[str]) -> list[str]:
+    return [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
+
+
+def _compare_with_training(trained: DataInfo, now: DataInfo, splits: list[str], keys: list[str]) -> None:
+    """Another hold-out of the run's own data is refused, since the model has been trained on some of it."""
+    other_data = any(_under(key, "data") and key not in _HOLD_OUT for key in keys)
+    same = [split for split in splits if same_split(trained, now, split)]
+    if "val" in splits and "val" not in same and now.holds_out and not other_data:
+        raise InputError(
+            "The samples that were held out are not known, as the training data or the hold-out's settings have "
+            "changed since training. Put them back, or name the data to score with data.val=..."
+        )
+    for split in splits:
+        if split not in same and not other_data:
+            log.warning(f"The {split} split has changed since training, so its scores are not those of the run.")
+    copies = {split: count for split, count in trained.copies.items() if split in same} | now.copies
+    for line in copies_lines(replace(now, copies={split: copies[split] for split in splits if split in copies})):
+        log.warning(line)
 
 
 def _refuse_idle(keys: list[str], arguments: list[str]) -> None:
@@ -130,8 +155,6 @@ def _refuse_idle(keys: list[str], arguments: list[str]) -> None:
             close = suggest(key, _ACTING)
             hint = close if close.startswith("Did") else f"It takes keys under: {', '.join(_ACTING)}."
             raise InputError(f"'{argument}' has no effect on eval. {'' if _under(key, *_IDLE) else hint}")
-        if key in _HOLD_OUT and not argument.endswith("=null"):
-            log.warning(f"With {argument}, the samples that are held out may be ones that the model was trained on.")
 
 
 def _narrow(node: Config, keys: list[str], typed: list[str], split: str | None) -> None:
@@ -166,7 +189,7 @@ def _announce(checkpoint: Checkpoint, data: DataModule, splits: list[str], setti
     for key in _LIMITS:
         name = key.removeprefix("debug.")
         if (limit := getattr(settings.debug, name)) and any(f"_{split.partition('_')[0]}_" in name for split in splits):
-            log.warning(f"Only part is scored, since {key} is {limit}. For all of it, add {key}=null.")
+            log.info(f"Only part is scored, since {key} is {limit}.")
 
 
 def _on_this_machine(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> Settings:
@@ -187,20 +210,12 @@ def _on_this_machine(settings: Settings, checkpoint: Checkpoint, keys: list[str]
 
 
 def _with_limits(settings: Settings, keys: list[str]) -> Settings:
-    """The run's limits under `debug` hold on its own data, where they decide the numbers that it logged."""
-    debug, own_data = settings.debug, not any(_under(key, "data") for key in keys)
-    limits = {}
-    for key in (*_LIMITS, "debug.overfit_batches"):
-        name = key.removeprefix("debug.")
-        if (limit := getattr(debug, name)) and (own_data or key in keys):
-            limits[name] = limit
-    return replace(settings, debug=Debug(**limits))
+    """The run's limits under `debug` are dropped. Only those on this command line hold."""
+    names = [key.removeprefix("debug.") for key in _LIMITS if key in keys]
+    return replace(settings, debug=Debug(**{name: getattr(settings.debug, name) for name in names}))
 
 
-def _choose_splits(data: DataModule, asked: str | None, typed: list[str], settings: Settings) -> list[str]:
-    if settings.debug.overfit_batches:
-        log.warning("This run has debug.overfit_batches, so its first training batches are scored.")
-        return ["val"]
+def _choose_splits(data: DataModule, asked: str | None, typed: list[str]) -> list[str]:
     names = [name for name, dataset in data.datasets.items() if name != "train" and size_of(dataset) != 0]
     for wanted in [[asked]] if asked else [typed, ["val"], ["test"]]:
         if found := [name for name in names if name in wanted or name.partition("_")[0] in wanted]:

@@ -1,18 +1,41 @@
 """Whether a run may go on from a checkpoint, with the settings and the data that it has now."""
 
+from collections.abc import Callable
+from pathlib import Path
+
 from trainctl.config import changes
 from trainctl.config.groups import Config
-from trainctl.core.errors import InputError
+from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.settings import Settings
+from trainctl.core.text import printable
+from trainctl.data.splits import copies_lines
 from trainctl.engine.session import Session
+from trainctl.runner.data_changes import require_same_data
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.run import store_of
+from trainctl.storage.sources import changed_sources
 
 
-def review(config: Config, settings: Settings, session: Session, checkpoint: Checkpoint, stored: Config) -> bool:
-    """Show how `config` differs from `stored`, the checkpoint's, and say whether there is anything left to do."""
+def review(
+    config: Config,
+    settings: Settings,
+    session: Session,
+    checkpoint: Checkpoint,
+    stored: Config,
+    data: Callable[[], DataInfo | None],
+) -> bool:
+    """Show how the job differs from the checkpoint's, and say whether there is anything left to do.
+
+    Args:
+        config: The job's.
+        settings: The job's.
+        session: The run's open folder.
+        checkpoint: Where the run stands.
+        stored: The checkpoint's config, with the defaults of any newer keys.
+        data: Describes the data as it is now. It is called only for a run that is finished.
+    """
     found, branch = changes.differences(stored, config), checkpoint.run_id != session.run_id
     # Checkpoints may be moved, as long as the config then leads to them.
     followed = store_of(session.folder, config).location == session.store.location
@@ -26,12 +49,18 @@ def review(config: Config, settings: Settings, session: Session, checkpoint: Che
                 + "".join(f"  {change}\n" for change in idle)
                 + "Raise 'max_duration' to train on, or start a new run with another 'output_dir'."
             )
+        if (now := data()) is not None:
+            require_same_data(checkpoint.info, now, finished=True)
         log.info(f"The run is already finished, at step {checkpoint.step}. Raise max_duration to train on.")
         for change in judged:
             log.info(f"  nothing left for {change}")
+        if edited := edited_code(config, checkpoint):
+            log.warning(f"Its results are from before {abridge(edited)} changed. To train anew, change 'output_dir'.")
         return False
     log.info(f"{'Branching' if branch else 'Resuming'} from {checkpoint.location}")
     _show(found)
+    for name in edited_code(config, checkpoint):
+        log.info(f"  changed {name}")
     return True
 
 
@@ -41,16 +70,18 @@ def review_restart(config: Config, stored: Config) -> None:
     _show(changes.differences(stored, config))
 
 
-def require_same_data(before: DataInfo, now: DataInfo) -> None:
-    if now.classes is not None and before.classes != now.classes:
-        raise InputError("The data's classes have changed since the checkpoint, so the run cannot go on.")
-    if before.sizes.get("train") != now.sizes.get("train"):
-        raise InputError(
-            f"The training split had {before.sizes.get('train')} samples and now has {now.sizes.get('train')}, "
-            "so the run cannot go on. Put the data back, or start a new run."
-        )
-    if before.fingerprint != now.fingerprint:
-        raise InputError("The training samples have changed since the checkpoint. Put them back, or start a new run.")
+def review_data(before: DataInfo | None, now: DataInfo) -> None:
+    """Refuse data that differs from the checkpoint's, if there is one, and name what would flatter a score."""
+    if before is not None:
+        require_same_data(before, now)
+    for line in copies_lines(now):
+        log.warning(line)
+
+
+def edited_code(config: Config, checkpoint: Checkpoint) -> list[str]:
+    """The project's modules that have changed since the checkpoint."""
+    project = Path(config.get("project_dir") or Path.cwd())
+    return [printable(name) for name in changed_sources(checkpoint.progress.get("code", {}), project)]
 
 
 def _show(found: list[changes.Change]) -> None:

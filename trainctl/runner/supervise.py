@@ -121,7 +121,7 @@ def _passing_signals(ranks: dict[int, BaseProcess]) -> Iterator[list[int]]:
         received.append(signum)
         _send(ranks, signum)
 
-    handlers = {signum: signal.signal(signum, pass_on) for signum in signals.STOP_SIGNALS}
+    handlers = {signum: signal.signal(signum, pass_on) for signum in signals.heeded()}
     try:
         yield received
     finally:

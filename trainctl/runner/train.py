@@ -2,22 +2,25 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainctl.config.build import build_job
 from trainctl.config.compose import recompose
-from trainctl.config.groups import Config
+from trainctl.config.groups import Config, flatten
 from trainctl.config.trust import untrusted
 from trainctl.config.validate import check_settings
 from trainctl.core.commands import command
-from trainctl.core.errors import RunError, Stopped
+from trainctl.core.errors import RunError, Stopped, abridge
 from trainctl.core.hooks import Callback
 from trainctl.core.messages import log
+from trainctl.core.secrets import OWN_PREFIX
 from trainctl.engine.fit import fit
 from trainctl.engine.session import Session, opened
+from trainctl.runner.data_changes import current_data
 from trainctl.runner.observers import add_observers
-from trainctl.runner.review import require_same_data, review, review_restart
+from trainctl.runner.review import review, review_data, review_restart
 from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
@@ -52,7 +55,9 @@ def resume_command(config: Config) -> str:
 
 def _review(config: Config, session: Session, checkpoint: Checkpoint | None) -> bool:
     if checkpoint is not None:
-        return review(config, check_settings(config), session, checkpoint, recompose(checkpoint.config, []).config)
+        settings = check_settings(config)
+        data = partial(current_data, config, settings.seed, session.parallel, checkpoint.info)
+        return review(config, settings, session, checkpoint, recompose(checkpoint.config, []).config, data)
     if session.run and session.status:
         review_restart(config, recompose(read_config(session.folder), []).config)
     return True
@@ -62,8 +67,7 @@ def _train(config: Config, session: Session, checkpoint: Checkpoint | None, call
     try:
         session.stop_if_signalled()
         job = build_job(config, check_settings(config), session.parallel, checkpoint.info if checkpoint else None)
-        if checkpoint is not None:
-            require_same_data(checkpoint.info, job.data.info)
+        review_data(checkpoint.info if checkpoint else None, job.data.info)
         job.callbacks |= callbacks
         add_observers(job, session.parallel)
         fit(job, session, checkpoint)
@@ -80,3 +84,5 @@ def _on_stop(config: Config, session: Session, error: BaseException | None) -> N
             with suppress(RunError):
                 session.run.write_config(config)
         log.info(f"Stopped. To go on:\n  {resume_command(config)}")
+        if typed := [key for key, value in flatten(config).items() if OWN_PREFIX in str(value)]:
+            log.info(f"No secret is stored, so add {abridge(f'{key}=...' for key in typed)} to that.")

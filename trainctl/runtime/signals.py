@@ -1,4 +1,4 @@
-"""SIGINT, SIGTERM and SIGUSR1 ask a run to save and stop. A second Ctrl-C ends the process at once."""
+"""SIGINT, SIGTERM, SIGHUP and SIGUSR1 ask a run to save and stop. A second Ctrl-C ends the process at once."""
 
 import os
 import signal
@@ -10,7 +10,7 @@ from types import FrameType
 
 from trainctl.core.errors import Stopped
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 # Wrappers such as `timeout` pass on the Ctrl-C that the whole process group has already had.
 _ECHO_SECONDS = 0.05
 
@@ -26,6 +26,11 @@ class _Watch:
 
 
 _watch = _Watch()
+
+
+def heeded() -> list[signal.Signals]:
+    """The stop signals to handle. SIGHUP stays ignored where it is, as under `nohup`."""
+    return [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
 
 
 def received() -> int:
@@ -49,7 +54,7 @@ def watching(quiet: bool = False, exits: bool = True) -> Iterator[None]:
     listener.start()
     _watch.received, _watch.active, _watch.quiet, _watch.exits = 0, True, quiet, exits
     wakeup = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    handlers = {signum: signal.signal(signum, _handle) for signum in STOP_SIGNALS}
+    handlers = {signum: signal.signal(signum, _handle) for signum in heeded()}
     try:
         yield
     finally:
@@ -113,6 +118,8 @@ def _listen(reader: int) -> None:
     while signum := os.read(reader, 1)[0]:
         if signum not in STOP_SIGNALS:
             continue
+        if signum == signal.SIGHUP:
+            _leave_closed_terminal()
         if first is None:
             first = time.monotonic()
             if _watch.deferred:
@@ -121,6 +128,16 @@ def _listen(reader: int) -> None:
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
             _say(f"{show_cursor}\nQuit without saving. The last checkpoint is whole.\n")
             os._exit(128 + signum)
+
+
+def _leave_closed_terminal() -> None:
+    """Every write to a terminal that has hung up fails, and a user's `print` would end the run before it is saved."""
+    for descriptor in (1, 2):
+        try:
+            os.write(descriptor, b"")
+        except OSError:
+            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _say(text: str) -> None:
@@ -134,7 +151,7 @@ def _forget() -> None:
     if _watch.active:
         _watch.__init__()  # type: ignore[misc]
         signal.set_wakeup_fd(-1)
-        for signum in STOP_SIGNALS:
+        for signum in heeded():
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
 
 

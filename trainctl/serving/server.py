@@ -23,7 +23,7 @@ _MOST_CONNECTIONS = 256
 
 def main(parent: str, link: str, listener: str) -> NoReturn:
     # A scheduler sends these to every process of a job. The run closes the page once it has saved.
-    for signum in (signal.SIGUSR1, signal.SIGUSR2):
+    for signum in (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(signum, signal.SIG_IGN)
     folder = Path.cwd()
     threading.Thread(target=_watch, args=(int(parent), folder), daemon=True).start()

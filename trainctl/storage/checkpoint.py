@@ -16,7 +16,7 @@ from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.storage.files import FORMAT, cause, from_yaml, sync, to_json
-from trainctl.storage.migration import migrate_config, migrate_data
+from trainctl.storage.migration import migrate_data
 
 MANIFEST = "manifest.json"
 _REQUIRED = ("config.yaml", "data.json", "progress.json")
@@ -41,7 +41,7 @@ class Checkpoint:
     progress: dict[str, Any]
     """The clock, the latest metrics, the ranking, and whether the step was `scored` and the run `done`."""
     format: int = FORMAT
-    """The format that it was written in. `config` and `info` are migrated to the current one."""
+    """The format that it was written in. `info` is migrated to the current one."""
 
     @classmethod
     def open(cls, path: Path, location: str | None = None) -> Checkpoint:
@@ -71,14 +71,11 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        stored = from_yaml(self.path / "config.yaml", f"{self.location}/config.yaml")
-        return migrate_config(stored, self.format)
+        return from_yaml(self.path / "config.yaml", f"{self.location}/config.yaml")
 
     @cached_property
     def info(self) -> DataInfo:
-        saved = migrate_data(json.loads((self.path / "data.json").read_bytes()), self.format)
-        known = [field.name for field in dataclasses.fields(DataInfo)]
-        return DataInfo(**{name: saved[name] for name in known if name in saved})
+        return read_info((self.path / "data.json").read_bytes(), self.format)
 
     @property
     def name(self) -> str:
@@ -163,3 +160,9 @@ def refuse_newer(found: int, location: object) -> None:
 def _digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def read_info(text: bytes, stored_format: int) -> DataInfo:
+    """Read a checkpoint's `data.json`."""
+    saved = migrate_data(json.loads(text), stored_format)
+    return DataInfo(**{field.name: saved[field.name] for field in dataclasses.fields(DataInfo) if field.name in saved})

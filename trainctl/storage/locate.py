@@ -8,8 +8,7 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
-from trainctl.storage.files import FORMAT, from_yaml, reachable
-from trainctl.storage.migration import migrate_config
+from trainctl.storage.files import from_yaml, reachable
 from trainctl.storage.run import CONFIG, SWEEP, is_run, read_summary, store_of
 from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, open_store
 
@@ -17,8 +16,7 @@ from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, o
 def read_config(folder: Path) -> dict[str, Any]:
     """The run's config, or if that is lost its newest checkpoint's copy."""
     if (folder / CONFIG).exists():
-        summary = read_summary(folder) or {}
-        config = migrate_config(from_yaml(folder / CONFIG), summary.get("format", FORMAT))
+        config = from_yaml(folder / CONFIG)
     elif newest := store_of(folder, {}).newest():
         config = newest.config
     else:
@@ -64,14 +62,19 @@ def origin_of(run: str | Path) -> Path | None:
 
 
 def best_checkpoint(run: str | Path) -> Checkpoint:
-    """The run's best checkpoint, else its last; or the checkpoint that `run` itself is."""
+    """The run's best checkpoint; its last, if nothing may pick one; or the checkpoint that `run` itself is."""
     found = find(run)
     if isinstance(found, Checkpoint):
         return found
     last = found.newest()
     if last is None:
         raise InputError(f"{run} has no sound checkpoint.")
-    for _, step in last.progress["ranking"]["scores"]:
+    scores = last.progress["ranking"]["scores"]
+    if last.info.val_is_test and str(last.progress["ranking"]["metric"]).startswith("val"):
+        if last.format == 1 and scores and scores[0][1] != last.step:
+            log.warning("An earlier trainctl picked this run's best checkpoint by the test split. The last is used.")
+        return last
+    for _, step in scores:
         try:
             return last if step == last.step else found.open(checkpoint_name(step))
         except Damaged as damage:

@@ -1,19 +1,13 @@
-"""Converts what an earlier format stored to the current format, as it is read. Stored files are never rewritten.
-
-Each function takes plain values and the format that they were written in. It must be safe to apply twice, since a
-run's config can be newer than the summary that states its format.
-"""
+"""Converts what an earlier format stored as it is read. Stored files are never rewritten."""
 
 from typing import Any
-
-
-def migrate_config(config: dict[str, Any], stored_format: int) -> dict[str, Any]:
-    """Convert the `config.yaml` of a run or a checkpoint. It may have been edited, so no key can be relied on."""
-    return config
 
 
 def migrate_data(data: dict[str, Any], stored_format: int) -> dict[str, Any]:
     """Convert a checkpoint's `data.json`."""
     if stored_format == 1:
-        data = {"fingerprints": {}} | data
+        # The data sets that are held in memory state a `stored_size`. Unless some of their training images were held
+        # out, which left a `test` split, they validated on their published test split.
+        val_is_test = "stored_size" in data.get("preprocessing", {}) and "test" not in data.get("sizes", {})
+        data = {"split_by": "position", "val_is_test": val_is_test} | data
     return data

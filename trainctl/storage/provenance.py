@@ -1,6 +1,7 @@
 """What a run was made with."""
 
 import platform
+import socket
 import subprocess
 import sys
 from importlib import metadata
@@ -18,7 +19,7 @@ def provenance(project: Path | str | None) -> dict[str, Any]:
     # `git status` runs the commands that a repository's settings name, and a stranger's config can name the folder.
     own = commit and any(Path(entry).absolute() == project for entry in sys.path)
     dirty = bool(_git(project, "status", "--porcelain", "--untracked-files=no")) if own else None
-    return {"versions": versions, "git_commit": commit, "git_dirty": dirty}
+    return {"versions": versions, "git_commit": commit, "git_dirty": dirty, "host": socket.gethostname()}
 
 
 def _git(folder: Path, *arguments: str) -> str | None:

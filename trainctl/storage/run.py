@@ -8,24 +8,33 @@ import json
 import os
 import re
 import shlex
+import shutil
+import socket
 import threading
 import time
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trainctl.core.errors import InputError, abridge
+from trainctl.core.info import SplitBy
 from trainctl.core.messages import log
+from trainctl.core.text import csv_line
 from trainctl.storage.checkpoint import refuse_newer
 from trainctl.storage.files import FORMAT, cause, retrying, to_json, to_yaml, write_atomically
-from trainctl.storage.store import Store, clear_partial, open_store
+from trainctl.storage.sources import CODE, copy_sources, digests
+from trainctl.storage.store import Store, checkpoint_name, clear_partial, open_store
 
 SUMMARY, CONFIG, LOCK = "summary.json", "config.yaml", ".trainctl-lock"
+HOLDOUT = "holdout.csv"
 SWEEP = "sweep.json"
 """Marks a folder whose subfolders are a sweep's runs."""
+SWEEP_LOCK = ".trainctl-sweep-lock"  # a run's lock would make the folder look like a run
 
 _HARMLESS = {".DS_Store", "Thumbs.db", "lost+found"}
+_SILENT_SECONDS = 900  # a run on another machine that writes nothing for so long is taken for dead
 _RESERVE_BYTES = 65_536
 _held: set[Path] = set()
 
@@ -60,8 +69,36 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     return summary
 
 
+def sweep_split_by(folder: Path) -> SplitBy:
+    """How new runs in `folder` choose their hold-out. The trials of a sweep from format 1 must all share its split."""
+    with suppress(OSError, ValueError, AttributeError, RecursionError):
+        stored = json.loads((folder / SWEEP).read_bytes())
+        if stored.get("format") == 1 or stored.get("split_by") == "position":
+            return "position"
+    return "content"
+
+
 def is_run(folder: Path) -> bool:
     return (folder / LOCK).is_file() or read_summary(folder) is not None
+
+
+def is_live(folder: Path, summary: dict[str, Any], lock_name: str = LOCK) -> bool:
+    """Whether a process is at work in a run's or a sweep's folder. A killed one leaves the status `running`."""
+    lock = (folder / lock_name).resolve()
+    if lock in _held:  # closing the file would release this process's own lock
+        return True
+    try:
+        with lock.open("rb") as file:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+    except FileNotFoundError:
+        return False
+    except OSError:  # it is locked, or this file system has no locks
+        return True
+    if summary.get("host") in (None, socket.gethostname()):
+        return False
+    # Some shared file systems keep a lock on the machine that took it.
+    written = [path.stat().st_mtime for path in (folder / SUMMARY, folder / "metrics.csv") if path.exists()]
+    return time.time() - max(written, default=0) < _SILENT_SECONDS
 
 
 def store_of(folder: Path, config: dict[str, Any]) -> Store:
@@ -181,6 +218,27 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         retrying(lambda: write_atomically(self.path / CONFIG, to_yaml(config)), self.path / CONFIG)
+
+    def write_holdout(self, rows: Iterable[dict[str, Any]]) -> None:
+        """List the held-out samples, if there are any."""
+        lines: list[str] = []
+        for row in rows:
+            if not lines:
+                lines.append(csv_line(row))
+            lines.append(csv_line(row.values()))
+        if lines:
+            text = "".join(lines).encode(errors="backslashreplace").decode()
+            retrying(lambda: write_atomically(self.path / HOLDOUT, text), self.path / HOLDOUT)
+
+    def keep_sources(self, sources: dict[str, bytes], step: int) -> None:
+        """Copy the project's modules to `code/`; or, if they have changed since, to `code-step-N/`."""
+        before = self.summary.get("code")
+        if sources and digests(sources) != before:
+            folder = self.path / (f"{CODE}-{checkpoint_name(step)}" if before and step else CODE)
+            if folder.is_symlink():
+                folder.unlink()
+            shutil.rmtree(folder, ignore_errors=True)
+            retrying(lambda: copy_sources(sources, folder), folder)
 
     def update(self, retries: int = 5, **fields: Any) -> None:
         """Change fields of `summary.json`. The checkpoint writer's thread calls this too."""

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import filecmp
 import json
+import os
 import re
 import shutil
+import socket
 import tempfile
 import uuid
 import weakref
@@ -14,17 +16,24 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainctl.core.errors import InputError, TrainctlError
+from trainctl.core.errors import InputError, RunError, TrainctlError
 from trainctl.core.extras import install_command
+from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
-from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged, is_checkpoint_file
+from trainctl.core.text import printable
+from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged, is_checkpoint_file, read_info
 from trainctl.storage.files import Unreachable, cause, sync, write_atomically
 
 # A step is "unscored" when a signal came before or during its evaluation. It gives way to the scored one.
 _NAME = re.compile(r"step-(\d+)(-unscored)?")
 _OWNER = ".trainctl-run"
+_WRITER = ".trainctl-writer"
 _PARTIAL = ".partial-"
 _CREDENTIALS = re.compile(r"://[^/@]*:[^@]*@|\?|\$\{")
+
+
+class TakenOver(RunError):
+    """Another process has resumed the run."""
 
 
 def checkpoint_name(step: int, scored: bool = True) -> str:
@@ -66,6 +75,7 @@ class Store:
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or "/"
         self.damaged: set[str] = set()  # those that `newest` passed over
+        self._writer: str | None = None  # this process's mark, once it has taken the folder over
 
     def where(self, name: str) -> str:
         return f"{self.location}/{name}"
@@ -103,6 +113,27 @@ class Store:
         with self._explained("write to"):
             self._write(_OWNER, json.dumps({"run_id": run_id, "output_dir": str(output_dir)}))
             self._clear_partial()
+
+    def take_over(self) -> None:
+        """Become the folder's one writer. No lock reaches other machines: an earlier writer stops at its next save."""
+        self._writer = f"{socket.gethostname()}/{os.getpid()}/{uuid.uuid4().hex[:8]}"
+        with self._explained("write to"):
+            self._write(_WRITER, self._writer)
+
+    def require_own(self) -> None:
+        """Raise if another process has taken the folder over."""
+        writer = self._writer and self._read(_WRITER)
+        if writer and writer.decode(errors="replace") != self._writer:
+            host = printable(writer.decode(errors="replace").partition("/")[0][:100])
+            raise TakenOver(f"The run has been resumed on {host}, which now writes to {self.location}. This one stops.")
+
+    def newest_info(self) -> DataInfo | None:
+        """The newest checkpoint's description of its data. No weights are fetched or verified."""
+        for name in reversed(self.names()):
+            with suppress(ValueError, KeyError, TypeError):
+                stored_format = json.loads(self._read(f"{name}/{MANIFEST}") or b"")["format"]
+                return read_info(self._read(f"{name}/data.json") or b"", stored_format)
+        return None
 
     def survey(self, name: str) -> tuple[str | None, bool]:
         """By its manifest alone: the run that wrote a checkpoint, if that can be read, and whether it is a full one."""
@@ -143,6 +174,7 @@ class Store:
 
     def publish(self, staged: Path, name: str) -> None:
         """A sound checkpoint of the same name stands in as the step's unscored one until its successor is in place."""
+        self.require_own()
         target, stand_in = Path(self.where(name)), checkpoint_name(step_of(name), scored=False)
         if target.exists() and name != stand_in and name not in self.damaged:
             self.remove(stand_in)
@@ -233,11 +265,18 @@ class RemoteStore(Store):
         self._upload(staged, name)
 
     def _upload(self, staged: Path, name: str) -> None:
+        self.require_own()
         self.remove(name)
         try:
             self._fs.makedirs(self._key(name), exist_ok=True)
             for path in sorted(staged.iterdir(), key=lambda path: (path.name == MANIFEST, path.name)):
+                self.require_own()
+                # Another process that opens the run clears away what has no manifest yet.
+                if path.name == MANIFEST and len(self._list(name)) < len(list(staged.iterdir())) - 1:
+                    raise OSError("some of its files were removed during the upload")
                 self._fs.put_file(str(path), self._key(f"{name}/{path.name}"))
+        except TakenOver:
+            raise
         except Exception:
             with suppress(Exception):
                 self.remove(name)

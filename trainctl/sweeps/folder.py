@@ -8,10 +8,9 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.reports.record import LOGS, Record, is_sweep, read_record
 from trainctl.runtime import signals
 from trainctl.storage.files import cause
-from trainctl.storage.run import LOCK, FolderLock, default_parent, is_run, new_folder, refuse_links
+from trainctl.storage.run import LOCK, SWEEP_LOCK, FolderLock, default_parent, is_run, new_folder, refuse_links
 
-_LOCK = ".trainctl-sweep-lock"  # a run's lock would make the folder look like a run
-_HARMLESS = {_LOCK, ".sweep.json.partial", ".DS_Store", "Thumbs.db", "lost+found"}
+_HARMLESS = {SWEEP_LOCK, ".sweep.json.partial", ".DS_Store", "Thumbs.db", "lost+found"}
 _COMMANDS = {"grid": "`trainctl fit -m`", "tune": "`trainctl tune`"}
 
 
@@ -27,7 +26,7 @@ def opened(path: Path | None, name: str, blank: Record) -> Iterator[tuple[Path, 
             _refuse_other_things(folder)
             folder.mkdir(parents=True, exist_ok=True)
             refuse_links(folder)
-            lock = FolderLock(folder / _LOCK)
+            lock = FolderLock(folder / SWEEP_LOCK)
         except OSError as error:
             raise InputError(f"Cannot write to 'output_dir' {folder}: {cause(error)}.") from None
         try:

@@ -25,6 +25,7 @@ from trainctl.sweeps.plan import Request, described, label, read_request, sweep_
 from trainctl.sweeps.pool import Queue, run_pool
 from trainctl.sweeps.progress import Progress, nearby
 from trainctl.sweeps.slots import prepare_slots
+from trainctl.sweeps.staleness import refuse_stale_trials
 from trainctl.sweeps.trial import Slot
 
 
@@ -52,6 +53,7 @@ def resources(record: Record, trials: list[Trial]) -> list[Slot]:
 
 def carry_out(folder: Path, record: Record, asked: list[Trial], slots: list[Slot]) -> int:
     """Run those of the `asked` trials that have not finished."""
+    refuse_stale_trials(folder, record.trials, Path(record.project_dir))
     record.save(folder)
     write_results(folder, record)
     waiting = [trial for trial in asked if read_trial(folder, record, trial).status not in ENDED]

@@ -56,7 +56,7 @@ class Job:
         multiprocessing.set_start_method("forkserver", force=True)  # a child would not know joblib's own
         # submitit's handler requeues the job and exits at once, so it has to wait until the trial has saved.
         requeue, heard = _requeue_signal(), set()
-        listened = {*signals.STOP_SIGNALS, *filter(None, [requeue])}
+        listened = {*signals.heeded(), *filter(None, [requeue])}
         handlers = {signum: signal.signal(signum, lambda signum, _: heard.add(signum)) for signum in listened}
         try:
             process = TrialProcess(job_of(self.folder, trial), Slot())

@@ -77,7 +77,7 @@ def read_request(arguments: list[str], with_space: bool = True) -> Request:
     """`with_space` also sweeps what the config's `sweep.space` names."""
     library, own = RememberingLibrary(), []
     plan = Plan(library, [], [])
-    for argument in arguments:
+    for argument in map(overrides.concealed, arguments):
         key, axis = overrides.split(argument)[1], read_axis(argument, library)
         if is_the_sweeps(key):
             if axis:

@@ -6,6 +6,7 @@ from pathlib import Path
 from trainctl.config import changes, overrides
 from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
+from trainctl.config.interpolation import secrets_in
 from trainctl.config.layers import merge
 from trainctl.config.trust import admit
 from trainctl.config.validate import check_settings, validate
@@ -26,7 +27,7 @@ def resume_sweep(folder: Path, arguments: list[str], trust: bool) -> int:
             raise InputError(f"The sweep in {folder} never started. Repeat its command.")
         for config in [trial.config for trial in record.trials] + [record.sample] * bool(record.sample):
             admit(config, folder, trust)
-        typed = [overrides.parse(argument) for argument in arguments]
+        typed = [overrides.parse(overrides.concealed(argument)) for argument in arguments]
         _change_sweep(folder, record, [each for each in typed if is_the_sweeps(each.key)], trust)
         extra = [each for each in typed if not is_the_sweeps(each.key)]
         _refuse_unfair(record, extra)
@@ -63,6 +64,8 @@ def _refuse_unfair(record: Record, typed: list[overrides.Override]) -> None:
     allowed = (*changes.HARMLESS, *["max_duration"] * (record.kind == "grid"))
     swept = {key for trial in record.trials for key in trial.values}
     for each in typed:
+        if secrets_in(str(each.value)) and each.key not in swept:  # it was not stored, and is given again
+            continue
         if each.key in swept or not changes.Change(each.key, None, None).under(*allowed):
             raise InputError(
                 f"'{each.key}' cannot change when a sweep is resumed, as its trials would no longer compare. "

@@ -10,12 +10,12 @@ from typing import Any
 
 from trainctl.config import changes, overrides
 from trainctl.config.compose import recompose
-from trainctl.config.groups import Config
-from trainctl.config.imports import use_project
+from trainctl.config.groups import TARGET, Config
+from trainctl.config.imports import locate, use_project
 from trainctl.config.sweep import MAX_TRIALS
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
-from trainctl.reports.record import Record, Trial, log_file
+from trainctl.reports.record import Record, Trial, is_sweep, log_file, read_record
 from trainctl.reports.results import ENDED, REPEATS, Result, read_trial
 from trainctl.reports.tables import score
 from trainctl.storage.files import retrying, write_atomically
@@ -27,11 +27,13 @@ from trainctl.sweeps.pool import Queue, run_pool
 from trainctl.sweeps.progress import Progress, nearby
 from trainctl.sweeps.recipe import recipe_text
 from trainctl.sweeps.slots import prepare_slots
+from trainctl.sweeps.staleness import refuse_stale_trials
 from trainctl.sweeps.study import Study
 from trainctl.sweeps.trial import Slot
 
 RECIPE = "best.yaml"
 _DEFAULT_TRIALS = 20
+_HOLD_OUT = "data.val_fraction=0.1"
 _HOPELESS = 3  # so many failures and nothing else are no bad luck
 
 MakeTrial = Callable[[dict[str, str]], Trial]
@@ -46,6 +48,11 @@ def run_tune(arguments: list[str]) -> int:
     if settings.paired:
         raise InputError("'sweep.paired' is for `trainctl fit -m`. A search draws each key by itself.")
     configs = checked_space(plan, plan.trial)
+    begun = request.output_dir and is_sweep(request.output_dir) and read_record(request.output_dir)
+    if any(map(_validates_on_test, configs)) and not (begun and begun.trials and _validates_on_test(begun.sample)):
+        log.info(f"A search must not choose by the test split, so it sets {_HOLD_OUT}.")
+        plan.overrides.append(_HOLD_OUT)
+        configs = checked_space(plan, plan.trial)
     for note in plan.compose(plan.corner()).notes:
         log.info(note)
     slots = prepare_slots(configs, settings.parallel)
@@ -55,6 +62,7 @@ def run_tune(arguments: list[str]) -> int:
         if record.trials:
             refuse_other_search(folder, record, space, configs[0])
         blank.trials, blank.seconds = _carried_over(record, plan), record.seconds
+        blank.split_by = record.split_by
         return search(folder, blank, plan, plan.trial, slots)
 
 
@@ -84,6 +92,9 @@ def refuse_other_search(folder: Path, record: Record, space: list[str], sample: 
 
 def search(folder: Path, record: Record, plan: Plan, make: MakeTrial, slots: list[Slot]) -> int:
     settings = sweep_settings(record.settings)
+    refuse_stale_trials(folder, record.trials, Path(record.project_dir))
+    if _validates_on_test(record.sample):
+        log.warning("An earlier trainctl began this search on the test split, so its best score is too good.")
     record.save(folder)
     with closing(Study(folder, plan.axes, settings, record.sample["seed"])) as study:
         queue = _Proposals(folder, record, study, make)
@@ -173,6 +184,11 @@ class _Proposals(Queue):
     def _save(self) -> None:
         self._record.seconds = round(time.monotonic() - self._started, 3)
         self._record.save(self._folder)
+
+
+def _validates_on_test(config: Config) -> bool:
+    data = config["data"]
+    return getattr(locate(data[TARGET], f"data.{TARGET}"), "validates_on_test", False) and not data.get("val_fraction")
 
 
 def _point_of(trial: Trial, record: Record) -> dict[str, str]:

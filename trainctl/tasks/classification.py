@@ -76,6 +76,12 @@ class Classification(Supervised):
         """Whether some classes count for more, by `class_weights` or by the `weight` of `task.loss`."""
         return self._weights is not None or self._loss_weights() is not None
 
+    @property
+    def differs_from_format_1(self) -> str | None:
+        if self.loss_option("ignore_index") in (None, IGNORED):
+            return None
+        return "Its metrics counted the labels that its loss ignores. They are now left out."
+
     def forward(self, batch: Batch) -> Any:
         """Evaluation, prediction and export all come through here, so they agree on test-time augmentation."""
         outputs = super().forward(batch)

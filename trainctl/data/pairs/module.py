@@ -106,7 +106,7 @@ class Pairs(ImageOptions, TextOptions, Labelled):
                 f"Images that keep their shapes are padded, but {type(model).__name__} takes no pixel_mask. "
                 "Set data.keep_aspect=false, or model=vilt."
             )
-        if not self._trained:
+        if not self._trained and not self.resumed:
             self._use(self.info.preprocessing | {"missing": "missing" in taken})
 
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:

@@ -43,7 +43,7 @@ class Vilt(nn.Module):
         if architecture is None:
             needed = _needed_by(data_info)
             if pretrained:
-                shape, weights = read_start(pretrained, text_embeddings)
+                shape, weights = read_start(pretrained, text_embeddings, data_info)
                 _require_fit(shape, needed, pretrained)
             architecture = (shape if pretrained else SHAPE | (options or {})) | needed
         self.architecture = architecture

@@ -11,7 +11,9 @@ from torch import nn
 
 from trainctl.core.errors import InputError, abridge
 from trainctl.core.extras import require
+from trainctl.core.info import DataInfo
 from trainctl.core.schema import absolute
+from trainctl.models.named_rows import token_names
 from trainctl.models.pretrained import explained
 from trainctl.models.weight_files import read_weights
 from trainctl.storage.checkpoint import MANIFEST
@@ -55,10 +57,11 @@ class Start(NamedTuple):
     """By the names of `ViltModel`. Any heads are under `mlm_score` and `itm_score`."""
 
 
-def read_start(name: str, text_name: str) -> Start:
+def read_start(name: str, text_name: str, info: DataInfo | None = None) -> Start:
+    """`info` describes the job's data, whose tokens a run must have been trained on."""
     folder = absolute(name)
     if os.path.isdir(folder) and (is_run(folder) or (folder / MANIFEST).exists()):  # noqa: PTH112  (it never raises)
-        return _from_run(folder)
+        return _from_run(folder, info)
     config, weights = _read(name, "model.pretrained", ("vilt", "vit"))
     shape = {key: config.get(key, default) for key, default in SHAPE.items()}
     if config["model_type"] == "vilt":
@@ -98,11 +101,16 @@ def fill(vilt: nn.Module, weights: Weights, name: str) -> None:
     vilt.load_state_dict({key: weights.get(key, value) for key, value in own.items()})
 
 
-def _from_run(folder: Path) -> Start:
+def _from_run(folder: Path, info: DataInfo | None) -> Start:
     checkpoint = best_checkpoint(folder)
     shape = checkpoint.info.architecture
     if not shape or shape.keys() != SHAPE.keys():
         raise InputError(f"'model.pretrained': {folder} is not a run of model=vilt.")
+    if info is not None and token_names(info.preprocessing) != token_names(checkpoint.info.preprocessing):
+        raise InputError(
+            f"'model.pretrained': {folder} was trained on other tokens than the data has. Use its data.tokenizer, or "
+            "give the run as load_weights, which matches tokens by name."
+        )
     return Start(shape, {key.removeprefix("backbone."): value for key, value in checkpoint.weights().items()})
 
 
@@ -112,7 +120,7 @@ def _read(name: str, key: str, kinds: tuple[str, ...]) -> tuple[dict[str, Any], 
         config = json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
         if (kind := config.get("model_type")) not in kinds:
             raise InputError(f"'{key}' must be a {' or a '.join(kinds)} model, but {name} is a {kind}.")
-        found = read_weights(_weights_file(name))[0]
+        found = read_weights(_weights_file(name)).tensors
     weights = {}
     for stored, value in found.items():
         plain = stored.removeprefix(f"{kind}.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")

@@ -1,0 +1,152 @@
+"""Keys that act only together with another. One that is set and would do nothing is refused."""
+
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from trainctl.config.groups import LIST_GROUPS, TARGET, Config
+from trainctl.core.errors import InputError
+
+_ABSENT = object()
+_VARIES = object()  # the options' files give different defaults, so the key counts as set only when it is typed
+
+
+@dataclass(frozen=True)
+class _Rule:
+    group: str
+    """Where the keys are: under a group, under each entry of a list group, or at the top if empty."""
+    keys: dict[str, Any]
+    """With their defaults."""
+    switches: tuple[str, ...]
+    """The keys that they depend on."""
+    acts: Callable[..., object]
+    """From the switches' values, whether the keys have an effect."""
+    needs: str
+    displaced: bool = False
+    """The switch takes their place. Otherwise it turns them off, and typing it shows that this is meant."""
+
+
+def _any_ratio(*ratios: float | None) -> bool:
+    return any(ratios)
+
+
+_RATIOS = ("missing.ratio", "missing.train.ratio", "missing.val.ratio", "missing.test.ratio")
+_RULES = (
+    _Rule("", {"grad_clip.type": "norm"}, ("grad_clip.threshold",), bool, "{}grad_clip.threshold"),
+    _Rule(
+        "",
+        {"distributed.wrap": "auto"},
+        ("strategy", "distributed.activation_checkpointing"),
+        lambda strategy, recomputes: strategy == "fsdp" or recomputes,
+        "strategy=fsdp or distributed.activation_checkpointing=true",
+    ),
+    _Rule("model", {"lora.alpha": None, "lora.dropout": 0, "lora.modules": None}, ("lora.rank",), bool, "{}lora.rank"),
+    _Rule(
+        "model",
+        {"prompt_length": 16, "prompt_layers": 6},
+        ("prompts",),
+        lambda prompts: prompts in ("input", "attention"),
+        "{}prompts=input or attention",
+    ),
+    _Rule(
+        "data",
+        {"augment.padding": _VARIES, "augment.padding_mode": "zeros", "augment.min_area": 0.35},
+        ("augment.crop",),
+        bool,
+        "{}augment.crop=true",
+    ),
+    _Rule("data", {"folds": 5}, ("fold",), lambda fold: fold is not None, "{}fold, which is a fold's index or all"),
+    _Rule("data", {"val_fraction": _VARIES}, ("val",), lambda val: not val, "to be without {}val", displaced=True),
+    _Rule(
+        "data", {"val_fraction": _VARIES}, ("fold",), lambda fold: fold is None, "to be without {}fold", displaced=True
+    ),
+    _Rule(
+        "data",
+        {"split_seed": 0},
+        ("val_fraction", "val", "fold"),
+        lambda fraction, val, fold: (fraction and not val) or fold is not None,
+        "a hold-out, by {}val_fraction",
+    ),
+    _Rule("data", {"missing.type": "both", "missing.image_share": 0.5}, _RATIOS, _any_ratio, "{}missing.ratio"),
+    _Rule(
+        "data",
+        {"prompt_column": "prompt", "response_column": "response", "prompt_separator": "\n", "split_seed": 0},
+        ("tokenizer",),
+        lambda tokenizer: tokenizer != "characters",
+        "a Hugging Face tokenizer in {}tokenizer",
+    ),
+    _Rule(
+        "task",
+        {"generation.top_p": 0.95, "generation.seed": 0},
+        ("generation.temperature",),
+        lambda temperature: temperature != 0,
+        "{}generation.temperature above 0",
+        displaced=True,
+    ),
+    _Rule(
+        "optimizer",
+        {"betas": [0.9, 0.95], "eps": 1e-8},
+        ("companion",),
+        lambda companion: companion != "sgd",
+        "{}companion=adamw",
+    ),
+    _Rule(
+        "algorithm",
+        {"anneal_strategy": "linear", "anneal_steps": 10},
+        ("schedule_swa_lr",),
+        bool,
+        "{}schedule_swa_lr=true",
+    ),
+    _Rule(
+        "algorithm",
+        {"half_life": _VARIES},
+        ("smoothing",),
+        lambda smoothing: smoothing is None,
+        "to be without {}smoothing",
+        displaced=True,
+    ),
+    _Rule("algorithm", {"blur_first": True, "min_channels": 16}, ("replace_convs",), bool, "{}replace_convs=true"),
+    _Rule("callback", {"trace_length": "5ba", "trace_details": False}, ("trace_start",), bool, "{}trace_start"),
+)
+
+
+def refuse_idle_keys(config: Config, typed: Collection[str], stored: bool) -> None:
+    """Refuse a key of trainctl's own that has been given a value and would do nothing.
+
+    Args:
+        config: The job's.
+        typed: The keys that the command line sets, spelled out in full.
+        stored: Whether the config is that of an existing run, in which only what is typed now is judged.
+    """
+    for rule in _RULES:
+        for prefix, node in _nodes(config, rule.group):
+            switches = [_value(node, switch) for switch in rule.switches]
+            turned_off = not rule.displaced and any(prefix + switch in typed for switch in rule.switches)
+            if turned_off or switches[0] is _ABSENT or rule.acts(*(None if it is _ABSENT else it for it in switches)):
+                continue
+            for key, default in rule.keys.items():
+                value = _value(node, key)
+                if value is _ABSENT or value == default or (default is _VARIES and not value):
+                    continue
+                if prefix + key in typed or not (stored or rule.displaced or default is _VARIES):
+                    raise InputError(f"'{prefix}{key}' would do nothing. It needs {rule.needs.format(prefix)}.")
+
+
+def _nodes(config: Config, group: str) -> Iterator[tuple[str, Config]]:
+    """The bundled parts in a group, each with the start of its keys."""
+    if not group:
+        yield "", config
+        return
+    node = config.get(group)
+    parts = {group: node}
+    if group in LIST_GROUPS and isinstance(node, dict):
+        parts = {f"{group}.{name}": entry for name, entry in node.items()}
+    for key, part in parts.items():
+        if isinstance(part, dict) and str(part.get(TARGET)).startswith("trainctl."):
+            yield f"{key}.", part
+
+
+def _value(node: Any, key: str) -> Any:
+    for name in key.split("."):
+        node = node.get(name, _ABSENT) if isinstance(node, dict) else _ABSENT
+    return node

@@ -1,0 +1,111 @@
+"""Whether a run's data is still what its checkpoint was trained and scored on."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from trainctl.config.build import build_data, build_model
+from trainctl.config.groups import Config
+from trainctl.core.data import DataModule
+from trainctl.core.errors import InputError
+from trainctl.core.extras import require
+from trainctl.core.info import DataInfo
+from trainctl.core.messages import log
+from trainctl.data.dataset_contents import describe_contents
+from trainctl.loading.signatures import same_signature
+from trainctl.runtime.parallel import Parallel
+
+_NAMES = {"train": "training", "val": "validation"}
+_OF_FORMAT_1 = (
+    "If its files are as they were, an earlier trainctl read them wrongly. Where that was their encoding, name the old "
+    "one with data.encoding=NAME. Otherwise start a new run from its weights, with load_weights=RUN."
+)
+
+
+def require_same_data(before: DataInfo, now: DataInfo, finished: bool = False) -> None:
+    """Refuse to go on with a run, or to stand by a finished one's scores, if its data has changed."""
+    if not (changes := list(_changes(before, now))):
+        return
+    listed = "".join(f"  {change}\n" for change in changes)
+    if finished:
+        advice = "To train on the data as it is now, choose another 'output_dir'."
+        raise InputError(f"The run is finished, but its data has changed since:\n{listed}{advice}")
+    advice = "Put the data back, or start a new run. With load_weights=RUN it starts from these weights."
+    if not before.fingerprints and now.preprocessing.get("type") != "tensor":
+        advice = f"{advice}\n{_OF_FORMAT_1}"
+    raise InputError(f"The data has changed since the checkpoint, so the run cannot go on:\n{listed}{advice}")
+
+
+def current_data(config: Config, seed: int, parallel: Parallel, resumed: DataInfo) -> DataInfo | None:
+    """Describe a finished run's data as it is now. Returns None, with a warning, if it is no longer at hand."""
+    try:
+        data = build_data(config, seed, parallel, resumed=resumed)
+        if _needs_model(data):
+            data.info.architecture = resumed.architecture
+            data.adapt(build_model(config, seed, resumed, restored=True))
+    except (InputError, OSError) as error:
+        log.warning(f"The run's data cannot be read, so it is not known whether it has changed. {error}")
+        return None
+    describe_contents(data)
+    return data.info
+
+
+def same_split(before: DataInfo, now: DataInfo, split: str) -> bool:
+    """Whether a split has the samples that it had, as far as that was recorded."""
+    if before.sizes.get(split) != now.sizes.get(split):
+        return False
+    old = before.fingerprints.get(split)
+    new = now.fingerprints.get(split)
+    if isinstance(old, list) and isinstance(new, list):
+        return same_signature(old, new)
+    return old == new or type(old) is not type(new)
+
+
+def _needs_model(data: DataModule) -> bool:
+    """The bundled data modules take a resumed run's preprocessing from its checkpoint."""
+    return not type(data).adapt.__module__.startswith("trainctl.")
+
+
+def _changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
+    if now.classes is not None and before.classes != now.classes:
+        yield "the classes have changed"
+    splits = list(_split_changes(before, now))
+    yield from splits
+    # Bundled data modules have this one fingerprint only in format 1. A user's own may always set it.
+    comparable = not before.fingerprints or None not in (before.fingerprint, now.fingerprint)
+    if not splits and comparable and before.fingerprint != now.fingerprint:
+        yield "the training samples have changed"
+    if not splits:  # else a vocabulary has changed along with them
+        for key, old in before.preprocessing.items():
+            new = json.loads(json.dumps(now.preprocessing.get(key, old), default=str))
+            if not (_same_tokenizer(old, new) if key == "tokenizer" else old == new):
+                yield f"the preprocessing has another {key}"
+
+
+def _split_changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
+    """A test split may be added or dropped, and a first validation split added."""
+    old_splits = {**before.sizes, **before.fingerprints}
+    new_splits = {**now.sizes, **now.fingerprints} if before.fingerprints else now.sizes
+    validated = any(split.startswith("val") for split in old_splits)
+    for split in {**old_splits, **new_splits}:
+        name = f"the {_NAMES.get(split, split)} split"
+        old_size = before.sizes.get(split)
+        new_size = now.sizes.get(split)
+        if split not in old_splits or split not in new_splits:
+            if validated and split.startswith("val"):
+                yield f"{name} is {'new' if split in new_splits else 'gone'}"
+        elif old_size is not None and new_size is not None and old_size != new_size:
+            yield f"{name} had {old_size:,} samples and now has {new_size:,}"
+        elif not same_split(before, now, split):
+            yield f"{name} has other samples" + (", or another order" if split == "train" else "")
+
+
+def _same_tokenizer(old: Any, new: Any) -> bool:
+    """Its folder may have moved, and a newer library may write the same definition differently."""
+    if not (isinstance(old, dict) and isinstance(new, dict) and "definition" in old and "definition" in new):
+        return old == new
+    if any(old[key] != new.get(key, old[key]) for key in old.keys() - {"name", "definition"}):
+        return False
+    tokenizer = require("tokenizers", "hf").Tokenizer
+    first, second = (json.loads(tokenizer.from_str(each["definition"]).to_str()) for each in (old, new))
+    return first == second
