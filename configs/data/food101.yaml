@@ -3,6 +3,9 @@ _target_: trainctl.data.Food101
 root: null # the food-101 folder, or one that holds it or its archive; null downloads to ~/.cache/trainctl
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
+mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
+std: null # to divide them by; likewise
+pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
 augment: # of training images; or any transform of a uint8 image, by _target_

@@ -2,6 +2,9 @@
 _target_: trainctl.data.HatefulMemes
 root: ??? # holds img/, train.jsonl, dev.jsonl and test.jsonl, itself or in data/
 allow_absent_images: false # take an image file that is not there as a missing image, and not as a mistake
+mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
+std: null # to divide them by; likewise
+pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
 image_size: 384 # the short side; the long one is at most 5/3 of it

@@ -10,8 +10,12 @@ text_column: null # name both to use both
 label_column: label # or a list: one column per class (0 or 1) or per number
 label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
 label_type: null # single | multi | number; null follows the task
+label_spellings: null # merge | keep, for labels that differ only in case, width or a final full stop
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
+mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
+std: null # to divide them by; likewise
+pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
 augment: # of training images; or any transform of a uint8 image, by _target_

@@ -5,15 +5,20 @@ val: null # likewise, or several by name
 test: null # likewise; scored at the end with the best weights
 header: null # with all columns given by number, whether the first row is a header; null tells by its words
 encoding: null # such as cp1251; null detects it
+delimiter: null # a character, or comma | semicolon | tab | space | none; null finds it
 image_column: image # a name, or a position from 0; an empty cell is a missing image
 root: null # the folder that image paths start from; null is the table's
 text_column: text # a name, or a position from 0
 label_column: label # or a list: one column per class (0 or 1) or per number; null for task=pretraining
 label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
 label_type: null # single | multi | number; null follows the task
+label_spellings: null # merge | keep, for labels that differ only in case, width or a final full stop
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 keep_aspect: false # for model=vilt: image_size is the short side, and images keep their shapes
 channels: 3 # 3 for colour, 1 for grey
+mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
+std: null # to divide them by; likewise
+pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
 augment: # of training images; or any transform of a uint8 image, by _target_

@@ -14,3 +14,4 @@ prompt_column: prompt # of a table of prompts and responses; only the responses 
 response_column: response # a column named completion is found too
 prompt_separator: "\n" # put between a prompt and its response, in training and in predict
 encoding: null # such as cp1252; null finds it out
+delimiter: null # a character, or comma | semicolon | tab | space | none; null finds it

@@ -185,7 +185,7 @@ def test_every_suggestion_is_a_valid_job(values):
     assert values or all(advice.carried for advice in found)
     library, suggested = RememberingLibrary(), {spelled(advice.ours) for advice in found if advice.ours}
     for line in suggested:
-        composed = compose(["max_duration=1hr", *shlex.split(line)], library)
+        composed = compose(["max_duration=1hr", "grad_clip.threshold=1", *shlex.split(line)], library)
         validate(composed.config, composed.invented)
     assert len(suggested) > 60
 

@@ -180,8 +180,8 @@ def test_food101_agrees_with_torchvision(served, monkeypatch):
         listing = {name: [f"{name}/{number}" for number in numbers] for name in ("red", "blue")}
         (folder / "meta" / f"{split}.json").write_text(json.dumps(listing))
         for name, stems in listing.items():
-            for stem in stems:
-                picture(folder / "images" / f"{stem}.jpg", COLOURS[name])
+            for stem, number in zip(stems, numbers, strict=True):
+                picture(folder / "images" / f"{stem}.jpg", COLOURS[name], number)
     monkeypatch.setattr(torchvision.datasets.Food101, "_MD5", md5(packed(folder, served / "food-101.tar.gz")))
     data = ready(Food101(root="root"))
     assert data.info.classes == torchvision.datasets.Food101("root").classes

@@ -30,7 +30,7 @@ class Small(Objective):
 
 def job(hub):
     plain = ["model.dropout=0", "task.objectives.mlm.probability=0.4", "max_duration=4ba", "data.val_fraction=0.35"]
-    return ["+recipe=vilt_pretrain", f"data.train={pairs()}", *tiny(hub), *SGD, "optimizer.lr=0.02", *plain]
+    return ["+recipe=vilt_pretrain", f"data.train={pairs()}", *tiny(hub, False), *SGD, "optimizer.lr=0.02", *plain]
 
 
 def task(hub, **objectives):
@@ -175,5 +175,5 @@ def test_mistakes_in_the_mix_are_named(hub):
     assert "weight above 0" in refused("fit", *job(hub), "task.objectives.itm.weight=0", "task.objectives.mlm.weight=0")
     assert "needs a _target_" in refused("fit", *job(hub), "+task.objectives.mpp.weight=1")
     assert "task=pretraining" in refused(
-        "fit", "+recipe=vilt_pretrain", "data.train=pairs/all.csv", *tiny(hub), "task=classification"
+        "fit", "+recipe=vilt_pretrain", "data.train=pairs/all.csv", *tiny(hub, False), "task=classification"
     )

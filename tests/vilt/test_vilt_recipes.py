@@ -32,7 +32,7 @@ LOGGED = {
 
 
 def job(hub, recipe="vilt_food101"):
-    return [f"+recipe={recipe}", DATA[recipe]()[0], *tiny(hub)]
+    return [f"+recipe={recipe}", DATA[recipe]()[0], *tiny(hub, recipe != "vilt_pretrain")]
 
 
 def predicted(*arguments):

@@ -62,10 +62,11 @@ def inputs(lengths=(7, 2, 4), sizes=((64, 96), (96, 32), (48, 48))):
     }
 
 
-def tiny(hub):
+def tiny(hub, prompts=True):
     """Overrides that shrink any of the recipes."""
     return [
-        *(f"model.pretrained={hub / 'vilt'}", "model.prompt_layers=2", "model.prompt_length=6"),
+        f"model.pretrained={hub / 'vilt'}",
+        *(["model.prompt_layers=2", "model.prompt_length=6"] if prompts else []),
         *(f"data.tokenizer={hub / 'bert'}", "data.image_size=64", "batch_size=8", "max_duration=2ep"),
         *("eval_interval=1ep", "log_interval=1ba", "accelerator=cpu", "loader.num_workers=0"),
     ]

@@ -35,6 +35,7 @@ from trainctl.engine.session import Session, opened
 from trainctl.engine.weights import load_trained
 from trainctl.loading.feeds import Feeds
 from trainctl.loading.streams import size_of
+from trainctl.models.published_preprocessing import attach_preprocessing
 from trainctl.runner.observers import add_observers
 from trainctl.runner.review import review, review_data
 from trainctl.runtime.parallel import Parallel
@@ -210,7 +211,7 @@ class Trainer:
                 "The model's weights have changed since the last fit, and going on with its run would undo that. "
                 "To train on from these weights, start a new run: fit(output_dir=...)."
             )
-        if checkpoint.info.split_by != data.split_by:  # the run began in format 1, and keeps its hold-out
+        if checkpoint.info.split_by != data.split_by:  # a run from format 1 keeps its hold-out and its preprocessing
             data.resumed = checkpoint.info
             self._set_up_data(session.parallel)
         stored = overlaid(defaults(), conceal(checkpoint.config, replace=False))
@@ -240,6 +241,8 @@ class Trainer:
         assert self._data is not None
         seed = self._spec.settings.seed
         given_data.set_up(self._data, seed, parallel)
+        if "mean" in self._data.info.preprocessing:
+            attach_preprocessing(self.model, {})
         self._data.adapt(self.model)
         describe_contents(self._data)
         self._data_seed = seed

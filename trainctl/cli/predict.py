@@ -15,7 +15,7 @@ _EXAMPLES = """\
   trainctl predict RUN "A warm, funny film."
   trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name"""
 _INPUTS = "images, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
-_TABLE_KEYS = ("text_column", "image_column", "root", "header", "encoding")
+_TABLE_KEYS = ("text_column", "image_column", "root", "header", "encoding", "delimiter")
 _TASK_KEYS = ("tta", "threshold")
 
 
@@ -103,4 +103,6 @@ def _value(key: str, text: str) -> Any:
         except LookupError:
             raise InputError(f"'data.encoding': there is no text encoding '{text}'.") from None
         return text
+    if key == "text_column" and text.startswith("[") and text.endswith("]"):
+        return [_value(key, name.strip()) for name in text[1:-1].split(",")]
     return int(text) if text.isdecimal() else text.strip("'\"")

@@ -19,6 +19,7 @@ from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 from trainctl.data.dataset_contents import describe_contents
 from trainctl.engine.job import Job
+from trainctl.models.published_preprocessing import attach_preprocessing
 from trainctl.runtime.parallel import Parallel
 from trainctl.storage.run import sweep_split_by
 
@@ -38,6 +39,8 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
     model = build_model(config, settings.seed, data.info, restored=resumed is not None)
     if isinstance(architecture := getattr(model, "architecture", None), dict):
         data.info.architecture = architecture
+    if resumed is None and "mean" in data.info.preprocessing:
+        attach_preprocessing(model, config["model"])
     if initialise:
         initialise.lend_preprocessing(model)
     data.adapt(model)

@@ -9,6 +9,7 @@ SINGLE_GROUPS = ("task", "model", "data", "optimizer", "scheduler")
 LIST_GROUPS = ("algorithm", "callback", "logger")
 """Any number of named entries."""
 
+TEXT_KEYS = ("name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
 TARGET = "_target_"
 
 

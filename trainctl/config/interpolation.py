@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from omegaconf.resolvers import oc
 
+from trainctl.config.expansion import refuse_vast_expansion
 from trainctl.config.groups import Config
 from trainctl.core import secrets
 from trainctl.core.errors import InputError
@@ -24,6 +25,7 @@ _OPEN, _CLOSE, _LITERAL = "\ue000", "\ue001", "\ue002"  # private-use characters
 
 def resolve(config: Config) -> Config:
     """Plain values. A secret stays as `${oc.env:NAME}` until `reveal`, and `???` until a part is checked."""
+    refuse_vast_expansion(config)
     # A resolver sees the variable's name however it was written: quoted, with a default, or itself interpolated.
     OmegaConf.register_new_resolver(_RESOLVER, _hold, replace=True)
     OmegaConf.register_new_resolver(_SECRET_RESOLVER, partial(_hold, secret=True), replace=True)

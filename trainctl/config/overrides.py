@@ -10,11 +10,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
+from trainctl.config.groups import TEXT_KEYS
 from trainctl.core import secrets
 from trainctl.core.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
-_TEXT_KEYS = ("name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def parse(text: str) -> Override:
             f"value: \"{key}='{raw}'\"."
         )
     value = raw if parsed is None else parsed.value()
-    if key.rpartition(".")[2] in _TEXT_KEYS and isinstance(value, int | float):
+    if key.rpartition(".")[2] in TEXT_KEYS and isinstance(value, int | float):
         value = raw
     return Override(prefix, key, value, text)
 

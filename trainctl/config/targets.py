@@ -18,7 +18,7 @@ from trainctl.config.imports import locate
 from trainctl.config.interpolation import reveal, secrets_in
 from trainctl.core.calling import Deferred, call_with_offers, parameters
 from trainctl.core.errors import InputError, suggest
-from trainctl.core.schema import absolute, coerce
+from trainctl.core.schema import YES_NO, absolute, coerce, respelled
 
 _SPECIAL = (TARGET, "_partial_", "_args_", "_convert_", "_recursive_")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
@@ -46,7 +46,10 @@ def check(node: Config, key: str, supplied: Collection[str] | None = (), invente
             if node.get("_recursive_", True):
                 _check_nested(value, where, None if hint == Deferred else (), invented)
         elif not (value is None and (supplied is None or name in supplied)) and not secrets_in(str(value)):
+            if hint is Any and name in taken and isinstance(taken[name].default, bool) and str(value).lower() in YES_NO:
+                hint = bool  # as text, `no` would be true
             checked = coerce(value, hint, where)
+            value = respelled(value, checked)
             # To another library, `str | Path` may also mean a name on a hub.
             foreign = not node[TARGET].startswith("trainctl.") and str in typing.get_args(hint)
             unsure = foreign and isinstance(checked, Path) and not name.endswith(("root", "dir", "folder"))

@@ -49,9 +49,10 @@ def check_settings(config: Config) -> Settings:
             raise _no_trainer(config[key], known)
         if key not in known:
             raise InputError(f"Unknown key '{key}'. {_suggest_key(str(key), known, config)}")
-    for cls in SECTIONS[1:]:
-        section(cls, config)
-    settings = section(Settings, config)
+    sections = [section(cls, config) for cls in SECTIONS]
+    for checked in sections:
+        config |= schema.respelled(config, checked)
+    settings = sections[0]
     for key in ("output_dir", "project_dir"):
         config[key] = getattr(settings, key) and str(getattr(settings, key))
     if isinstance(settings.checkpoint.dir, Path):

@@ -2,19 +2,49 @@
 
 import codecs
 import copy
-import io
+import re
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainctl.config.groups import TEXT_KEYS
 from trainctl.core.errors import InputError
 
 MAX_BYTES = 1_000_000
 _MAX_NODES = 100_000
+_MAX_DEPTH = 32
+_WHOLE = r"(0|[1-9](_?[0-9])*)"
+_POINT = rf"({_WHOLE}\.|{_WHOLE}?\.[0-9](_?[0-9])*)"
+_SCALARS = {
+    "null": r"(?i:null)|~|",
+    "bool": r"(?i:true|false)",
+    "int": rf"[-+]?{_WHOLE}",
+    "float": rf"[-+]?({_POINT}|({_WHOLE}|{_POINT})[eE][-+]?[0-9](_?[0-9])*|\.?(?i:inf|nan))",
+    "merge": r"<<",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads a plain value as an override on the command line is read: `no` and `12:30` are text, and `032` not octal."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [(f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{form})\Z")) for tag, form in _SCALARS.items()]
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, value in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"found duplicate key {key.value}", problem_mark=key.start_mark)
+                seen.add(key.value)
+            if key.value in TEXT_KEYS and value.tag.endswith((":int", ":float")):
+                value.tag = "tag:yaml.org,2002:str"
+        return super().construct_mapping(node, deep)
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], str]:
@@ -28,13 +58,14 @@ def read_yaml(path: Path) -> tuple[dict[str, Any], str]:
 @lru_cache(maxsize=256)  # Hydra asks for each file twice, and a sweep for every trial
 def _parse(text: str, path: Path) -> Any:
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        _refuse_deep(text, path)
+        root = yaml.compose(text, _Loader)
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise InputError(
                 f"{path} must hold keys and values, such as 'batch_size: 64'. Is a space after ':' missing?"
             )
         _refuse_huge(root, path)
-        return OmegaConf.to_container(OmegaConf.load(io.StringIO(text)))
+        return OmegaConf.to_container(OmegaConf.create(yaml.load(text, _Loader) or {}))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line if error.problem_mark else 0
         tab = "\t" in "".join(text.splitlines()[line : line + 1])
@@ -59,6 +90,17 @@ def _decode(path: Path) -> str:
     # Indentation pasted from a web page has no-break spaces, which YAML would take for the start of a key.
     indents = [len(line) - len(line.lstrip(" \xa0")) for line in lines]
     return "\n".join(" " * n + line[n:].rstrip(" \t\xa0") for n, line in zip(indents, lines, strict=True))
+
+
+def _refuse_deep(text: str, path: Path) -> None:
+    depth = 0
+    for event in yaml.parse(text, _Loader):
+        if isinstance(event, yaml.CollectionEndEvent):
+            depth -= 1
+        elif isinstance(event, yaml.CollectionStartEvent):
+            depth += 1
+        if depth > _MAX_DEPTH:
+            raise InputError(f"{path} is nested more deeply than the {_MAX_DEPTH} levels that a config may have.")
 
 
 def _refuse_huge(root: yaml.Node | None, path: Path) -> None:

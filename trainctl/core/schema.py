@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+import re
 import types
 from collections import abc
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from trainctl.core.duration import Duration
 from trainctl.core.errors import InputError, suggest
 
 T = TypeVar("T")
+
+YES_NO = {"yes": True, "on": True, "no": False, "off": False}
 
 
 @dataclass(frozen=True)
@@ -90,6 +93,10 @@ def coerce(value: Any, hint: Any, key: str) -> Any:
             return load(hint, value, key)
         if isinstance(value, hint):
             return value
+    if hint is bool and isinstance(value, str) and value.lower() in YES_NO:
+        return YES_NO[value.lower()]
+    if hint in (int, float) and isinstance(value, str) and re.fullmatch(r"[-+]?0[0-9]{1,18}", value):
+        return int(value)
     if hint is int and type(value) is float and value.is_integer():  # 1e3
         return int(value)
     if type(value) is hint or (hint is float and isinstance(value, int | float) and not isinstance(value, bool)):
@@ -97,6 +104,18 @@ def coerce(value: Any, hint: Any, key: str) -> Any:
     if _name(hint) is None:
         return value
     raise _mismatch(value, hint, key)
+
+
+def respelled(value: Any, checked: Any) -> Any:
+    """`value` with each text that `coerce` took for a number or a truth value, such as `032` or `no`, spelled as one."""
+    if isinstance(value, str) and isinstance(checked, int):
+        return checked
+    if isinstance(value, list) and isinstance(checked, list | tuple):
+        return [respelled(item, each) for item, each in zip(value, checked, strict=True)]
+    if isinstance(value, dict) and (isinstance(checked, dict) or dataclasses.is_dataclass(checked)):
+        found = checked if isinstance(checked, dict) else vars(checked)
+        return {name: respelled(item, found.get(name)) for name, item in value.items()}
+    return value
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:

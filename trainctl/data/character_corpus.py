@@ -19,7 +19,7 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.schema import Count, PositiveInt, Range
-from trainctl.data.encoding import detect_encoding
+from trainctl.data.text_files import encoding_of
 from trainctl.storage.files import cause
 
 MAX_BYTES = 2**30
@@ -143,7 +143,7 @@ def _read(path: Path, key: str, encoding: str | None) -> str:
             raise InputError(f"'{key}': {path} {'is not a file' if path.exists() else 'does not exist'}.")
         if (size := path.stat().st_size) > MAX_BYTES:
             raise InputError(f"'{key}': {path} has {size:,} bytes. The text is held in memory, up to {MAX_BYTES:,}.")
-        encoding = codecs.lookup(encoding or detect_encoding(path)).name
+        encoding = codecs.lookup(encoding or encoding_of(path)).name
         text = path.read_text(encoding).removeprefix("\ufeff")
     except LookupError:
         raise InputError(f"'data.encoding': there is no text encoding '{encoding}'. Try utf-8 or cp1252.") from None

@@ -26,6 +26,7 @@ def text_corpus(
     prompt_separator: str = "\n",
     encoding: str | None = None,
     split_seed: Count = 0,
+    delimiter: str | None = None,
 ) -> DataModule:
     """`tokenizer` is `characters`, or the name or folder of a Hugging Face tokenizer."""
     files = {split: Path(path) for split, path in (("train", train), ("val", val), ("test", test)) if path}
@@ -35,7 +36,7 @@ def text_corpus(
         return CharacterCorpus(train, val, test, val_fraction, sequence_length, streams, eval_context, encoding)
     if streams:
         raise InputError("'data.streams' needs data.tokenizer=characters. Set it to null.")
-    layout = Layout(text_column, prompt_column, response_column, encoding)
+    layout = Layout(text_column, prompt_column, response_column, encoding, delimiter)
     return SubwordCorpus(
         files, tokenizer, layout, prompt_separator, sequence_length, eval_context, val_fraction, split_seed
     )

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainctl.core.errors import InputError
-from trainctl.data.encoding import detect_encoding
 from trainctl.data.folders import find_images
 from trainctl.data.tables import TABLE_SUFFIXES, Column, MissingColumn, Row, read_table
+from trainctl.data.text_files import encoding_of
 from trainctl.storage.files import cause
 
 _PIECE = 2**16  # characters
@@ -23,6 +23,7 @@ class Layout:
     prompt_column: Column = "prompt"
     response_column: Column = "response"
     encoding: str | None = None
+    delimiter: str | None = None
 
 
 def files_of(path: Path, key: str) -> list[Path]:
@@ -46,7 +47,7 @@ def pair_columns(path: Path, layout: Layout) -> dict[str, Column] | None:
     for response in responses if is_table(path) else ():
         columns: dict[str, Column] = {"prompt": layout.prompt_column, "response": response}
         try:
-            next(read_table(path, columns, encoding=layout.encoding), None)
+            next(read_table(path, columns, encoding=layout.encoding, delimiter=layout.delimiter), None)
         except MissingColumn:
             if (layout.prompt_column, layout.response_column) != (Layout.prompt_column, Layout.response_column):
                 raise
@@ -56,8 +57,8 @@ def pair_columns(path: Path, layout: Layout) -> dict[str, Column] | None:
 
 
 def pairs(path: Path, columns: dict[str, Column], layout: Layout) -> Iterator[tuple[str, str]]:
-    for row in read_table(path, columns, encoding=layout.encoding):
-        if not (response := _text(row, "response")):
+    for row in read_table(path, columns, encoding=layout.encoding, delimiter=layout.delimiter):
+        if not (response := _text(row, "response")).strip():
             raise InputError(f"{row.place}: the response is empty.")
         yield _text(row, "prompt"), response
 
@@ -68,8 +69,8 @@ def pieces(path: Path, layout: Layout) -> Iterator[tuple[str, bool]]:
         yield from _plain(path, layout.encoding)
         return
     try:
-        rows = read_table(path, {"text": layout.text_column}, encoding=layout.encoding)
-        yield from ((text, True) for row in rows if (text := _text(row, "text")))
+        rows = read_table(path, {"text": layout.text_column}, encoding=layout.encoding, delimiter=layout.delimiter)
+        yield from ((text, True) for row in rows if (text := _text(row, "text")).strip())
     except MissingColumn as error:
         raise InputError(
             f"{error} For prompts and responses, set data.prompt_column and data.response_column."
@@ -78,7 +79,7 @@ def pieces(path: Path, layout: Layout) -> Iterator[tuple[str, bool]]:
 
 def _plain(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
     try:
-        with path.open(encoding=(encoding := encoding or detect_encoding(path))) as file:
+        with path.open(encoding=(encoding := encoding or encoding_of(path))) as file:
             text = file.read(_PIECE).removeprefix("\ufeff")
             while True:
                 if "\0" in text:

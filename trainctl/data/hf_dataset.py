@@ -19,6 +19,7 @@ from trainctl.data.samples import Samples, Source
 from trainctl.data.splits import named_splits
 from trainctl.data.table_data import Columns, raw_label
 from trainctl.data.tables import Cell, Column, as_cell
+from trainctl.data.text_cells import TextCells, spread_columns
 from trainctl.data.texts import TextOptions
 
 _BUILDERS = {".csv": "csv", ".tsv": "csv", ".json": "json", ".jsonl": "json", ".parquet": "parquet", ".arrow": "arrow"}
@@ -35,7 +36,7 @@ class HFDataset(ImageOptions, TextOptions, Columns):
     val: str | dict[str, str] | None = None
     test: str | dict[str, str] | None = None
     image_column: str | None = None
-    text_column: str | None = None
+    text_column: str | list[str] | None = None
 
     def prepare(self) -> None:
         _ = self._splits
@@ -103,7 +104,11 @@ class HFDataset(ImageOptions, TextOptions, Columns):
 
     def _read(self, split: str, name: str) -> Samples | None:
         dataset, labels, samples = self._splits[name], self.label_columns(), Samples(f"{self.path} ({name})")
-        wanted = self.columns() | labels | ({} if self.group_column is None else {"group": self.group_column})
+        wanted = (
+            spread_columns(self.columns())
+            | labels
+            | ({} if self.group_column is None else {"group": self.group_column})
+        )
         if (
             split.startswith("test")
             and isinstance(self.label_column, str)
@@ -118,15 +123,22 @@ class HFDataset(ImageOptions, TextOptions, Columns):
         if "image" in columns:
             samples.images = _Images(dataset, columns["image"], self.path)
 
+        texts = TextCells()
         for line, cells in enumerate(_rows(dataset, columns), start=1):
             label = raw_label([_named(cells[key], samples.classes) for key in labels])
             image = cells.get("image")
             file = f"#{zlib.crc32(image):08x}" if isinstance(image, bytes) else image and _relative(image, self.path)
-            samples.add(label, file, cells.get("text"), line)
+            text = (
+                texts.read(cells, label, partial("{}, row {}".format, samples.source, line))
+                if "text" in cells
+                else None
+            )
+            samples.add(label, file, text, line)
             if isinstance(image, bytes):
                 samples.embedded.append(hash_bytes(image))
             if "group" in cells:
-                samples.groups.append(cells["group"])
+                samples.groups.append(str(cells["group"]).strip())
+        samples.text_pairs = texts.finish(samples.source, len(labels))
         return samples if any(any(label) for label in samples.labels.values) else None
 
     def _column(self, dataset: Any, key: str, column: Column) -> str:
@@ -156,8 +168,7 @@ def _rows(dataset: Any, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
     rows = dataset.select_columns(list(dict.fromkeys(columns.values()))).with_format("arrow")
     for batch in rows.iter(256):
         for record in batch.to_pylist():
-            cells = {key: as_cell(record[column]) for key, column in columns.items()}
-            yield {key: " ".join(c) if isinstance(c, list) and ":" not in key else c for key, c in cells.items()}
+            yield {key: as_cell(record[column]) for key, column in columns.items()}
 
 
 def _named(cell: Cell, classes: list[str] | None) -> Cell:

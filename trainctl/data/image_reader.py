@@ -46,6 +46,8 @@ class ImageReader:
         if isinstance(augment, PhotoAugment):
             self._side = math.floor(side / math.sqrt(augment.min_area)) if augment.crop else None
         rule = sorted((key, value) for key, value in settings.items() if key not in _NOT_DECODING)
+        if settings.get("crop_mode") == "border":  # it is filled with the mean colour
+            rule.append(("mean", settings["mean"]))
         self._cache = ImageCache(str(samples.source), rule, self._side, self._own_transform) if cache else None
         self._ahead: Iterator[Future[Decoded]] | None = None
         self._cost = 0.0  # of decoding an image of late, in CPU seconds
@@ -103,7 +105,7 @@ class ImageReader:
         if self._side is None:
             return self._preprocessor.pixels(source)
         settings = self._preprocessor.settings
-        image = open_image(source, settings["channels"], self._side)
+        image = open_image(source, settings["channels"], self._side, self._preprocessor.pixel_ranges)
         scale = self._side / min(image.size)
         if self._own_transform or scale * _SPARE >= 1:  # a user's transform may count in pixels
             return image

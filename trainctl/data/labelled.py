@@ -28,6 +28,7 @@ from trainctl.data.photos import ImageOptions, PhotoAugment, flip_some
 from trainctl.data.positional_splits import number_strata
 from trainctl.data.preprocess import Preprocessor, wanted_by
 from trainctl.data.samples import Samples, Source
+from trainctl.data.spellings import Spellings, whole_number
 from trainctl.data.texts import TextOptions, text_report
 
 
@@ -37,6 +38,8 @@ class Labelled(HoldOutOptions, DataModule):
 
     label_type: LabelType | None = None
     """The task sets it. None is one class per sample, with a check that the labels look like that."""
+    label_spellings: Spellings | None = None
+    """What to do with training labels that differ only in letter case, width or a final full stop. None refuses."""
     preprocessor_type: ClassVar[type[Preprocessor]] = Preprocessor
 
     def sources(self, scoring: bool) -> dict[str, Source]:
@@ -55,7 +58,18 @@ class Labelled(HoldOutOptions, DataModule):
         if trained is not None:
             return trained_labels(trained, self.separator())
         assert train is not None
-        return learn_labels(train, self.label_type, self.separator())
+        known = self.resumed.classes if self.resumed else None
+        # A resumed run keeps its classes' spellings. Format 1 took each spelling for a class.
+        spellings: Spellings | None = self.label_spellings or ("keep" if known else None)
+        labels = learn_labels(train, self.label_type, self.separator(), spellings)
+        named_by_rows = train.classes is None and len(train.label_columns) <= 1
+        if (
+            known
+            and named_by_rows
+            and sorted(map(whole_number, known)) == sorted(map(whole_number, labels.classes or ()))
+        ):
+            labels.classes = known
+        return labels
 
     def fold_names(self) -> list[str]:
         """A name for each value of `fold`. It needs no `setup`, and decodes no image."""
@@ -100,7 +114,11 @@ class Labelled(HoldOutOptions, DataModule):
                 f"or a model whose forward takes {', '.join(needed)}."
             )
         if isinstance(self, ImageOptions) and "image" in fields and not self._trained and not self.resumed:
-            self._use(self.info.preprocessing | wanted_by(model, self.channels, keep_size=bool(self.image_size)))
+            wanted = wanted_by(model, self.channels, keep_size=bool(self.image_size))
+            self._use(self.info.preprocessing | wanted | self.given_statistics())
+        if self.info.preprocessing.get("text_pairs") and not self._trained:
+            kinds = getattr(getattr(model, "config", None), "type_vocab_size", None if hasattr(model, "config") else 2)
+            self._use(self.info.preprocessing | {"segments": "token_type_ids" in taken and (kinds or 0) > 1})
 
     @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
@@ -151,10 +169,18 @@ class Labelled(HoldOutOptions, DataModule):
 
     def _others(self, sources: dict[str, Source]) -> dict[str, Split]:
         read = {name: source() for name, source in sources.items() if name != "train"}
+        read = {name: None if self._withholds_labels(name, samples) else samples for name, samples in read.items()}
         if unlabelled := [name for name, samples in read.items() if samples is None]:
             log.warning(f"Skipping the {abridge(unlabelled)} split: it has no labels. `trainctl predict` can label it.")
         names = sorted(read, key=lambda name: name.startswith("test"))
         return {name: Split(samples, self._labels) for name in names if (samples := read[name])}
+
+    def _withholds_labels(self, split: str, samples: Samples | None) -> bool:
+        """Published test sets have the label -1 throughout."""
+        if samples is None or not split.startswith("test") or not samples.lines:
+            return False
+        given = {whole_number(cell) for raw in samples.labels.values for cell in cells_of(raw)}
+        return given - {""} == {"-1"} and "-1" not in map(whole_number, self._labels.classes or ())
 
     def _scored_splits(self, sources: dict[str, Source], trained: DataInfo, seed: int) -> dict[str, Split]:
         """The run's training data gives its hold-out again. Other data in its place is scored whole."""
@@ -195,6 +221,8 @@ class Labelled(HoldOutOptions, DataModule):
         if same_split:
             return splits
         self._held = None
+        if not trained.fingerprints and not same_samples and train.texts is not None:
+            log.info("An earlier trainctl may have read it differently. To name its encoding, set data.encoding.")
         cause = "its groups or the hold-out's settings have" if same_samples else "it has"
         raise InputError(
             f"The samples that were held out of {train.source} are not known, as {cause} changed since training. "
@@ -244,9 +272,19 @@ class Labelled(HoldOutOptions, DataModule):
             info.preprocessing |= self.describe_images(samples)
             if self.resumed:  # what the model asked for at the start
                 info.preprocessing = self.resumed.preprocessing | {"columns": self.columns()}
+            if "pixel_ranges" not in info.preprocessing:
+                info.preprocessing["pixel_ranges"] = self.pixel_ranges(samples, as_format_1=self.resumed is not None)
+                if self.resumed and info.preprocessing["pixel_ranges"]:
+                    log.warning(
+                        "An earlier trainctl scaled each deep image by itself. From here on all have one scale."
+                    )
             info.in_channels = self.channels
         if isinstance(self, TextOptions) and (texts := samples.texts) is not None:
-            info.preprocessing |= self.describe_texts(texts[index] for index in train.indices.tolist())
+            info.preprocessing |= self.describe_texts(
+                (texts[index] for index in train.indices.tolist()), samples.text_pairs
+            )
+            if samples.text_pairs:
+                info.extra["text_pairs"] = True
             info.extra["vocab_size"] = info.preprocessing["tokenizer"]["vocab_size"]
         return info
 
@@ -258,6 +296,9 @@ class Labelled(HoldOutOptions, DataModule):
             if split.samples.fields != self._preprocessor.fields:
                 wanted, has = (" and ".join(each.fields) for each in (self._preprocessor, split.samples))
                 raise InputError(f"The model takes {wanted}, but {split.samples.source} gives {has}.")
+            if split.samples.text_pairs != bool(preprocessing.get("text_pairs")):
+                wanted = "pairs of texts" if preprocessing.get("text_pairs") else "single texts"
+                raise InputError(f"The model takes {wanted}, which {split.samples.source} does not give.")
             split.preprocessor = self._preprocessor
             if isinstance(self, ImageOptions) and split.samples.images is not None:
                 augment = self._augment if name == "train" and not self._trained else PhotoAugment()

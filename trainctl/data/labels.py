@@ -11,6 +11,7 @@ from trainctl.core.messages import log
 from trainctl.data.label_text import SEPARATORS, cells_of, listed, natural_order, refuse_unlike_classes, tidy
 from trainctl.data.numerals import BadNumber, is_plain_number, read_numbers
 from trainctl.data.samples import RawLabel, Samples
+from trainctl.data.spellings import ClassIndex, Spellings, class_names
 from trainctl.data.splits import aligned, class_counts
 
 LabelType = Literal["single", "multi", "number"]
@@ -47,13 +48,15 @@ class Labels:
         return class_counts(self.classes or [], encoded)
 
     def _indices(self, samples: Samples, names: dict[RawLabel, list[str]]) -> list[list[int]]:
-        index = {tidy(name): number for number, name in enumerate(self.classes or ())}
+        classes = [tidy(name) for name in self.classes or ()]
+        finder = ClassIndex(classes)
+        index = {name: found for each in names.values() for name in each if (found := finder.find(name)) is not None}
         unknown = {name: raw for raw in reversed(names) for name in names[raw] if name not in index}
         if unknown:
             first, name = min((samples.labels.first(raw), name) for name, raw in list(unknown.items())[-100:])
             others = f" Nor has it {abridge(sorted(unknown.keys() - {name}))}." if len(unknown) > 1 else ""
             raise InputError(
-                f"{samples.place(first)}: the training split has no class '{name}'.{others} {suggest(name, index)}"
+                f"{samples.place(first)}: the training split has no class '{name}'.{others} {suggest(name, classes)}"
             )
         return [[index[name] for name in each] for each in names.values()]
 
@@ -65,11 +68,11 @@ class OneClass(Labels):
         self.classes = classes
 
     @classmethod
-    def learn(cls, train: Samples, insist: bool) -> "OneClass":
+    def learn(cls, train: Samples, insist: bool, spellings: Spellings | None) -> "OneClass":
         names = [name for (name,) in cls._names(train).values()]
         if train.lines and not train.classes and not insist:
             refuse_unlike_classes(train, names)
-        return cls(train.classes or _ordered(train, set(names)))
+        return cls(train.classes or _ordered(train, [[name] for name in names], spellings))
 
     def encode(self, samples: Samples) -> np.ndarray:
         return np.array(self._indices(samples, self._names(samples)), dtype=np.int64)[samples.labels.codes, 0]
@@ -97,7 +100,7 @@ class SeveralClasses(Labels):
         self.classes, self._separator, self._flags = classes, separator, flags
 
     @classmethod
-    def learn(cls, train: Samples, separator: str | None) -> "SeveralClasses":
+    def learn(cls, train: Samples, separator: str | None, spellings: Spellings | None) -> "SeveralClasses":
         raws = train.labels.values
         if len(train.label_columns) > 1:
             return cls(train.label_columns, None, True)
@@ -113,8 +116,7 @@ class SeveralClasses(Labels):
                 f"The task is multilabel, but each sample of {train.source} has one label, such as '{plain[0]}'. "
                 f"Use task=classification{parted}."
             )
-        names = {name for raw in raws for name in listed(raw, found)}
-        return cls(train.classes or _ordered(train, names), found, False)
+        return cls(train.classes or _ordered(train, [listed(raw, found) for raw in raws], spellings), found, False)
 
     def encode(self, samples: Samples) -> np.ndarray:
         rows = self._indices(samples, {raw: self._names(samples, raw) for raw in samples.labels.values})
@@ -199,10 +201,12 @@ class Numbers(Labels):
         return aligned(rows)
 
 
-def learn_labels(train: Samples, kind: LabelType | None, separator: str | None) -> Labels:
+def learn_labels(train: Samples, kind: LabelType | None, separator: str | None, spellings: Spellings | None) -> Labels:
     if kind == "number":
         return Numbers.learn(train)
-    return SeveralClasses.learn(train, separator) if kind == "multi" else OneClass.learn(train, kind == "single")
+    if kind == "multi":
+        return SeveralClasses.learn(train, separator, spellings)
+    return OneClass.learn(train, kind == "single", spellings)
 
 
 def trained_labels(info: DataInfo, separator: str | None) -> Labels:
@@ -214,13 +218,17 @@ def trained_labels(info: DataInfo, separator: str | None) -> Labels:
     return OneClass(info.classes or [])
 
 
-def _ordered(train: Samples, names: set[str]) -> list[str]:
-    """By name, as in torchvision; but whole numbers by value, so that class `10` is output 10."""
+def _ordered(train: Samples, labels: list[list[str]], spellings: Spellings | None) -> list[str]:
+    """The classes in `labels`, which has the names in each of the split's distinct labels.
+
+    They are ordered by name, as in torchvision; but whole numbers by value, so that class `10` is output 10.
+    """
+    counts: Counter[str] = Counter()
+    for each, count in zip(labels, np.bincount(train.labels.codes).tolist(), strict=True):
+        counts.update(dict.fromkeys(each, count))
+    names = class_names(counts, spellings, train.source)
     if len(names) < 2:
         raise InputError(f"{train.source} has only the class '{abridge(names)}'. Training needs at least two.")
-    spellings = Counter(name.casefold() for name in names)
-    if alike := sorted(name for name in names if spellings[name.casefold()] > 1):
-        log.warning(f"These classes of {train.source} differ only in letter case, and stay apart: {abridge(alike)}.")
     return sorted(names, key=natural_order if all(name.isdecimal() for name in names) else None)
 
 

@@ -11,8 +11,10 @@ import numpy as np
 import torch
 
 from trainctl.core.draws import Draws
-from trainctl.core.schema import PositiveInt, Range
-from trainctl.data.decode import UnreadableImage, open_image
+from trainctl.core.errors import InputError
+from trainctl.core.schema import Positive, PositiveInt, Range
+from trainctl.data.decode import HEIC_SUFFIXES, PixelRanges, UnreadableImage, open_image, require_heic
+from trainctl.data.pixel_range import find_pixel_ranges
 from trainctl.data.samples import Samples
 
 _LARGEST_DEFAULT = 224
@@ -36,12 +38,19 @@ Transform = Callable[[torch.Tensor], Any]
 class ImageOptions:
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     channels: Literal[1, 3] = 3
+    mean: float | list[float] | None = None
+    """For pixels from 0 to 1: one number, or one for each channel. None is the pretrained model's, or ImageNet's."""
+    std: Positive | list[Positive] | None = None
+    pixel_range: tuple[float, float] | None = None
+    """The values of black and of white in images of more than 8 bits. None finds them in the training images."""
     augment: PhotoAugment | bool | Transform | None = None
     skip_damaged: bool = False
     cache: bool = False
     """Keep the decoded images on disk. It changes the speed, never the result."""
 
     def describe_images(self, train: Samples) -> dict[str, Any]:
+        if any(name.lower().endswith(HEIC_SUFFIXES) for name in train.names):
+            require_heic()
         size = self.image_size or _usual_side(train)
         return {
             "channels": self.channels,
@@ -49,7 +58,29 @@ class ImageOptions:
             "crop_ratio": 1.0,
             "interpolation": "bilinear",
             **(_IMAGENET if self.channels == 3 else _GREY),
+            **self.given_statistics(),
         }
+
+    def given_statistics(self) -> dict[str, list[float]]:
+        """`mean` and `std` for each channel, where the user has set them."""
+        found = {}
+        for key, given in (("mean", self.mean), ("std", self.std)):
+            if given is None:
+                continue
+            values = list(given) if isinstance(given, list | tuple) else [given]
+            if len(values) not in (1, self.channels) or not all(0 <= value <= 1 for value in values):
+                raise InputError(
+                    f"'data.{key}' needs one number from 0 to 1, or one for each of {self.channels} channels."
+                )
+            found[key] = [float(value) for value in values] * (self.channels // len(values))
+        return found
+
+    def pixel_ranges(self, train: Samples, as_format_1: bool) -> PixelRanges:
+        if self.pixel_range is None:
+            return find_pixel_ranges(train, as_format_1)
+        if self.pixel_range[0] >= self.pixel_range[1]:
+            raise InputError("'data.pixel_range' is the value of black and then the larger one of white.")
+        return {"integer": list(self.pixel_range), "float": list(self.pixel_range)}
 
     def augmentation(self) -> PhotoAugment | Transform:
         if isinstance(self.augment, PhotoAugment) or callable(self.augment):

@@ -9,7 +9,7 @@ from torch import nn
 
 from trainctl.core.errors import InputError
 from trainctl.data.augment import Normalise
-from trainctl.data.decode import ImageSource, decode
+from trainctl.data.decode import ImageSource, PixelRanges, decode
 from trainctl.data.tables import Column
 from trainctl.data.tokens import Tokenizer
 
@@ -23,6 +23,7 @@ class Preprocessor:
     """Built from `DataInfo.preprocessing`. A model's input is `finish(collate([sample(...), ...]))`.
 
     That is a float tensor for images, and otherwise a dict of `input_ids`, `attention_mask` and any `pixel_values`.
+    A pair of texts also has `token_type_ids`, if the model takes them.
     """
 
     def __init__(self, preprocessing: Mapping[str, Any]) -> None:
@@ -35,6 +36,7 @@ class Preprocessor:
         }
         if "image" in self.fields:
             self._normalise = Normalise(preprocessing["mean"], preprocessing["std"])
+            self.pixel_ranges: PixelRanges | None = preprocessing.get("pixel_ranges")
         if "text" in self.fields:
             self._tokenizer = Tokenizer(preprocessing["tokenizer"], preprocessing["max_length"])
 
@@ -56,14 +58,21 @@ class Preprocessor:
         # A data set of small images is scaled up on the device, and other images must take the same way.
         height, width = settings.get("stored_size", settings["size"])
         crop_ratio, interpolation = settings.get("crop_ratio", 1.0), settings.get("interpolation", "bilinear")
-        return decode(image, settings["channels"], (height, width), crop_ratio, interpolation)
+        crop_mode = settings.get("crop_mode", "center")
+        border = [round(255 * value) for value in settings["mean"]] if crop_mode == "border" else None
+        size = height, width
+        return decode(
+            image, settings["channels"], size, crop_ratio, interpolation, crop_mode, border, self.pixel_ranges
+        )
 
     def tokens(self, text: str) -> list[int]:
-        return self._tokenizer(text)
+        return self._tokenizer.pair(text) if self.settings.get("text_pairs") else self._tokenizer(text)
 
     def collate(self, samples: Sequence[Sample]) -> Inputs:
         """Images stay uint8, a quarter of the bytes to move."""
-        inputs = self._tokenizer.pad([sample["text"] for sample in samples]) if "text" in self.fields else {}
+        inputs = {}
+        if "text" in self.fields:
+            inputs = self._tokenizer.pad([sample["text"] for sample in samples], self.settings.get("segments", False))
         if "image" not in self.fields:
             return inputs
         images = torch.from_numpy(np.stack([sample["image"] for sample in samples])).permute(0, 3, 1, 2)
@@ -87,7 +96,7 @@ def wanted_by(model: nn.Module, channels: int, keep_size: bool) -> dict[str, Any
     own = getattr(model, "preprocessing", None)
     if not isinstance(own, Mapping):
         return {}
-    wanted = {key: own[key] for key in ("crop_ratio", "interpolation") if key in own}
+    wanted = {key: own[key] for key in ("crop_ratio", "crop_mode", "interpolation") if key in own}
     if "size" in own and not keep_size:
         wanted["size"] = list(own["size"])
     for key in {"mean", "std"} & own.keys():

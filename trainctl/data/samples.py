@@ -118,6 +118,7 @@ class Samples:
         self.label_columns: list[str] = []  # if there are several, or the label is a number
         self.classes: list[str] | None = None  # if the source gives them an order of its own
         self.only_for_training = False
+        self.text_pairs = False  # whether each text is two, joined by `tokens.join_pair`
         self.embedded = array("Q")  # the hashes of images that the source holds itself
         self._count = 0
 

@@ -73,6 +73,7 @@ class SmallImages(DataModule):
         _, height, width, channels = train[0].shape
         size = [self.image_size] * 2 if self.image_size else [height, width]
         preprocessing = {"type": "image", "channels": channels, "size": size, "mean": [*self.mean], "std": [*self.std]}
+        preprocessing["pixel_ranges"] = {}
         preprocessing["stored_size"], self._trained = [height, width], trained is not None
         if trained and trained.classes != classes:
             raise InputError(f"The model was trained on other classes than {type(self).__name__} has.")

@@ -13,8 +13,10 @@ from trainctl.data.numerals import is_plain_number
 from trainctl.data.photos import ImageOptions
 from trainctl.data.samples import Blobs, Files, RawLabel, Samples, Source
 from trainctl.data.splits import named_splits
+from trainctl.data.summary_rows import SummaryRows
 from trainctl.data.table_paths import ImagePaths, SplitPaths
-from trainctl.data.tables import Cell, Column, Row, read_table
+from trainctl.data.tables import Cell, Column, Row, named_delimiter, place, read_table
+from trainctl.data.text_cells import TextCells, spread_columns
 from trainctl.data.texts import TextOptions
 
 _LISTED = 20  # missing files in a message
@@ -43,6 +45,7 @@ class Table(Columns):
     test: SplitPaths = None
     header: bool | None = None
     encoding: str | None = None
+    delimiter: str | None = None
     optional_images: ClassVar[bool] = False
     """Whether an empty image cell is allowed, in a row that has a text."""
 
@@ -53,6 +56,7 @@ class Table(Columns):
             "".encode(options.get("encoding") or "utf-8")
         except LookupError:
             raise InputError(f"'data.encoding': there is no '{options['encoding']}'. One such is cp1252.") from None
+        named_delimiter(options.get("delimiter"))
         if options.get("label_column") == []:
             raise InputError("'data.label_column' must name at least one column.")
 
@@ -62,16 +66,28 @@ class Table(Columns):
 
     def _read(self, split: str, table: Path) -> Samples | None:
         labels, samples = self.label_columns(), Samples(table)
-        columns = self.columns() | labels | ({} if self.group_column is None else {"group": self.group_column})
+        columns = (
+            spread_columns(self.columns())
+            | labels
+            | ({} if self.group_column is None else {"group": self.group_column})
+        )
         optional = [] if split == "train" else ["group", *labels] if split.startswith("test") else ["group"]
         images = _ImageCells(samples, ImagePaths(table, getattr(self, "root", None)), self.optional_images)
-        for row in read_table(table, columns, optional, self.header, self.encoding):
+        texts = TextCells()
+        summaries = SummaryRows()
+        for row in read_table(table, columns, optional, self.header, self.encoding, self.delimiter):
             cells = row.cells
             label = raw_label([cells.get(key, "") for key in labels]) if labels else ""
+            has_input = bool(cells.get("text") or cells.get("image"))
+            if "label:0" in cells and summaries.includes(row.heading, has_input, label, samples):
+                log.info(f"{row.place} sums up the rows above it, and is left out.")
+                continue
             name = images.add(row) if "image" in cells else None
-            samples.add(label, name, _text(row, "text") if "text" in cells else None, row.line)
+            text = texts.read(cells, label, partial(place, table, row.line)) if "text" in cells else None
+            samples.add(label, name, text, row.line)
             if "group" in cells:
                 samples.groups.append(_text(row, "group"))
+        samples.text_pairs = texts.finish(table, len(labels))
         if not len(samples):
             raise InputError(f"{table} has no rows.")
         if labels and split.startswith("test") and not any(any(label) for label in samples.labels.values):
@@ -80,7 +96,7 @@ class Table(Columns):
         self._refuse_unsure_header(samples, columns)
         if isinstance(self, ImageOptions):
             images.finish(self.skip_damaged)
-        if samples.texts is not None and (empty := [i for i in range(len(samples)) if not samples.texts[i]]):
+        if samples.texts is not None and (empty := [i for i in range(len(samples)) if not samples.texts[i].strip()]):
             if len(empty) == len(samples):
                 raise InputError(f"Every text in {table} is empty. Is data.text_column right?")
             log.warning(f"{len(empty):,} rows have an empty text. The first is {samples.place(empty[0])}.")
@@ -114,23 +130,25 @@ class ImageTable(ImageOptions, Table):
 
 @dataclass(kw_only=True, eq=False)
 class TextTable(TextOptions, Table):
-    text_column: Column = "text"
+    text_column: Column | list[Column] = "text"
+    """Two columns make a pair of texts."""
 
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, Any]:
         return {"text": self.text_column}
 
 
 def raw_label(cells: list[Cell]) -> RawLabel:
-    if len(cells) > 1:
-        return tuple(map(str, cells))
-    return tuple(cells[0]) if isinstance(cells[0], list) else str(cells[0])
+    """A text keeps the white space at its ends. A label does not."""
+    if len(cells) == 1 and not isinstance(cells[0], list):
+        return str(cells[0]).strip()
+    return tuple(str(cell).strip() for cell in (cells if len(cells) > 1 else cells[0]))
 
 
 def _text(row: Row, key: str) -> str:
     cell = row.cells[key]
     if isinstance(cell, bytes):
         raise InputError(f"{row.place}: the {key} column holds bytes, not text.")
-    return " ".join(cell) if isinstance(cell, list) else cell
+    return (" ".join(cell) if isinstance(cell, list) else cell).strip()
 
 
 class _ImageCells:

@@ -13,7 +13,7 @@ from trainctl.core.errors import InputError, abridge
 from trainctl.core.extras import require
 from trainctl.core.messages import log
 from trainctl.data.delimited import DELIMITERS, MAX_CELL, ONE_COLUMN, BadQuote, Record, records
-from trainctl.data.encoding import detect_encoding
+from trainctl.data.text_files import encoding_of
 
 Column = str | int  # a name, in any letter case, or a position from 0
 Cell = str | list[str] | bytes  # lists come from JSON and Parquet, and bytes from Parquet
@@ -22,6 +22,8 @@ _JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
 TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON, *_PARQUET)
 
 _LOOKAHEAD = 200  # lines in which the header and the delimiter are sought
+_JSON_LOOKAHEAD = 10_000  # records in which a field is sought
+_DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "none": ONE_COLUMN}
 _USUAL_NAMES = {
     "image": ("image", "img", "file", "filename", "file_name", "path", "image_path", "filepath"),
     "text": ("text", "sentence"),
@@ -33,6 +35,7 @@ class Row(NamedTuple):
     path: Path
     line: int  # from 1; in Parquet or a JSON array, the row
     cells: dict[str, Cell]
+    heading: str = ""  # a delimited row's first cell that is not empty, in whichever column
 
     @property
     def place(self) -> str:
@@ -53,6 +56,7 @@ def read_table(
     optional: Collection[str] = (),
     header: bool | None = None,
     encoding: str | None = None,
+    delimiter: str | None = None,
 ) -> Iterator[Row]:
     """The rows, with a cell for each key of `columns`. An empty or null cell is `""`.
 
@@ -68,10 +72,13 @@ def read_table(
         if start == b"PAR1" or path.suffix.lower() in _PARQUET:
             yield from _parquet(path, wanted)
             return
-        encoding = encoding or detect_encoding(path)
+        encoding = encoding or encoding_of(path)
         with path.open(encoding=encoding) as text:
             lines = chain([text.readline().removeprefix("\ufeff")], text)
-            yield from _json(lines, wanted) if path.suffix.lower() in _JSON else _delimited(lines, wanted, header)
+            if path.suffix.lower() in _JSON:
+                yield from _json(lines, wanted)
+            else:
+                yield from _delimited(lines, wanted, header, delimiter)
     except OSError as error:
         raise InputError(f"Cannot read the table {path}: {error.strerror or error}.") from None
     except UnicodeError:
@@ -90,7 +97,17 @@ def as_cell(value: Any) -> Cell:
         return [str(as_cell(item)) for item in value]
     if value is None or value != value:
         return ""
-    return value if isinstance(value, bytes) else str(value).lower() if isinstance(value, bool) else str(value).strip()
+    return value if isinstance(value, bytes) else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def named_delimiter(given: str | None) -> str | None:
+    """The character that `data.delimiter` stands for."""
+    delimiter = _DELIMITER_NAMES.get(given or "", given)
+    if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
+        raise InputError(
+            f"'data.delimiter' must be one character or one of {', '.join(_DELIMITER_NAMES)}, not {given!r}."
+        )
+    return delimiter
 
 
 class _Wanted:
@@ -114,7 +131,7 @@ class _Wanted:
             elif key in self.required:
                 option = f"data.{key.partition(':')[0]}_column"
                 listed = abridge((f"{index} '{name[:30]}'" for index, name in enumerate(names)), 12)
-                numbers = ", or to numbers if it has no header" if delimited else ""
+                numbers = ", or to numbers if it has no header. Or set data.delimiter" if delimited else ""
                 raise MissingColumn(
                     f"{self.path} has no column {column!r}. It has: {listed}.\nSet {option} to one of these{numbers}."
                 )
@@ -132,11 +149,13 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("# ").casefold())
 
 
-def _delimited(lines: Iterator[str], wanted: _Wanted, header: bool | None) -> Iterator[Row]:
+def _delimited(lines: Iterator[str], wanted: _Wanted, header: bool | None, given: str | None) -> Iterator[Row]:
     path, sample = wanted.path, list(islice(lines, _LOOKAHEAD))
     delimiters: Sequence[str] = DELIMITERS
     if stated := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE):  # Excel's own hint
         delimiters, sample[0] = [stated[1]], "\n"
+    if given := named_delimiter(given):
+        delimiters = [given]
     readings = {delimiter: list(records(sample, delimiter)) for delimiter in delimiters}
     if not all(readings.values()):
         return
@@ -158,9 +177,10 @@ def _delimited(lines: Iterator[str], wanted: _Wanted, header: bool | None) -> It
         if len(cells) > width and any(cells[width:]):
             raise InputError(
                 f"{place(path, number)} has {len(cells)} cells, but the table has {width} columns. "
-                f"Put quotes round a cell that holds {delimiter!r}."
+                f"Put quotes round a cell that holds {delimiter!r}, or if that is not the delimiter, set data.delimiter."
             )
-        yield Row(path, number, {key: cells[at] if at < len(cells) else "" for key, at in positions.items()})
+        chosen = {key: cells[at] if at < len(cells) else "" for key, at in positions.items()}
+        yield Row(path, number, chosen, cells[0] or next(filter(None, cells)))
 
 
 def _find_header(readings: dict[str, list[Record]], wanted: _Wanted) -> tuple[str, Record] | None:
@@ -193,20 +213,37 @@ def _find_shape(readings: dict[str, list[Record]], wanted: _Wanted, header: bool
 
 
 def _json(lines: Iterable[str], wanted: _Wanted) -> Iterator[Row]:
-    path, keys = wanted.path, None
+    path = wanted.path
+    records = _json_objects(lines, path)
+    # Any record may lack a field, the first too.
+    first = []
+    seen: dict[str, None] = {}
+    for number, record in islice(records, _JSON_LOOKAHEAD):
+        first.append((number, record))
+        if not record.keys() <= seen.keys():
+            known = set(map(_folded, seen))
+            seen |= dict.fromkeys(name for name in record if _folded(name) not in known)
+            if all(_positions(column, list(seen)) for column in wanted.columns.values()):
+                break
+    names = list(seen)
+    keys = {key: names[at] for key, at in wanted.locate(names).items()} if first else {}
+    for number, record in chain(first, records):
+        cells = {}
+        for key, name in keys.items():
+            if name not in record:
+                own = list(record)
+                name = next((own[at] for at in _positions(name, own)), name)
+            cells[key] = as_cell(record.get(name))
+        yield Row(path, number, cells)
+
+
+def _json_objects(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, record in _json_records(lines, path):
         if isinstance(record, list):
             record = {str(index): value for index, value in enumerate(record)}
         if not isinstance(record, dict):
             raise InputError(f'{place(path, number)} must be a JSON object, such as {{"text": "...", "label": "..."}}.')
-        names = list(record)
-        if keys is None:
-            keys = {key: names[at] for key, at in wanted.locate(names).items()}
-        cells = {}
-        for key, name in keys.items():
-            spelt = name if name in record else next((names[at] for at in _positions(name, names)), name)
-            cells[key] = as_cell(record.get(spelt))
-        yield Row(path, number, cells)
+        yield number, record
 
 
 def _json_records(lines: Iterable[str], path: Path) -> Iterator[tuple[int, Any]]:

@@ -14,6 +14,7 @@ from trainctl.data.character_corpus import encode
 from trainctl.data.pairs.preprocess import PairPreprocessor
 from trainctl.data.preprocess import Preprocessor
 from trainctl.data.tables import Column
+from trainctl.data.tokens import PairIds
 
 
 class Arrays:
@@ -107,6 +108,7 @@ def made_up(intake: Intake, count: int, tokens: int = 8) -> Any:
             sample["image"] = rng.integers(darkest, lightest + 1, size, dtype=np.uint8)
         if "text" in intake.fields:
             length = max(1, min(tokens, settings["max_length"]) - place)
-            sample["text"] = rng.integers(settings["tokenizer"]["vocab_size"], size=length).tolist()
+            sample["text"] = PairIds(rng.integers(settings["tokenizer"]["vocab_size"], size=length).tolist())
+            sample["text"].segments = [2 * position // length for position in range(length)]  # for a model of pairs
     inputs = intake.finish(intake.collate(samples))
     return {name: part.contiguous() for name, part in inputs.items()} if isinstance(inputs, dict) else inputs

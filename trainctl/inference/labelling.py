@@ -13,6 +13,7 @@ import torch
 from trainctl.core.batch import to_device
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
+from trainctl.data.tokens import join_pair
 from trainctl.inference.intake import made_up
 from trainctl.inference.rows import Row
 from trainctl.inference.sources import Item, text_item
@@ -48,6 +49,8 @@ def _items(trained: TrainedModel, request: Request) -> Iterable[Item]:
         return [Item({"input": "", "text": text}, {"image": None, "text": text}) for text in texts]
     if len(fields) > 1 and len(texts) > 1:
         raise InputError("The model takes an image and a text, so give --text once, or a table of both.")
+    if trained.info.preprocessing.get("text_pairs") and len(texts) == 2 and not any("\t" in text for text in texts):
+        texts = [join_pair(*texts)]
     caption = texts[0] if texts and len(fields) > 1 else None
     named = trained.sources(options=request.table, caption=caption, output=request.output).read(request.inputs)
     return chain(named, map(text_item, texts)) if fields == ("text",) else named

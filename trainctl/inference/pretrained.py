@@ -37,6 +37,8 @@ def save_tokenizer(preprocessing: Mapping[str, Any], folder: Path) -> None:
     if "pairs" not in preprocessing:  # a classifier's texts were cut to this length in training
         options["model_max_length"] = preprocessing["max_length"]
     names = ["input_ids", "attention_mask"]
+    if preprocessing.get("segments"):
+        names.insert(1, "token_type_ids")
     library = require("transformers", "hf")
     library.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **options).save_pretrained(
         folder

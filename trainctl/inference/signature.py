@@ -16,7 +16,7 @@ from trainctl.storage.checkpoint import Checkpoint
 
 Tensors = dict[str, torch.Tensor]
 
-_TOKENS = ("input_ids", "attention_mask")
+_TOKENS = ("input_ids", "attention_mask", "token_type_ids")
 _SIDES = {"pixel_values": {2: "height", 3: "width"}, "pixel_mask": {1: "height", 2: "width"}}
 _FOR_WEIGHTS = ("num_classes", "in_channels", "input_shape", "vocab_size", "target_mean", "target_std")
 

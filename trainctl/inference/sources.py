@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,10 +15,11 @@ import numpy as np
 
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.messages import log
-from trainctl.data.encoding import detect_encoding
 from trainctl.data.folders import IMAGE_SUFFIXES, find_images
 from trainctl.data.table_paths import ImagePaths
 from trainctl.data.tables import TABLE_SUFFIXES, Column, MissingColumn, Row, read_table
+from trainctl.data.text_cells import SECOND, TextCells, spread_columns
+from trainctl.data.text_files import encoding_of
 
 MAX_TEXT = 1_000_000
 """Characters that are read of one text. A model sees far fewer."""
@@ -44,7 +46,7 @@ class Sources:
     shape: list[int] | None = None
     """Of one array."""
     options: Mapping[str, Any] = field(default_factory=dict)
-    """`text_column`, `image_column`, `root`, `header` and `encoding`, as far as the user gave them."""
+    """`text_column`, `image_column`, `root`, `header`, `encoding` and `delimiter`, as far as the user gave them."""
     caption: str | None = None
     """The text for image files, where the model takes both."""
     output: Path | None = None
@@ -141,7 +143,11 @@ class Sources:
         """One input a line, unless it starts as a table does."""
         with self._opened(path) as file:
             first = next((line for line in file if line.strip()), "")
-            names = {str(name).casefold() for name in (*self.fields, *self.columns.values()) if isinstance(name, str)}
+            names = {
+                str(name).casefold()
+                for name in (*self.fields, *spread_columns(self.columns).values())
+                if isinstance(name, str)
+            }
             has_header = names & {cell.strip(' "\n\ufeff').casefold() for cell in re.split("[,;\t]", first)}
             numbered = "\t" in first and any(isinstance(column, int) for column in self.columns.values())
             if has_header or numbered or self.options.keys() - {"encoding", "root"}:
@@ -167,14 +173,17 @@ class Sources:
         paths, count, empty, first_empty = ImagePaths(path, self.options.get("root")), 0, 0, ""
         for count, row in enumerate(self._rows(path, encoding), start=1):  # noqa: B007
             raw: dict[str, Any] = dict(row.cells)
-            for name, cell in row.cells.items():
-                if isinstance(cell, list) or (name == "text" and isinstance(cell, bytes)):
+            if "text" in raw:
+                raw["text"] = TextCells().read(row.cells, "", partial(getattr, row, "place"))
+                raw.pop(SECOND, None)
+            for name, cell in raw.items():
+                if isinstance(cell, list):
                     raise InputError(f"{row.place}: the {name} must be one string, not a {type(cell).__name__}.")
             shown = {"input": row.place if isinstance(first := raw[self.fields[0]], bytes) else first}
             if len(self.fields) > 1:
                 shown["text"] = raw["text"]
             if isinstance(image := raw.get("image"), str):
-                raw["image"] = self._find(paths, self._placed(image, path, paths)) if image else None
+                raw["image"] = self._find(paths, self._placed(image.strip(), path, paths)) if image else None
             if raw.get("text") == "" and not self.optional:
                 empty, first_empty = empty + 1, first_empty or row.place
             yield Item(shown, raw, row.place)
@@ -191,7 +200,8 @@ class Sources:
         attempts = [trained] if plain == trained else [plain, trained] if numbered else [trained, plain]
         header, failures = self.options.get("header"), []
         for columns in [trained] if header is False else attempts:
-            rows = read_table(path, columns, header=header, encoding=encoding or self.options.get("encoding"))
+            encoding = encoding or self.options.get("encoding")
+            rows = read_table(path, spread_columns(columns), (), header, encoding, self.options.get("delimiter"))
             try:
                 first = next(rows, None)
             except MissingColumn as error:
@@ -218,7 +228,7 @@ class Sources:
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:
         try:
-            with path.open(encoding=self.options.get("encoding") or detect_encoding(path)) as file:
+            with path.open(encoding=self.options.get("encoding") or encoding_of(path)) as file:
                 yield file
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None

@@ -17,6 +17,7 @@ from trainctl.core.batch import length, rows, to_device
 from trainctl.core.errors import InputError, RunError
 from trainctl.core.info import DataInfo
 from trainctl.core.task import Task
+from trainctl.data.tokens import join_pair
 from trainctl.inference.intake import Arrays, Intake, intake_for, is_task
 from trainctl.inference.rows import Row
 from trainctl.inference.sources import Item, Sources, text_item
@@ -68,6 +69,7 @@ class TrainedModel:
             parts = (rows(batch, start, start + batch_size) for start in range(0, length(batch), batch_size))
             return [row for part in parts for row in self._predict(part, top_k)]
         single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
+        single = single or (isinstance(inputs, tuple) and self._is_pair(inputs))
         items = (item for index, each in enumerate([inputs] if single else inputs) for item in self._items(each, index))
         return list(self.stream(items, top_k, batch_size))
 
@@ -144,11 +146,17 @@ class TrainedModel:
             )
         return self.intake.finish(batch) if batch.dtype is torch.uint8 else batch.float()
 
+    def _is_pair(self, raw: Any) -> bool:
+        two_texts = isinstance(raw, tuple | list) and len(raw) == 2 and all(isinstance(text, str) for text in raw)
+        return two_texts and bool(self.info.preprocessing.get("text_pairs"))
+
     def _items(self, raw: Any, index: int) -> Iterable[Item]:
         """What has no name is shown by its place among the inputs."""
         fields = self.intake.fields
         if isinstance(raw, str) and fields == ("text",):
             return [text_item(raw)]
+        if self._is_pair(raw):
+            return [text_item(join_pair(*raw))]
         if isinstance(raw, str | os.PathLike):
             return self.sources().read([os.fspath(raw)], literals=False)
         if isinstance(raw, Mapping) and raw and raw.keys() <= set(fields) and self.info.preprocessing.get("missing"):

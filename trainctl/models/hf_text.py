@@ -73,6 +73,8 @@ def _config(name: str, pretrained: bool, options: dict[str, Any] | None, info: D
                 f"'model.options.{key}' would do nothing: the weights that train are kept in float32. To compute in "
                 "16 bits, set precision=amp_bf16."
             )
+        if isinstance(getattr(config, key, None), bool) and isinstance(value, str):
+            raise InputError(f"'model.options.{key}' must be true or false, not '{value}'.")
         if not hasattr(config, key):
             hint = suggest(key, config.to_dict(), "model.options.")
             raise InputError(f"Unknown key 'model.options.{key}' for a {config.model_type} model. {hint}")

@@ -18,6 +18,7 @@ class SmallText(nn.Module):
         in_channels: PositiveInt | None = None,
         width: PositiveInt = 64,
         dropout: Fraction = 0.3,
+        text_pairs: bool = False,
     ) -> None:
         super().__init__()
         if vocab_size is None:
@@ -26,6 +27,9 @@ class SmallText(nn.Module):
         nn.init.normal_(self.embedding.weight, std=0.1)  # a rare word should start out saying little
         self.phrases = nn.Conv1d(width, width, 3, padding=1)
         self.image = SmallCNN(width, in_channels) if in_channels else None
+        self.segments = nn.Embedding(2, width) if text_pairs else None
+        if self.segments is not None:
+            nn.init.normal_(self.segments.weight, std=0.1)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(width * (3 if in_channels else 2), num_classes)
 
@@ -34,10 +38,14 @@ class SmallText(nn.Module):
         input_ids: torch.Tensor,
         attention_mask: torch.Tensor | None = None,
         pixel_values: torch.Tensor | None = None,
+        token_type_ids: torch.Tensor | None = None,
     ) -> torch.Tensor:
         # Padding is zeroed before and after the convolution, so a text's logits do not depend on its batch.
         mask = (torch.ones_like(input_ids) if attention_mask is None else attention_mask).unsqueeze(1)
-        words = self.dropout(self.embedding(input_ids)).transpose(1, 2) * mask
+        embedded = self.embedding(input_ids)
+        if self.segments is not None and token_type_ids is not None:
+            embedded = embedded + self.segments(token_type_ids)
+        words = self.dropout(embedded).transpose(1, 2) * mask
         features = [words.sum(2) / mask.sum(2).clamp(min=1), (self.phrases(words).relu() * mask).amax(2)]
         if self.image is not None:
             features.append(self.image(pixel_values).relu())

@@ -8,7 +8,8 @@ from torch import nn
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.extras import require
 from trainctl.core.schema import PositiveInt
-from trainctl.models.pretrained import fetching, preprocessing
+from trainctl.models.pretrained import fetching
+from trainctl.models.published_preprocessing import of_timm
 
 _SOURCES = ("hf-hub:", "local-dir:")
 _OFFLINE = "Check the network, or copy the model into Hugging Face's cache (HF_HOME) and set HF_HUB_OFFLINE=1."
@@ -42,12 +43,7 @@ def timm_model(
     else:
         model = create(False)
     if pretrained:
-        known = timm.data.resolve_data_config(pretrained_cfg=model.pretrained_cfg)
-        size = options.get("img_size") or known["input_size"][1:]
-        size = [size, size] if isinstance(size, int) else size
-        model.preprocessing = preprocessing(
-            size, known["crop_pct"], known["interpolation"], known["mean"], known["std"], in_channels
-        )
+        model.preprocessing = of_timm(model, options.get("img_size"), in_channels)
     return model
 
 

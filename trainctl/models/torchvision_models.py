@@ -11,7 +11,8 @@ from torch import nn
 from trainctl.core.errors import InputError, abridge, suggest
 from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
-from trainctl.models.pretrained import fetching, preprocessing
+from trainctl.models.pretrained import fetching
+from trainctl.models.published_preprocessing import of_torchvision
 
 
 def torchvision_model(
@@ -37,11 +38,7 @@ def torchvision_model(
     if weights and not restored:
         _load(model, name, weights)
     if weights:
-        known = weights.transforms()
-        side, ratio = known.crop_size[0], known.crop_size[0] / known.resize_size[0]
-        model.preprocessing = preprocessing(
-            [side, side], ratio, known.interpolation.value, known.mean, known.std, in_channels
-        )
+        model.preprocessing = of_torchvision(weights, in_channels)
     if stem == "cifar":
         model.conv1 = nn.Conv2d(in_channels, model.conv1.out_channels, 3, padding=1, bias=False)
         nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.core.errors import InputError, abridge
-from trainctl.data.encoding import detect_encoding
+from trainctl.data.text_files import encoding_of
 
 MAX_JSON = 100_000_000  # bytes
 
@@ -14,7 +14,7 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_JSON:
             raise InputError(f"{path} is larger than the limit of {MAX_JSON:,} bytes.")
-        content = json.loads(path.read_text(encoding=detect_encoding(path)).removeprefix("\ufeff"))
+        content = json.loads(path.read_text(encoding=encoding_of(path)).removeprefix("\ufeff"))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:

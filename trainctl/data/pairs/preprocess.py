@@ -35,7 +35,7 @@ class PairPreprocessor(Preprocessor):
         settings = self.settings
         if not settings.get("keep_aspect"):
             return super().pixels(image)
-        opened = open_image(image, settings["channels"], settings["size"][0])
+        opened = open_image(image, settings["channels"], settings["size"][0], self.pixel_ranges)
         size = fitted(opened.height, opened.width, settings["size"][0])
         return cut(opened, (0, 0, *opened.size), size, settings["interpolation"])
 

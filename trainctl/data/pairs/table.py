@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from trainctl.core.batch import Batch, one_row_per_sample
+from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.data.labels import Labels
 from trainctl.data.pairs.module import Pairs, PairSplit
@@ -60,7 +61,9 @@ class ImageTextTable(Pairs, ImageTable, TextTable):
         Table.check_config(**options)
         Pairs.check_config(**options)
 
-    def columns(self) -> dict[str, Column]:
+    def columns(self) -> dict[str, Any]:
+        if isinstance(self.text_column, list):
+            raise InputError("'data.text_column' must be one column here: an image goes with one text.")
         return {"image": self.image_column, "text": self.text_column}
 
     def label_columns(self) -> dict[str, Column]:
