@@ -8,6 +8,8 @@ import pytest
 from PIL import Image, ImageOps, JpegImagePlugin
 
 from trainctl.data.decode import UnreadableImage, decode, open_image
+from trainctl.data.pixel_range import find_pixel_ranges
+from trainctl.data.samples import Files, Samples
 
 
 def saved(image, kind="PNG", **options):
@@ -55,7 +57,7 @@ def deep(value):
         (saved(Image.new("LA", (4, 4), (0, 0))), (255, 255, 255)),
         (saved(deep(100 * 257)), (100, 100, 100)),
         (saved(deep(100 * 257), "TIFF"), (100, 100, 100)),
-        (saved(deep(2048)), (128, 128, 128)),
+        (saved(deep(2048)), (8, 8, 8)),  # without a data set's own range
         (saved(Image.new("F", (4, 4), 0.2), "TIFF"), (51, 51, 51)),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else str(value),
@@ -70,7 +72,10 @@ def test_real_files_keep_their_detail(shared):
     files = [path for path in (shared / "data" / "image-formats").iterdir() if path.suffix != ".txt"]
     assert len(files) == 7
     for path in files:
-        pixels = decode(path, 3, (64, 64))
+        samples = Samples(path)
+        samples.add("", path.name)
+        samples.images = Files(str(path.parent), samples.names)
+        pixels = decode(path, 3, (64, 64), ranges=find_pixel_ranges(samples))
         assert len(np.unique(pixels)) > 15, path
         assert 10 < pixels.mean() < 245, path
 

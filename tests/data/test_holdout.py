@@ -135,4 +135,4 @@ def test_copies_in_given_splits_are_counted_and_scored_apart():
 
 
 def test_a_split_that_is_all_copies_trains_and_is_marked():
-    assert "at step 3, on training samples" in cli("fit", *job(), "data.val.seed=0", "max_duration=1ep").out
+    assert "at step 3, on training samples" in cli("fit", *job(val=40), "data.val.seed=0", "max_duration=1ep").out

@@ -50,8 +50,8 @@ def test_split_folders_share_the_training_numbers(val):
 
 def test_an_unknown_class_is_refused_by_name():
     class_folders("photos/train", 2)
-    class_folders("photos/val", 1, ["Red"])
-    with pytest.raises(InputError, match=r"val/Red/s0_0.png: the training split has no class 'Red'.*mean 'red'"):
+    picture("photos/val/reds/a.png")
+    with pytest.raises(InputError, match=r"val/reds/a.png: the training split has no class 'reds'.*mean 'red'"):
         folder()
 
 
@@ -70,14 +70,14 @@ def test_clutter_is_ignored_and_reported(capsys):
         picture(f"photos/{name}")
     for name in ("red/A.JPG", "red/deeper/b.Jpeg", "loose.png"):
         picture(f"photos/{name}")
-    for name in ("red/Thumbs.db", "red/.DS_Store", "red/c.heic"):
+    for name in ("red/Thumbs.db", "red/.DS_Store", "red/c.mov"):
         Path("photos", name).touch()
     Path("photos/empty").mkdir()
     Path("photos/red/loop").symlink_to("..")
     data = folder(val_fraction=0)
     assert (data.info.classes, data.info.extra["class_counts"]) == (CLASSES, [2, 2, 4])
     warnings = capsys.readouterr().err
-    assert all(word in warnings for word in ("left out: empty", "loose.png", "1 .heic"))
+    assert all(word in warnings for word in ("left out: empty", "loose.png", "1 .mov"))
     images, others = find_images("photos")
     assert (len(images), others) == (9, 1)
 

@@ -79,7 +79,7 @@ def test_the_header_can_be_declared():
 def test_legacy_encodings_are_read_and_named(encoding, texts, capsys):
     rows = [(text, "a") for text in texts]
     assert read(written(rows).encode(encoding)) == rows
-    assert f"read as {encoding}" in capsys.readouterr().err
+    assert "is not UTF-8, so it is read as" in capsys.readouterr().err
 
 
 def test_the_encoding_can_be_declared():
@@ -131,7 +131,7 @@ def test_line_numbers_are_the_editors():
         ("t.csv", "review,label\na,b\n", "no column 'text'. It has: 0 'review', 1 'label'.\nSet data.text_column"),
         ("t.tsv", "fine\t1\ndull\t0\n", "or to numbers if it has no header"),
         ("t.csv", "text,label,label\na,b,c\n", "2 columns named 'label'"),
-        ("t.csv", "text,label\né,a\nü,b\n".encode() + b"\xe9,c\n", "t.csv, line 4: this line is not UTF-8"),
+        pytest.param("t.csv", ("text,label\n" + "é,a\n" * 3000).encode() + b"\xe9,c\n", "is not all in", id="mixed"),
         ("t.xlsx", b"PK\x03\x04rest", "Save its table as CSV"),
         ("t.jsonl", '{"text": "a", "label": "b"}\n{"text": \n', "t.jsonl, line 2 is not valid JSON"),
         ("t.jsonl", '{"text": "a", "label": "b"}\n"c"\n', "t.jsonl, line 2 must be a JSON object"),

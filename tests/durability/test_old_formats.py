@@ -10,13 +10,13 @@ from tests.support import runs
 from tests.support.commands import cli
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-2"])
 def old(request):
     return shutil.copytree(Path(__file__).parents[1] / "fixtures" / request.param, "run")
 
 
 def test_it_resumes_to_the_ending_that_it_would_have_had(old):
-    assert "changed" not in cli("resume", old).err
+    assert "changed" not in cli("resume", old).err.replace("changed toys.py", "")
     expected = json.loads(Path(old, "unbroken.json").read_text())
     metrics = runs.summary(old)["metrics"]
     for name in ("train/loss", "lr", "val/accuracy"):

@@ -127,7 +127,7 @@ def test_a_closed_terminal_saves_the_run(layout):
     Path("chatty.py").write_text(CHATTY)
     ours, theirs = pty.openpty()
     as_login = (
-        "import os, signal, sys; signal.signal(1, signal.SIG_DFL); os.login_tty(0); os.execvp('trainctl', sys.argv)"
+        "import os,signal,sys; signal.signal(1, signal.SIG_DFL); os.login_tty(0); os.execvp('trainctl', sys.argv)"
     )
     command = [*job(), *callback("chatty", "chatty.Chatty"), layout, "max_duration=1hr", "eval_interval=null"]
     process = subprocess.Popen([sys.executable, "-c", as_login, "fit", *command, "output_dir=run"], stdin=theirs)
@@ -158,7 +158,7 @@ def test_compare_tells_a_killed_run():
 
 
 ELSEWHERE = """
-import subprocess, shutil, trainctl
+import subprocess, shutil, time, trainctl
 from pathlib import Path
 
 class Elsewhere(trainctl.Callback):
@@ -166,6 +166,8 @@ class Elsewhere(trainctl.Callback):
 
     def on_step_end(self, state):
         if state.clock.step == 3 and not Path("second").exists():
+            while "step-000002" not in Path("first/summary.json").read_text():
+                time.sleep(0.05)
             Path("first/summary.json").rename("hidden.json")  # another machine would not see it
             subprocess.run(["trainctl", "resume", "store", "output_dir=second"], check=True, capture_output=True)
             shutil.copytree("store", "as-the-second-left-it")

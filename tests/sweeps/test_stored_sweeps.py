@@ -13,7 +13,7 @@ from tests.sweeps.sweep_support import results, statuses
 from trainctl.reports.record import Record, Trial, read_record
 
 
-@pytest.fixture(params=["sweeps-format-1"])
+@pytest.fixture(params=["sweeps-format-1", "sweeps-format-2"])
 def old(request):
     return lambda kind: shutil.copytree(Path(__file__).parents[1] / "fixtures" / request.param / kind, "sweep")
 

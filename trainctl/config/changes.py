@@ -28,12 +28,8 @@ _FIXED = {
     "loader.shuffle": "the position in the epoch is the old order's",
     "checkpoint.dir": "the run's checkpoints are in the old folder",
 }
-_FREE_WITHIN_FIXED = (
-    "data.augment",
-    "data.cache",
-    "data.encoding",
-    "data.delimiter",
-)  # a fingerprint shows if the text is the same
+# Whether a file still reads the same is told by its fingerprint.
+_FREE_WITHIN_FIXED = ("data.augment", "data.cache", "data.encoding", "data.delimiter")
 HARMLESS = (
     *("name", "display", "accelerator", "devices", "num_nodes", "strategy", "max_restarts", "distributed", "sweep"),
     *("loader.num_workers", "loader.pin_memory", "microbatch_size", "eval_batch_size", "compile", "checkpoint.retries"),

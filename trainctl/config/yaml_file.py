@@ -29,7 +29,7 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads a plain value as an override on the command line is read: `no` and `12:30` are text, and `032` not octal."""
+    """Reads a plain value as the command line reads an override: `no` and `12:30` are text, and `032` not octal."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{form})\Z")) for tag, form in _SCALARS.items()]

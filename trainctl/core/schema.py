@@ -107,7 +107,7 @@ def coerce(value: Any, hint: Any, key: str) -> Any:
 
 
 def respelled(value: Any, checked: Any) -> Any:
-    """`value` with each text that `coerce` took for a number or a truth value, such as `032` or `no`, spelled as one."""
+    """`value` with the number or truth value in place of each text that `coerce` took for one, such as `032`."""
     if isinstance(value, str) and isinstance(checked, int):
         return checked
     if isinstance(value, list) and isinstance(checked, list | tuple):

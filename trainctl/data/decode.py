@@ -111,7 +111,7 @@ def open_image(
 
 
 def deep_extremes(source: ImageSource) -> tuple[str, float, float] | None:
-    """The kind, least value and largest value of an image of more than 8 bits. Of any other, only the header is read."""
+    """The kind, least value and largest value of an image of more than 8 bits. Of others it reads the header."""
     with _opened(source) as image:
         if (kind := _deep_kind(image)) is None:
             return None

@@ -47,7 +47,7 @@ def _white(kind: str, low: float, high: float) -> float:
 
 
 def _extremes(train: Samples) -> dict[str, list[list[float]]]:
-    """Each deep image's least and largest value, by kind. That takes a pass, which is cached by the images' contents."""
+    """Each deep image's least and largest value, by kind. That takes a pass, whose result is cached."""
     images = train.images
     assert images is not None
 

@@ -49,7 +49,7 @@ class ClassIndex:
         if name in self._exact:
             return self._exact[name]
         for key, groups in self._alike:
-            if len(fitting := groups.get(key(name), ())) == 1:
+            if len(fitting := groups.get(key(name), [])) == 1:
                 return self._exact[fitting[0]]
         return None
 

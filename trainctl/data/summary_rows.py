@@ -10,8 +10,8 @@ from trainctl.data.numerals import BadNumber, read_numbers
 from trainctl.data.samples import RawLabel, Samples
 
 _HEADING = re.compile(
-    r"((grand|sub)[ -]?)?(totals?|sum|average|mean|summe|gesamt|totale?|totaal|totaux|suma|razem|итого|всего|合计|总计|合計)"
-    r"\s*:?",
+    r"((grand|sub)[ -]?)?(totals?|sum|average|mean|summe|gesamt|totale|totaal|totaux|suma|razem"
+    r"|итого|всего|合计|总计|合計)\s*:?",
     re.IGNORECASE,
 )
 _MOST_SUMS = 50  # each takes a pass over the labels, and a table may have many rows without a text

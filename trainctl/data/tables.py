@@ -177,9 +177,9 @@ def _delimited(lines: Iterator[str], wanted: _Wanted, header: bool | None, given
         if len(cells) > width and any(cells[width:]):
             raise InputError(
                 f"{place(path, number)} has {len(cells)} cells, but the table has {width} columns. "
-                f"Put quotes round a cell that holds {delimiter!r}, or if that is not the delimiter, set data.delimiter."
+                f"Put quotes round a cell that holds {delimiter!r}, or name another data.delimiter."
             )
-        chosen = {key: cells[at] if at < len(cells) else "" for key, at in positions.items()}
+        chosen: dict[str, Cell] = {key: cells[at] if at < len(cells) else "" for key, at in positions.items()}
         yield Row(path, number, chosen, cells[0] or next(filter(None, cells)))
 
 

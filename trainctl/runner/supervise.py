@@ -119,6 +119,8 @@ def _passing_signals(ranks: dict[int, BaseProcess]) -> Iterator[list[int]]:
 
     def pass_on(signum: int, frame: object) -> None:
         received.append(signum)
+        if signum == signal.SIGHUP:
+            signals.leave_closed_terminal()
         _send(ranks, signum)
 
     handlers = {signum: signal.signal(signum, pass_on) for signum in signals.heeded()}

@@ -119,7 +119,7 @@ def _listen(reader: int) -> None:
         if signum not in STOP_SIGNALS:
             continue
         if signum == signal.SIGHUP:
-            _leave_closed_terminal()
+            leave_closed_terminal()
         if first is None:
             first = time.monotonic()
             if _watch.deferred:
@@ -130,7 +130,7 @@ def _listen(reader: int) -> None:
             os._exit(128 + signum)
 
 
-def _leave_closed_terminal() -> None:
+def leave_closed_terminal() -> None:
     """Every write to a terminal that has hung up fails, and a user's `print` would end the run before it is saved."""
     for descriptor in (1, 2):
         try:
