@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import subprocess
 import sys
 from html.parser import HTMLParser
@@ -11,15 +12,16 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.reports.terminal import in_terminal
 from tests.support import runs
 from tests.support.commands import cli, job, refused
 
 
-def make_run(folder, value, status="finished", metric="val/accuracy", mode="max", curve=None, **config):
+def make_run(folder, value, status="finished", metric="val/accuracy", mode="max", curve=None, error=None, **config):
     Path(folder).mkdir(parents=True)
     best = value and {"metric": metric, "mode": mode, "value": value, "step": 2}
     summary = {"format": 1, "status": status, "step": 2, "best": best, "metrics": {metric: value, "lr": 0.1}}
-    Path(folder, "summary.json").write_text(json.dumps(summary))
+    Path(folder, "summary.json").write_text(json.dumps(summary | {"error": error}))
     config = {"seed": 0, "batch_size": 8, "output_dir": folder, "optimizer": {"lr": 0.1, "eps": 1e-8}} | config
     Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
     with Path(folder, "metrics.csv").open("w", newline="") as file:
@@ -135,7 +137,7 @@ def test_scores_are_drawn_however_much_else_was_logged():
     names = [*(f"grad/{number}" for number in range(30)), "val/loss", "val/accuracy"]
     Path("a/metrics.csv").write_text(f"step,{','.join(names)}\n1{',1' * len(names)}\n")
     cli("compare", "a", "--html", "page.html")
-    drawn = [attributes["aria-label"] for tag, attributes in Page("page.html").tags if tag == "svg"]
+    drawn = [attributes["aria-label"] for tag, attributes in Page("page.html").tags if attributes.get("role") == "img"]
     assert drawn[:3] == ["val/accuracy", "val/loss", "grad/0"]
 
 
@@ -170,3 +172,68 @@ def test_what_cannot_be_compared_is_named():
     assert "Cannot write" in refused("compare", "a", "--html", "a/config.yaml/page.html")
     Path("a/config.yaml").write_text("{")
     assert "Its keys are left out" in cli("compare", "a").err
+
+
+def sentence(*places):
+    cli("compare", *places, "--html")
+    return next(text for text in Page("compare.html").texts if text.startswith(("Best:", "No winner:")))
+
+
+def test_the_page_names_the_winner_or_says_why_there_is_none():
+    make_run("a", 0.7)
+    make_run("b", 0.9, batch_size=4)
+    make_run("c", 0.9, batch_size=2)
+    make_run("stopped", 0.95, "stopped", batch_size=1)
+    make_run("loss", 0.1, metric="val/loss", mode="min")
+    assert sentence("a", "b", "stopped") == "Best: b (batch_size=4), with val/accuracy 0.9000."
+    assert sentence("a", "b", "c").endswith("It ties with c.")
+    assert sentence("a", "loss") == "No winner: the runs monitor different metrics."
+    assert sentence("stopped") == "No winner: no run has finished with a score."
+
+
+def test_with_seeds_the_winner_has_the_best_mean():
+    for name, value, size, seed in [("a", 0.9, 4, 0), ("b", 0.3, 4, 1), ("c", 0.6, 8, 0), ("d", 0.8, 8, 1)]:
+        make_run(f"runs/{name}", value, batch_size=size, seed=seed)
+    assert sentence("runs") == (
+        "Best: batch_size=8, with a mean val/accuracy of 0.7000 ± 0.1414 (2 of 2 runs finished). Its best run is d."
+    )
+
+
+@pytest.mark.parametrize(("sizes", "seeds"), [(8, 3), (1, 10), (12, 2), (2, 8), (24, 1)])
+def test_every_run_has_its_own_pen_and_an_entry_in_the_legend(sizes, seeds):
+    for size in range(sizes):
+        for seed in range(seeds):
+            make_run(f"runs/{size}-{seed}", 0.5 + size / 100, batch_size=size, seed=seed)
+    cli("compare", "runs", "--html")
+    text = Path("compare.html").read_text()
+    pens = {place: pen for place, *pen in re.findall(r"\.r(\d+) { --colour: (\S+); --dashes: (.+?); }", text)}
+    entries = re.findall(r'<li class="run r(\d+)">.*?<b>(\d+)-(\d+)</b> (.*?)</span>', text)
+    assert len({tuple(pens[place]) for place, *_ in entries}) == sizes * seeds
+    for place, size, seed, label in entries:
+        assert f'<g class="run r{place}"><title>{size}-{seed}</title>' in text
+        assert (f"seed={seed}" in label) == (seeds > 1)
+    if (sizes, seeds) == (8, 3):  # a colour for each size, and a stroke for each seed
+        assert len({(size, pens[place][0]) for place, size, _, _ in entries}) == sizes
+        assert len({(seed, pens[place][1]) for place, _, seed, _ in entries}) == seeds
+
+
+def test_a_failed_run_gives_its_cause():
+    make_run("runs/a", 0.7)
+    make_run("runs/b", None, "failed", error="ValueError: <script>\nis no layer")
+    assert "b    failed  ValueError: <script> is no layer" in cli("compare", "runs", "--html").out
+    assert "ValueError: <script> is no layer" in Page("compare.html").texts
+
+
+@pytest.mark.parametrize("columns", [60, 80, 120])
+@pytest.mark.parametrize("keys", [1, 12, 40])
+def test_24_runs_fit_a_terminal_and_keep_their_scores_and_keys(columns, keys):
+    for number in range(24):
+        model = {f"option_{key}": "wide" if key == number // 2 else "usual" for key in range(min(keys, 12))}
+        extra = {f"extra_{key}": number // 2 for key in range(12, keys)}
+        make_run(f"runs/2026-01-01_10-00-{number:02}", 0.5 + number / 100, model=model | extra, seed=number % 2)
+    text = in_terminal(columns, "compare", "runs")
+    assert max(map(len, text.splitlines())) <= columns
+    assert all(f"{0.5 + number / 100:.4f}" in text for number in range(24))
+    assert all(f"model.option_{key}" in text for key in range(min(keys, 12)))
+    if columns >= 80:
+        assert re.search(r"^1 +2026-01-01_10-00-23 .* 0\.7300 .* finished$", text, re.MULTILINE)

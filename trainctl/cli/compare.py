@@ -27,6 +27,7 @@ def run(arguments: list[str]) -> int:
     from trainctl.inference.protected import refuse_overwriting
     from trainctl.reports.comparison import compare
     from trainctl.reports.page import page
+    from trainctl.reports.terminal import comparison_text, output_width
     from trainctl.storage.files import reachable
 
     targets = {kind: target for kind in _DEFAULTS if (target := getattr(options, kind))}
@@ -48,7 +49,7 @@ def run(arguments: list[str]) -> int:
         refuse_overwriting(reachable(target), comparison.configs)
     formats = {"json": comparison.as_json, "csv": comparison.as_csv, "html": lambda: page(comparison)}
     if _STDOUT not in targets.values():
-        print("\n\n".join(map(str, comparison.tables())))
+        print(comparison_text(comparison, output_width()))
     for kind, target in targets.items():
         _write(target, formats[kind]())
     return 0

@@ -9,6 +9,8 @@ from trainctl.core.errors import InputError, suggest
 if TYPE_CHECKING:
     from trainctl.config.layers import Library
 
+_NAME_WIDTH, _LEAST_WIDTH = 22, 20  # the least columns for a name, and for its description
+
 
 def run(arguments: list[str]) -> int:
     parser = Parser("list", "Show what can be chosen, with the working directory's own configs and recipes.")
@@ -19,8 +21,9 @@ def run(arguments: list[str]) -> int:
 
     from trainctl.config.layers import Library
     from trainctl.config.search import TorchvisionSource
+    from trainctl.reports.terminal import output_width
 
-    library = Library()
+    library, width = Library(), output_width()
     groups = all_groups(library)
     if wanted:
         matches = [group for group in groups if wanted in (group, f"{group}s")]
@@ -30,11 +33,16 @@ def run(arguments: list[str]) -> int:
     for group in groups:
         usage = f"'+{group}=[A,B]'" if group in LIST_GROUPS else f"{'+' * (group not in SINGLE_GROUPS)}{group}=NAME"
         print(f"{group}  ({usage})")
-        for name in library.options(group):
-            print(f"  {name:<24}{library.description(f'{group}/{name}')}".rstrip())
+        names = library.options(group)
+        column = max([_NAME_WIDTH, *map(len, names)])
+        for name in names:
+            lead = f"  {name:<{column}}  "
+            description = library.description(f"{group}/{name}")
+            lines = textwrap.wrap(description, max(width - len(lead), _LEAST_WIDTH), break_on_hyphens=False)
+            print((lead + f"\n{' ' * len(lead)}".join(lines)).rstrip())
         if group == "model" and wanted:
             print("  and torchvision's:")
-            print(textwrap.indent(textwrap.fill(" ".join(TorchvisionSource.names()), 110), "    "))
+            print(textwrap.indent(textwrap.fill(" ".join(TorchvisionSource.names()), min(width - 4, 110)), "    "))
         print()
     return 0
 

@@ -12,14 +12,14 @@ from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.reports.record import is_sweep, read_record
 from trainctl.reports.results import Result, columns_of, means, ranked, read_run, read_trial
-from trainctl.reports.tables import Table, means_table, ranking_table, results_csv, shown
+from trainctl.reports.tables import MOST_KEY_COLUMNS, Table, means_table, ranking_table, results_csv, shown
 from trainctl.storage.files import reachable, to_json
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import is_run
 
 MAX_RUNS = 5000
 _PLACES = ("output_dir", "project_dir", "checkpoint.dir", "sweep.")  # where a run is, and how it was started
-_MOST_KEY_COLUMNS, _MOST_METRIC_COLUMNS = 4, 4
+_MOST_METRIC_COLUMNS = 4
 
 
 @dataclass
@@ -32,10 +32,14 @@ class Comparison:
         names = dict.fromkeys(name for each in self.results for name in each.metrics)
         return [name for kind in ("test", "val", "train/") for name in names if name.startswith(kind)]
 
+    def latest(self) -> list[str]:
+        """Those of `metrics` that get a column in the ranking."""
+        return self.metrics()[:_MOST_METRIC_COLUMNS]
+
     def tables(self) -> list[Table]:
         """With many keys and few runs, the keys read better as rows."""
-        keys, latest = columns_of(self.results), self.metrics()[:_MOST_METRIC_COLUMNS]
-        apart = len(keys) > max(_MOST_KEY_COLUMNS, len(self.results))
+        keys, latest = columns_of(self.results), self.latest()
+        apart = len(keys) > max(MOST_KEY_COLUMNS, len(self.results))
         tables = [ranking_table(self.results, "run", [] if apart else keys, latest)]
         if apart:
             rows = [[key, *(shown(each.values.get(key, "")) for each in self.results)] for key in keys]

@@ -24,6 +24,7 @@ class Point(NamedTuple):
 class Line(NamedTuple):
     name: str
     style: str  # its CSS classes
+    mark: str  # the outline of the mark at its end, as relative path commands
     points: list[Point]
 
 
@@ -76,7 +77,7 @@ def chart(metric: str, lines: list[Line]) -> str:
     for line in reversed(lines):
         places = [(across(getattr(point, axis)), down(scale(point.value))) for point in line.points]
         path = " ".join(f"{x},{y}" for x, y in places)
-        end = f'<circle cx="{places[-1][0]}" cy="{places[-1][1]}" r="2.5"/>'
+        end = f'<path class="mark" d="M{places[-1][0]} {places[-1][1]}{line.mark}"/>'
         parts.append(f'<g class="{line.style}"><title>{escape(line.name)}</title><polyline points="{path}"/>{end}</g>')
     return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(metric)}">{"".join(parts)}</svg>'
 

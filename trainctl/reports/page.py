@@ -5,17 +5,24 @@ from html import escape
 from trainctl.core.text import printable
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.curves import Line, chart, read_curves
+from trainctl.reports.legend import legend, pens_for
 from trainctl.reports.results import ENDED, metrics_of
-from trainctl.reports.tables import Table
+from trainctl.reports.tables import Table, failures_table
+from trainctl.reports.verdict import verdict
 
 MOST_CURVES, MOST_CHARTS = 100, 24
-# Okabe and Ito's colours, which most colour-blind readers can tell apart. Runs ranked after these are grey.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#b8a900")
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
 body { margin: 2rem auto; padding: 0 1rem; max-width: 78rem; }
 h1 { font-size: 1.4rem; }
+h2 { font-size: 1.1rem; }
+.verdict { font-size: 1.1rem; font-weight: 600; overflow-wrap: anywhere; }
+.failures td:last-child { white-space: normal; overflow-wrap: anywhere; min-width: 10rem; }
+.legend { display: grid; gap: .1rem 1.5rem; grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)); }
+.legend { padding: 0; margin-bottom: 1.5rem; font-size: .85rem; }
+.legend li { display: flex; align-items: baseline; gap: .5rem; overflow-wrap: anywhere; }
+.legend svg { flex: none; width: 44px; height: 12px; }
 .table { overflow: auto; max-height: 60vh; margin-bottom: 1.5rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; white-space: nowrap; }
 th, td { padding: .3rem .8rem; text-align: left; border-bottom: 1px solid #8884; }
@@ -28,8 +35,9 @@ figure { margin: 0; }
 figcaption { font-weight: 600; }
 text { fill: currentColor; font-size: 12px; opacity: .75; }
 line { stroke: #8884; }
-polyline { fill: none; stroke: var(--colour); stroke-width: 1.75; stroke-linejoin: round; }
-circle { fill: var(--colour); }
+polyline, .stroke { fill: none; stroke: var(--colour); stroke-dasharray: var(--dashes); stroke-width: 1.75; }
+polyline { stroke-linejoin: round; }
+.mark { fill: var(--colour); }
 body:has(.run:hover) g.run { opacity: .15; }
 """
 
@@ -44,8 +52,12 @@ _PAGE = """<!doctype html>
 </head>
 <body>
 <h1>{title}</h1>
+<p class="verdict">{verdict}</p>
 {tables}
+{failures}
+<h2>Curves</h2>
 <p>{note}</p>
+{legend}
 <main>
 {charts}
 </main>
@@ -55,30 +67,48 @@ _PAGE = """<!doctype html>
 
 
 def page(comparison: Comparison) -> str:
-    results = comparison.results
-    monitored, lines = metrics_of(results), dict[str, list[Line]]()
-    for place, result in enumerate(results[:MOST_CURVES]):
+    results, drawn = comparison.results, comparison.results[:MOST_CURVES]
+    pens, monitored = pens_for(drawn), metrics_of(results)
+    lines: dict[str, list[Line]] = {}
+    places = []  # of the runs that have a curve
+    for place, result in enumerate(drawn):
         curves = read_curves(result.folder, result.status in ENDED) if result.folder.exists() else {}
+        # The test split is scored once.
+        curves = {metric: points for metric, points in curves.items() if not metric.startswith("test")}
         for metric, points in curves.items():
-            if not metric.startswith("test"):  # it is scored once
-                lines.setdefault(metric, []).append(Line(printable(result.name), f"run r{place}", points))
+            lines.setdefault(metric, []).append(Line(printable(result.name), f"run r{place}", pens[place].mark, points))
+        if curves:
+            places.append(place)
     charts = [
-        f"<figure><figcaption>{escape(metric)}</figcaption>{chart(metric, drawn)}</figure>"
-        for metric, drawn in sorted(lines.items(), key=lambda item: _precedence(item[0], monitored))
-        if drawn
+        f"<figure><figcaption>{escape(metric)}</figcaption>{chart(metric, lines[metric])}</figure>"
+        for metric in sorted(lines, key=lambda metric: _precedence(metric, monitored))
     ]
-    notes = ["Point at a row or a curve to pick out that run." if charts else "No run has a metrics.csv to draw."]
-    notes += [f"The best {MOST_CURVES} runs are drawn."] * (len(results) > MOST_CURVES)
-    notes += [f"The first {MOST_CHARTS} of {len(charts)} metrics are drawn."] * (len(charts) > MOST_CHARTS)
-    rules = [f".r{place} {{ --colour: {colour}; }}" for place, colour in enumerate(_COLOURS)]
-    rules += [f"body:has(.r{at}:hover) g.r{at} {{ opacity: 1; }}" for at in range(min(len(results), MOST_CURVES))]
+    rules = []
+    for place, pen in enumerate(pens):
+        rules.append(f".r{place} {{ --colour: {pen.colour}; --dashes: {pen.dashes}; }}")
+        rules.append(f"body:has(.r{place}:hover) g.r{place} {{ opacity: 1; }}")
+    failures = failures_table(results)
     return _PAGE.format(
-        title=f"{len(results)} run{'s' * (len(results) > 1)} compared",
+        title="1 run" if len(results) == 1 else f"{len(results)} runs compared",
         style=_STYLE + "\n".join(rules),
-        tables="\n".join(_table(table, legend=not at) for at, table in enumerate(comparison.tables())),
-        note=" ".join(notes),
+        verdict=escape(printable(verdict(results))),
+        tables="\n".join(_table(table, coloured=not at) for at, table in enumerate(comparison.tables())),
+        failures=f'<section class="failures"><h2>Failures</h2>{_table(failures)}</section>' if failures else "",
+        note=_note(len(results), len(charts)),
+        legend=legend(drawn, pens, places),
         charts="\n".join(charts[:MOST_CHARTS]),
     )
+
+
+def _note(runs: int, charts: int) -> str:
+    if not charts:
+        return "No run has a metrics.csv to draw."
+    notes = ["Point at a row, a curve or its entry in the legend to pick out that run."]
+    if runs > MOST_CURVES:
+        notes.append(f"The best {MOST_CURVES} runs are drawn.")
+    if charts > MOST_CHARTS:
+        notes.append(f"The first {MOST_CHARTS} of {charts} metrics are drawn.")
+    return " ".join(notes)
 
 
 def _precedence(metric: str, monitored: list[str]) -> tuple[int, bool]:
@@ -86,12 +116,12 @@ def _precedence(metric: str, monitored: list[str]) -> tuple[int, bool]:
     return [*monitored, metric].index(metric), not metric.startswith(("train/", "val"))
 
 
-def _table(table: Table, legend: bool) -> str:
+def _table(table: Table, coloured: bool = False) -> str:
     def cells(tag: str, row: list[str]) -> str:
         return "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in row)
 
     rows = (
-        f'<tr class="run r{place}">{cells("td", row)}</tr>' if legend else f"<tr>{cells('td', row)}</tr>"
+        f'<tr class="run r{place}">{cells("td", row)}</tr>' if coloured else f"<tr>{cells('td', row)}</tr>"
         for place, row in enumerate(table.rows)
     )
     head = f"<thead><tr>{cells('th', table.header)}</tr></thead>"

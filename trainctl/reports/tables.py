@@ -9,11 +9,19 @@ from rich.cells import cell_len
 from trainctl.core.text import csv_line, printable
 from trainctl.reports.results import Mean, Result, columns_of, metrics_of
 
+MOST_KEY_COLUMNS = 4
+"""More config keys than this do not read well in one row."""
+
 
 @dataclass
 class Table:
     header: list[str]
     rows: list[list[str]]
+
+    @property
+    def width(self) -> int:
+        """Of its text, in terminal cells."""
+        return max(map(cell_len, str(self).splitlines()))
 
     def __str__(self) -> str:
         """Never wrapped or cut, so that a pipe gets every cell."""
@@ -30,6 +38,10 @@ def shown(value: Any) -> str:
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{shown(item)}" for key, item in value.items()) + "}"
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def assignments(values: dict[str, Any]) -> str:
+    return " ".join(f"{key}={shown(value)}" for key, value in values.items())
 
 
 def score(value: Any) -> str:
@@ -73,6 +85,12 @@ def means_table(means: list[Mean], by_run: bool = False) -> Table:
         rows.append([*label, spread(mean) + named, count])
     header = f"{metrics[0]} mean ± sd" if len(metrics) == 1 else "mean ± sd"
     return Table([*(["repeats of"] if by_run else keys), header, "runs"], rows)
+
+
+def failures_table(results: list[Result]) -> Table | None:
+    """Why runs failed or diverged. None if no run has recorded an error."""
+    rows = [[each.name, each.status, " ".join(str(each.error).split())] for each in results if each.error]
+    return Table(["run", "status", "cause"], rows) if rows else None
 
 
 def results_csv(results: list[Result], latest: Sequence[str] = ()) -> str:

@@ -10,8 +10,10 @@ from trainctl.core.messages import log
 from trainctl.core.text import printable
 from trainctl.loggers.viewing import wandb_sweep_command
 from trainctl.reports.record import Record, Trial
-from trainctl.reports.results import ENDED, Result, columns_of, means, metrics_of, read_trials
-from trainctl.reports.tables import means_table, ranking_table, results_csv, score, spread
+from trainctl.reports.results import ENDED, Result, means, metrics_of, read_trials
+from trainctl.reports.tables import results_csv, score, spread
+from trainctl.reports.terminal import fitted, narrow_tables, output_width
+from trainctl.reports.verdict import winner
 from trainctl.runtime import signals
 from trainctl.storage.files import retrying, write_atomically
 from trainctl.sweeps.launchers import untrusted_launcher
@@ -27,20 +29,13 @@ def write_results(folder: Path, record: Record) -> list[Result]:
     return results
 
 
-def winner(results: list[Result]) -> Result | None:
-    """The best finished trial; with repeats, the best of those with the best mean."""
-    if len(metrics_of(results)) != 1:
-        return None
-    first = groups[0].results[0] if (groups := means(results)) else results[0]
-    return first if first.status == "finished" and first.best is not None else None
-
-
 def conclude(folder: Path, record: Record, asked: list[Trial], recipe: Path | None = None) -> int:
     """The exit status, which follows from the `asked` trials. The table has all of the folder's."""
     results, place = write_results(folder, record), shlex.quote(nearby(folder))
-    print(f"\n{ranking_table(results, 'trial', columns_of(results))}\n")
-    if groups := means(results):
-        print(f"{means_table(groups)}\n")
+    groups, width = means(results), output_width()
+    print()
+    for table in narrow_tables(results, "trial", [], width):
+        print(f"{fitted(table, width)}\n")
     rows = []
     if best := winner(results):
         shared, value = (groups[0].values, spread(groups[0])) if groups else (best.values, score(best.best))
