@@ -1,6 +1,9 @@
 """Tiny jobs of each kind."""
 
+import socket
 from pathlib import Path
+
+from PIL import Image
 
 from tests.inference.samples import photos
 
@@ -8,7 +11,24 @@ COMMON = ["accelerator=cpu", "loader.num_workers=0", "log_interval=1ba", "batch_
 TEXT = "the cat sees the hat. the dog eats the mat. the cow sees the mat.\n" * 30
 SERVE = ["+callback=[serve]", "callback.serve.port=0"]
 DAWDLE = ["+callback.dawdle._target_=page_toys.Dawdle"]
+ENDLESS = ["max_duration=100000ba", "eval_interval=50ba", "checkpoint.interval=1dur", *DAWDLE]
+# With this in `sitecustomize`, the page's process does not start until the file `gate` exists.
+SLOW_PAGE = """
+import time
+while "trainctl.serving.server" in " ".join(sys.orig_argv) and not os.path.exists({gate!r}):
+    time.sleep(0.05)
+"""
 ASKED = ["+callback.serve._target_=page_toys.Asked"]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def flat(path):
+    """A picture for which `page_toys.Net` raises."""
+    Image.new("RGB", (16, 16), "white").save(path)
 
 
 def images():

@@ -91,14 +91,6 @@ class Asked(Serve):
         super().on_eval_batch(state, split, batch, outputs)
 
 
-class Watched(Serve):
-    """The real page. The file `idle` exists while the model has nothing to answer."""
-
-    def on_step_end(self, state):
-        super().on_step_end(state)
-        Path("idle").touch() if self._desk.idle else Path("idle").unlink(missing_ok=True)
-
-
 class Dawdle(trainctl.Callback):
     """A run of tiny steps that lasts, and leaves the cores to others. While the file `hold` exists, it stands."""
 
@@ -115,3 +107,18 @@ class NeedsLabels(trainctl.Task):
 
     def loss(self, outputs, batch):
         return trainctl.Loss(outputs.sum(), len(outputs))
+
+
+class Hesitant(Serve):
+    """The real page. While the file `deaf` exists no question is taken, and `questions` lists those that wait.
+
+    The file `idle` exists while the model has nothing to answer.
+    """
+
+    def _answer(self, state):
+        if not Path("deaf").exists():
+            super()._answer(state)
+        news = ["withdrawn" if each.sample is None else "asked" for each in list(self._site.questions)]
+        Path("questions.part").write_text(" ".join(news))
+        Path("questions.part").replace("questions")
+        Path("idle").touch() if self._desk.idle else Path("idle").unlink(missing_ok=True)

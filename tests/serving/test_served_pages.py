@@ -16,26 +16,20 @@ import trainctl
 from tests.inference.conftest import pair_run  # noqa: F401
 from tests.inference.samples import COLOURS, fit, photo, photos, predicted
 from tests.serving import jobs
-from tests.serving.jobs import DAWDLE, SERVE
-from tests.serving.visitor import Visitor, address, file_at
+from tests.serving.jobs import ENDLESS, SERVE
+from tests.serving.visitor import Visitor, address, file_at, printed, shown
 from tests.support import runs
 from tests.support.commands import cli, sabotage
 from tests.support.processes import Process
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("guard")]
 
-ENDLESS = ["max_duration=100000ba", "eval_interval=50ba", "checkpoint.interval=1dur", *DAWDLE]
 MARKUP = "<img src=x onerror=document.title=1>${1+1}"
 FAKE_TUNNEL = """
 if "trainctl.serving.server" in " ".join(sys.orig_argv):
     import gradio.networking
     gradio.networking.setup_tunnel = lambda host, port, *rest: f"http://{host}-{port}.invalid"
 """
-
-
-def printed(server, count=1):
-    server.until(lambda: len(server._out.read_text().splitlines()) >= count, timeout=300)
-    return server._out.read_text().split()
 
 
 def page_of(process):
@@ -117,7 +111,7 @@ def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         limits = [f"callback.serve.{key}" for key in (f"port={port}", f"max_new_tokens={most}", "max_queue=2")]
-        limits += ["callback.serve.time_fraction=0.05", "callback.serve._target_=page_toys.Watched"]
+        limits += ["callback.serve.time_fraction=0.05", "callback.serve._target_=page_toys.Hesitant"]
         run = Process("fit", *overrides, *SERVE, *limits, "output_dir=served")
         url = address(run)
     assert f"Port {port} is taken" in run.err
@@ -173,7 +167,7 @@ def test_sharded_ranks_serve_a_page_that_does_not_outlive_a_killed_run():
     with visitor.events(visitor.join(image)[0]) as events:
         assert any("Waiting for the model." in str(event) for event in events)
         Path("hold").unlink()
-        answer, note = next(event for event in events if event["msg"] == "process_completed")["output"]["data"]
+        answer, note = shown(next(event for event in events if event["msg"] == "process_completed"))
     assert {each["label"] for each in answer["confidences"]} == set(COLOURS)
     run.until(lambda: visitor.status()["step"] > int(re.search(r"step ([\d,]+)", note)[1].replace(",", "")))
 

@@ -11,9 +11,14 @@ import httpx
 
 
 def address(process):
-    """That of the page of a training process, once it answers."""
+    """That of the page of a training process."""
     process.until(lambda: "The page is at" in process.err, timeout=300)
     return re.search(r"The page is at (\S+)", process.err)[1]
+
+
+def printed(server, count=1):
+    server.until(lambda: len(server._out.read_text().splitlines()) >= count, timeout=300)
+    return server._out.read_text().split()
 
 
 class Visitor:
@@ -32,7 +37,7 @@ class Visitor:
     def join(self, *values):
         session = secrets.token_hex(6)
         return session, self.http.post(
-            "gradio_api/queue/join", json={"data": values, "fn_index": 0, "session_hash": session}
+            "gradio_api/queue/join", json={"data": [*values, session], "fn_index": 1, "session_hash": session}
         )
 
     @contextmanager
@@ -47,12 +52,17 @@ class Visitor:
         with self.events(session) as events:
             last = next(event for event in events if event["msg"] == "process_completed")
         assert last["success"], last
-        return last["output"]["data"]
+        return shown(last)
 
     def ask(self, *values):
         session, response = self.join(*values)
         response.raise_for_status()
         return self.outcome(session)
+
+
+def shown(event):
+    (update,) = event["output"]["data"]
+    return update["answer"], update["note"]
 
 
 def _events(stream):

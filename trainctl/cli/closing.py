@@ -10,6 +10,7 @@ from rich.text import Text
 from trainctl.core.commands import command
 from trainctl.core.messages import human_time
 from trainctl.loggers.viewing import tensorboard_command, wandb_pointer
+from trainctl.serving.offer import has_page
 
 
 def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None:
@@ -30,6 +31,8 @@ def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None
     rows += [("next", f"{command('eval')} {run}")]
     if predicts:
         rows.append(("", f"{command('predict')} {run} INPUT"))
+    if predicts and has_page(folder):
+        rows.append(("", f"{command('serve')} {run}"))
     if (folder / "tensorboard").is_dir():
         rows.append(("", tensorboard_command(folder)))
     if pointer := wandb_pointer(folder):

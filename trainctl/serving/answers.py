@@ -13,6 +13,7 @@ from trainctl.core.task import Task
 from trainctl.data.pairs.preprocess import PairPreprocessor
 from trainctl.inference.intake import intake_for, is_task, made_up
 from trainctl.serving.messages import Form, Question
+from trainctl.serving.offer import PAGE_INPUTS
 from trainctl.tasks.generation import Generation
 
 _TOP = {"classes": 5, "labels": 10, "values": 1}
@@ -36,7 +37,7 @@ class Answers:
             return
         if not task.predicts:
             raise InputError(f"The task {type(task).__name__} predicts nothing, so it has no page.")
-        if info.preprocessing.get("type") not in ("image", "text", "image_text"):
+        if info.preprocessing.get("type") not in PAGE_INPUTS:
             raise InputError(
                 "The page takes images and text, and this job's data does not say how they become the model's input. "
                 "Data such as image_folder, image_table and text_table does; torch_dataset does not."

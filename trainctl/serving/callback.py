@@ -101,12 +101,13 @@ class Serve(Callback, Options):
         name = state.settings.name or "trainctl"
         try:
             listener = listen(self.host, self.port, exact=False)
-            site = Site(listener, self, name, answers.form, state.info, lambda url: log.info(f"The page is at {url}"))
+            site = Site(listener, self, name, answers.form, state.info, _announce)
         except (InputError, OSError) as error:
             log.warning(f"{error} Training goes on without the page.")
             return None
         if self.port and site.port != self.port:
             log.warning(f"Port {self.port} is taken, so the page uses {site.port}.")
+        _announce(site.url)
         return site
 
     def _answer(self, state: State) -> None:
@@ -128,3 +129,7 @@ class Serve(Callback, Options):
         clock, history, self._next_status = state.clock, self._history, time.monotonic() + _STATUS_SECONDS
         scores = ({} if state.loss is None else {"train/loss": state.loss}) | history.scores
         self._site.show(Status(phase, clock.step, clock.total_steps, clock.progress, scores, history.curves()))
+
+
+def _announce(url: str) -> None:
+    log.info(f"The page is at {url}")

@@ -23,7 +23,7 @@ _ROUTES = {
         r"/(|status|config/?|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)(/[\w-][\w.-]*)+"
         r"|gradio_api/(info/?|app_id|queue/data|upload_progress|heartbeat/\w+))"
     ),
-    "POST": re.compile(r"/gradio_api/(queue/join|cancel|reset|upload)"),
+    "POST": re.compile(r"/(withdraw|gradio_api/(queue/join|cancel|reset|upload))"),
 }
 _FILE, _UPLOAD = "/gradio_api/file=", "/gradio_api/upload"
 _MAX_JSON = 256_000

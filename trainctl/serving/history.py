@@ -15,18 +15,21 @@ class History:
     def __init__(self) -> None:
         self.scores: dict[str, float] = {}
         self._buckets: dict[str, list[tuple[float, float, int]]] = {"train/loss": [], "val/loss": []}  # sums, count
+        self.step = 0  # of the latest row
         self._width = dict.fromkeys(self._buckets, 1)
 
-    def read(self, folder: Path | None, last_step: int) -> None:
+    def read(self, folder: Path | None, last_step: float = math.inf) -> None:
         """What earlier processes logged. Without a sound `metrics.csv` the curve just starts here."""
         if folder is None:
             return
         with suppress(OSError, ValueError, TypeError, KeyError, csv.Error), (folder / "metrics.csv").open() as file:
-            for row in csv.DictReader(file):
+            whole = (line for line in file if line.endswith("\n"))  # a live or killed run can leave half a row
+            for row in csv.DictReader(whole):
                 if (step := int(row["step"])) <= last_step:
                     self.add(step, {name: float(cell) for name, cell in row.items() if cell})
 
     def add(self, step: int, row: Mapping[str, float]) -> None:
+        self.step = step
         self.scores |= {name: float(row[name]) for name in row if name == "train/loss" or name.startswith("val")}
         for name, buckets in self._buckets.items():
             if math.isfinite(value := float(row.get(name, math.nan))):

@@ -12,7 +12,7 @@ from typing import Any
 from trainctl.core.errors import RunError
 from trainctl.serving.messages import Closing, Question, Reply, Status
 
-_FAREWELL_SECONDS = 1.5  # an open page asks for the status every second
+_FAREWELL_SECONDS = 1.5  # an open page asks for the status twice a second
 _GATHER_SECONDS = 0.04
 
 

@@ -40,6 +40,7 @@ class Status:
     progress: float | None = None
     scores: dict[str, float] = field(default_factory=dict)
     curves: dict[str, list[Point]] = field(default_factory=dict)
+    served: int | None = None  # the step of the weights that answer, if they are a checkpoint's
 
 
 @dataclass

@@ -1,24 +1,25 @@
 """The Gradio page: one form, which follows from the task, above the run's status."""
 
 import asyncio
-import html
-from collections.abc import AsyncIterator, Callable
+import secrets
 from contextlib import aclosing
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import gradio as gr
-from fastapi import FastAPI
+from fastapi import Body, FastAPI
 
-from trainctl.core.errors import TrainctlError
 from trainctl.serving import views
+from trainctl.serving.exchange import Exchange, Updates
 from trainctl.serving.line import Line
 from trainctl.serving.messages import Setup
 from trainctl.serving.options import AT_ONCE, MAX_CHARACTERS
 from trainctl.serving.questions import MAX_TEMPERATURE, Questions
 from trainctl.serving.uploads import Uploads
 
-Updates = AsyncIterator[tuple[Any, Any]]
+_SCRIPTS = ("question.js", "status.js", "files.js")
+_NOTE = '<p id="note" role="status"></p>'
+_COLUMN = 280  # pixels; the least width of a column, which the narrowest phones must hold
 
 # Files that come with Gradio. Those of other weights lack most letters.
 _FONTS = {
@@ -28,16 +29,22 @@ _FONTS = {
 
 
 def mount(app: FastAPI, setup: Setup, line: Line, uploads: Uploads) -> None:
+    questions, exchange = Questions(setup, uploads), Exchange()
+    server = secrets.token_hex(8)  # by which an open page notices that another process has its address
+
     @app.get("/status")
     async def status() -> dict[str, Any]:
         now, closed = line.status()
-        return {"phase": now.phase, "step": now.step, "closed": closed, "html": views.status(now)}
+        return {"server": server, "phase": now.phase, "step": now.step, "closed": closed, "html": views.status(now)}
 
-    questions = Questions(setup, uploads)
+    @app.post("/withdraw")
+    async def withdraw(ticket: Annotated[str, Body(embed=True, max_length=64)]) -> None:
+        exchange.withdraw(ticket)
+
     with gr.Blocks(title="trainctl", analytics_enabled=False) as blocks:
         gr.HTML(views.heading(setup.name, setup.form.model), padding=False)
-        (_writer if setup.form.kind == "text" else _labeller)(setup, line, questions)
-        gr.HTML('<div id="run"></div><p id="closed" role="status"></p>', padding=False)
+        (_writer if setup.form.kind == "text" else _labeller)(setup, line, questions, exchange)
+        gr.HTML(f'<div id="run" data-server="{server}"></div><p id="closed" role="status"></p>', padding=False)
     blocks.queue(max_size=setup.options.max_queue, default_concurrency_limit=AT_ONCE, api_open=False)
     blocks.state_session_capacity = 256
     here = Path(__file__).parent
@@ -54,32 +61,31 @@ def mount(app: FastAPI, setup: Setup, line: Line, uploads: Uploads) -> None:
         mcp_server=False,
         theme=gr.themes.Default(primary_hue="indigo", neutral_hue="slate", **_FONTS),
         css=(here / "page.css").read_text(),
-        head=f"<script>{(here / 'page.js').read_text()}</script>",
+        head="".join(f"<script>{(here / name).read_text()}</script>" for name in _SCRIPTS),
     )
     blocks.run_history = False
 
 
-def _labeller(setup: Setup, line: Line, questions: Questions) -> None:
+def _labeller(setup: Setup, line: Line, questions: Questions, exchange: Exchange) -> None:
     form, inputs = setup.form, {}
     either = " (optional)" if form.optional else ""
     with gr.Row():
-        with gr.Column():
+        with gr.Column(min_width=_COLUMN):
             if "image" in form.fields:
                 inputs["image"] = gr.Image(
                     label=f"Image{either}", sources=["upload", "clipboard"], buttons=[], height=280, elem_id="image"
                 )
+                limit = f"{setup.options.max_upload_mb:g}"
+                _slot(f'<p id="refusal" class="fault" role="alert" data-max-mb="{limit}"></p>')
             if "text" in form.fields:
-                lines = 2 if inputs else 8
-                inputs["text"] = gr.Textbox(
-                    label=f"Text{either}", lines=lines, max_length=MAX_CHARACTERS, elem_id="text"
-                )
+                inputs["text"] = _text_box(f"Text{either}")
             button = gr.Button("Predict", variant="primary")
-        with gr.Column():
+        with gr.Column(min_width=_COLUMN):
             if form.kind == "values":
                 answer = gr.Textbox(label="Prediction", lines=4, interactive=False, elem_id="answer")
             else:
                 answer = gr.Label(label="Prediction", show_heading=form.kind == "classes", elem_id="answer")
-            note = gr.HTML(padding=False, elem_id="note")
+            _slot(_NOTE)
 
     async def ask(*values: Any) -> Updates:
         sample = await asyncio.to_thread(questions.sample, **dict(zip(inputs, values, strict=True)))
@@ -87,22 +93,19 @@ def _labeller(setup: Setup, line: Line, questions: Questions) -> None:
             async for replies in batches:
                 if replies and isinstance(row := replies[0].value, dict):
                     shown, remark = views.prediction(row, form, setup.info)
-                    yield shown, views.note(f"{remark} {views.weights(replies[0].step)}")
+                    yield shown, f"{remark} {views.weights(replies[0].step)}".strip()
                 else:
-                    yield None, views.note(views.WAITING)
+                    yield None, views.WAITING
 
-    triggers = [button.click, *([inputs["image"].upload] if form.fields == ("image",) else [])]
-    _wire(triggers, ask, list(inputs.values()), [answer, note])
-    if "image" in inputs:
-        nothing = "''" if form.kind == "values" else "{}"
-        inputs["image"].clear(None, outputs=[answer, note], js=f"() => [{nothing}, '']")
+    shortcut = inputs["text"].submit if "text" in inputs else inputs["image"].upload
+    exchange.wire([button.click, shortcut], ask, list(inputs.values()), [], answer)
 
 
-def _writer(setup: Setup, line: Line, questions: Questions) -> None:
+def _writer(setup: Setup, line: Line, questions: Questions, exchange: Exchange) -> None:
     usual, most = setup.form.generation, setup.options.max_new_tokens
     with gr.Row():
-        with gr.Column():
-            prompt = gr.Textbox(label="Prompt", lines=4, max_length=MAX_CHARACTERS, elem_id="text")
+        with gr.Column(min_width=_COLUMN):
+            prompt = _text_box("Prompt")
             with gr.Row():
                 length, temperature = min(usual["max_new_tokens"], most), min(usual["temperature"], MAX_TEMPERATURE)
                 settings = {
@@ -115,9 +118,9 @@ def _writer(setup: Setup, line: Line, questions: Questions) -> None:
                 }
             with gr.Row():
                 button, stop = gr.Button("Generate", variant="primary", scale=2), gr.Button("Stop")
-        with gr.Column():
+        with gr.Column(min_width=_COLUMN):
             answer = gr.Textbox(label="Reply", lines=14, max_lines=14, interactive=False, elem_id="answer")
-            note = gr.HTML(padding=False, elem_id="note")
+            _slot(_NOTE)
 
     async def ask(text: Any, *values: Any) -> Updates:
         how = questions.generation(**dict(zip(settings, values, strict=True)))
@@ -129,22 +132,18 @@ def _writer(setup: Setup, line: Line, questions: Questions) -> None:
                 written = questions.codec.after(start, new)
                 if not replies or replies[-1].value is not None:
                     written = written.rstrip("\ufffd")  # the rest of this character's bytes are still to come
-                count = f"{len(new):,} token{'s' * (len(new) != 1)}."
-                yield written, views.note(f"{count} {views.weights(steps[0], steps[-1])}" if steps else views.WAITING)
+                count = "1 token." if len(new) == 1 else f"{len(new):,} tokens."
+                yield (written, f"{count} {views.weights(steps[0], steps[-1])}") if steps else (None, views.WAITING)
 
-    stop.click(None, cancels=[_wire([button.click], ask, [prompt, *settings.values()], [answer, note])])
+    exchange.wire([button.click, prompt.submit], ask, [prompt], list(settings.values()), answer)
+    stop.click(None, js="() => question.stop()")
 
 
-def _wire(triggers: list[Any], ask: Callable[..., Updates], inputs: list[Any], outputs: list[Any]) -> Any:
-    async def guarded(*values: Any) -> Updates:
-        try:
-            async with aclosing(ask(*values)) as updates:  # type: ignore[type-var]
-                async for update in updates:
-                    yield update
-        except TrainctlError as error:
-            # Shown in place of the answer, so that an earlier one does not stand beside this input.
-            yield None, f'<p class="fault" role="alert">{html.escape(str(error))}</p>'
+def _text_box(label: str) -> gr.Textbox:
+    """Enter submits and Shift+Enter breaks the line, which Gradio does only for `lines=1`. The CSS makes it taller."""
+    return gr.Textbox(label=label, lines=1, max_lines=12, max_length=MAX_CHARACTERS, elem_id="text")
 
-    # Gradio would open an upload itself, with none of the bounds and in another way than training did.
-    progress: dict[str, Any] = {"show_progress": "minimal", "show_progress_on": outputs[0]}
-    return gr.on(triggers, guarded, inputs, outputs, api_name="ask", preprocess=False, **progress)
+
+def _slot(markup: str) -> None:
+    """A place that the page's scripts fill."""
+    gr.HTML(markup, padding=False, elem_classes="slot")

@@ -58,10 +58,13 @@ class Site:
         info: DataInfo,
         tell: Callable[[str], None],
     ) -> None:
-        """Takes over `listener`. `tell` gets each of the page's addresses once it answers, on another thread."""
+        """Takes over `listener`. `tell` gets the share link, on another thread.
+
+        `url` can be opened at once: the socket listens already, so a browser waits there until the page is up.
+        """
         host, self.port = listener.getsockname()[:2]
         host = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(host, host)
-        self._url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/"
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/"
         self.questions: deque[Question] = deque()
         self.news = threading.Event()  # a question has come, or the page has gone
         self.failure: str | None = None
@@ -159,7 +162,6 @@ class Site:
             self._tell(ready.share_url)
         else:
             self._ready = True
-            self._tell(self._url)
 
 
 def _environment(folder: Path) -> dict[str, str]:

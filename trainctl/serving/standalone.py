@@ -11,10 +11,9 @@ from trainctl.runtime import signals
 from trainctl.runtime.parallel import Parallel
 from trainctl.serving.answers import Answers
 from trainctl.serving.desk import Desk
-from trainctl.serving.history import History
-from trainctl.serving.messages import Status
 from trainctl.serving.options import Options
 from trainctl.serving.site import Site
+from trainctl.serving.watch import RunWatch
 from trainctl.storage.checkpoint import Checkpoint
 
 
@@ -22,19 +21,21 @@ def serve(
     trained: TrainedModel, checkpoint: Checkpoint, folder: Path | None, listener: socket.socket, options: Options
 ) -> NoReturn:
     """Until a signal raises `Stopped`. The page's addresses go to standard output."""
-    answers, history = Answers(trained.task, trained.info, trained.device), History()
+    answers = Answers(trained.task, trained.info, trained.device)
     desk = Desk(answers, Parallel(trained.device))
     desk.rehearse()
-    history.read(folder, checkpoint.step)
+    watch = RunWatch(folder, checkpoint.step)
     name = str(checkpoint.config.get("name") or "trainctl")
     log.info(f"Serving {checkpoint.location}. Ctrl-C stops it.")
     with signals.watching(quiet=True), signals.deferred():
-        site = desk.site = Site(listener, options, name, answers.form, trained.info, lambda url: print(url, flush=True))
+        site = desk.site = Site(listener, options, name, answers.form, trained.info, _announce)
         try:
-            site.show(Status("checkpoint", checkpoint.step, scores=history.scores, curves=history.curves()))
+            _announce(site.url)
             while not signals.received():
                 if site.failure:
                     raise RunError(site.failure)
+                if status := watch.news():
+                    site.show(status)
                 if desk.idle:
                     site.news.wait(0.2)
                     site.news.clear()
@@ -42,3 +43,7 @@ def serve(
             raise Stopped(signals.received())
         finally:
             site.close("The server was stopped.")
+
+
+def _announce(url: str) -> None:
+    print(url, flush=True)

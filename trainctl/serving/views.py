@@ -18,10 +18,6 @@ def heading(name: str, model: str) -> str:
     return f'<header class="top"><h1>{escape(name)}</h1><span>{escape(model)}</span></header>'
 
 
-def note(text: str) -> str:
-    return f'<p class="note">{escape(text.strip())}</p>'
-
-
 def weights(first: int, last: int | None = None) -> str:
     return f"Weights of step {first:,}." if last in (None, first) else f"Weights of steps {first:,} to {last:,}."
 
@@ -53,9 +49,11 @@ def status(now: Status) -> str:
         f'<div><dt data-name="{escape(name)}">{escape(name)}</dt><dd>{value:.4f}</dd></div>' for name, value in scores
     )
     bar = "" if now.progress is None else f'<div class="bar"><i style="width:{min(now.progress, 1):.2%}"></i></div>'
+    served = "" if now.served is None else f'<p class="served">Serving the checkpoint of step {now.served:,}.</p>'
     return (
         f'<div class="figures"><span class="phase {escape(now.phase)}">{escape(now.phase)}</span>'
-        f'<p class="step">step <b>{now.step:,}</b>{total}</p>{bar}<dl>{figures}</dl></div>{_chart(now.curves)}'
+        f'<p class="step">step <b>{now.step:,}</b>{total}</p>{bar}<dl>{figures}</dl>{served}</div>'
+        f"{_chart(now.curves)}"
     )
 
 

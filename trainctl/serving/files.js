@@ -1,0 +1,30 @@
+// Refuses a file that cannot be uploaded, and says why. Gradio would remove the picture first, and give no reason.
+(() => {
+  function objection(files, maxMb) {
+    if (files.length !== 1) return "The page takes one image file at a time.";
+    const [file] = files;
+    if (!file.type.startsWith("image/")) return `${file.name} is not an image.`;
+    if (file.size > maxMb * 1e6) return `${file.name} is larger than the limit of ${maxMb} MB.`;
+    return "";
+  }
+
+  function check(event, files) {
+    const refusal = document.getElementById("refusal");
+    refusal.textContent = objection(files, Number(refusal.dataset.maxMb));
+    if (!refusal.textContent) return;
+    event.preventDefault();
+    event.stopPropagation();
+    event.target.dispatchEvent(new DragEvent("dragleave", { bubbles: true })); // ends Gradio's highlight
+  }
+
+  function dropped(event) {
+    if (event.target.closest("#image")) check(event, event.dataTransfer.files);
+  }
+
+  function chosen(event) {
+    if (event.target.closest("#image") && event.target.files?.length) check(event, event.target.files);
+  }
+
+  addEventListener("drop", dropped, { capture: true });
+  addEventListener("change", chosen, { capture: true });
+})();
