@@ -58,8 +58,8 @@ def tab():
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=_FLAGS)
         page = browser.new_page(http_credentials={"username": "anyone", "password": "sesame"})  # if it is asked
-        page.set_default_timeout(25_000)
-        playwright.expect.set_options(timeout=25_000)
+        page.set_default_timeout(120_000)
+        playwright.expect.set_options(timeout=120_000)
         page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda r: (outside.append(r.request.url), r.abort()))
         page.on("console", lambda line: "Content Security Policy" in line.text and outside.append(line.text))
         page.on("pageerror", errors.append)

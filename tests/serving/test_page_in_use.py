@@ -3,7 +3,6 @@
 import base64
 import re
 import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -218,7 +217,10 @@ def test_the_address_comes_before_the_first_step_and_a_browser_can_open_it_at_on
 @pytest.mark.parametrize("job", [jobs.images, jobs.characters])
 def test_the_page_fits_a_phone(tab, job):
     tab.set_viewport_size({"width": 320, "height": 640})
-    training(tab, job(), f"name={'long_name_' * 6}")
+    overrides, long_name = job(), "long_name_" * 6
+    if job is jobs.images:
+        Path("photos/red").rename(f"photos/{long_name}")
+    training(tab, overrides, f"name={long_name}")
     if job is jobs.images:
         photo("red.png", "red")
         upload(tab, "red.png")
@@ -226,16 +228,11 @@ def test_the_page_fits_a_phone(tab, job):
         tab.locator("#text textarea").fill("the cat")
         tab.get_by_role("button", name="Generate").click()
     expect(tab.locator("#note")).to_contain_text("Weights of step")
-    expect(tab.locator("#run svg")).to_be_visible()
-    tab.screenshot(path=f"/tmp/phone-{job.__name__}.png", full_page=True)
-    tab.set_viewport_size({"width": 1200, "height": 800})
-    time.sleep(1)
-    tab.screenshot(path=f"/tmp/desk-{job.__name__}.png", full_page=True)
-    tab.set_viewport_size({"width": 320, "height": 640})
+    expect(tab.locator("#run .chart")).to_be_visible()
     edges = """(selector) => [...document.querySelectorAll(selector)]
         .map((each) => each.getBoundingClientRect()).filter((box) => box.width)
         .map((box) => ({ left: box.left, right: box.right, height: box.height }))"""
-    for box in tab.evaluate(edges, "h1, button, input, textarea, #image, #answer, #run, #run dd, #run text"):
+    for box in tab.evaluate(edges, "h1, h2, button, input, textarea, dt, dd, #image, #answer, #run, #run text"):
         assert 0 <= box["left"] < box["right"] <= 320
     assert tab.evaluate("document.documentElement.scrollWidth") <= 320
     assert min(box["height"] for box in tab.evaluate(edges, "#run text")) >= 11

@@ -196,7 +196,7 @@ def test_any_curve_is_drawn_within_its_frame_and_names_stay_text(losses):
     assert [each.text for each in tree.iter("dt")] == ["train/loss", name]
     points = [json.loads(f"[{point}]") for point in tree.find(".//polyline").get("points").split()]
     assert len(points) == sum(map(math.isfinite, losses))
-    assert all(0 <= x <= 720 and 0 <= y <= 190 for x, y in points)
+    assert all(0 <= x <= 100 and 0 <= y <= 100 for x, y in points)
 
 
 def test_a_long_curve_keeps_its_shape_in_a_few_hundred_points():

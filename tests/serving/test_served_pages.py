@@ -203,7 +203,7 @@ def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard, tab):  # 
     tab.locator("#image img").wait_for()
     tab.locator("#text textarea").fill("the film is great")
     tab.get_by_role("button", name="Predict").click()
-    tab.get_by_text(f"Above 50%: {', '.join(row['prediction'])}.").wait_for()
+    tab.locator("#note").get_by_text(f"Above 50%: {', '.join(row['prediction'])}.").wait_for()
     tab.locator("#run .step").wait_for()
     assert all(len(visitor.ask(*halves)[0]["confidences"]) == 5 for halves in ((None, "great"), (image, "")))
     assert "neither an image nor a text" in visitor.ask(None, "")[1]

@@ -117,7 +117,8 @@ def _writer(setup: Setup, line: Line, questions: Questions, exchange: Exchange) 
                     "seed": gr.Number(usual["seed"], label="Seed", precision=0, min_width=200),
                 }
             with gr.Row():
-                button, stop = gr.Button("Generate", variant="primary", scale=2), gr.Button("Stop")
+                button = gr.Button("Generate", variant="primary", scale=2, min_width=120)
+                stop = gr.Button("Stop", min_width=80)
         with gr.Column(min_width=_COLUMN):
             answer = gr.Textbox(label="Reply", lines=14, max_lines=14, interactive=False, elem_id="answer")
             _slot(_NOTE)

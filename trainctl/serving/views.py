@@ -11,7 +11,6 @@ from trainctl.serving.messages import Form, Point, Status
 WAITING = "Waiting for the model."
 _MOST_SCORES = 5
 _MOST_SHOWN = 2000  # characters of one value
-_WIDTH, _HEIGHT, _LEFT, _BELOW, _EDGE = 720, 190, 46, 22, 8
 
 
 def heading(name: str, model: str) -> str:
@@ -64,6 +63,7 @@ def _shown(value: Any) -> str:
 
 
 def _chart(curves: dict[str, list[Point]]) -> str:
+    """Places are in percent of the plot, so it takes any width while its labels keep their size."""
     points = [point for curve in curves.values() for point in curve]
     if not points:
         return ""
@@ -71,23 +71,25 @@ def _chart(curves: dict[str, list[Point]]) -> str:
     levels = _ticks(min(y for _, y in points), max(y for _, y in points), 5)
 
     def across(x: float) -> str:
-        return f"{_LEFT + x / last * (_WIDTH - _LEFT - 3 * _EDGE):.1f}"
+        return f"{100 * x / last:.2f}"
 
     def down(y: float) -> str:
-        return f"{_EDGE + (levels[-1] - y) / (levels[-1] - levels[0]) * (_HEIGHT - _BELOW - _EDGE):.1f}"
+        return f"{100 * (levels[-1] - y) / (levels[-1] - levels[0]):.2f}"
 
     parts = [
-        f'<path class="grid" d="M{_LEFT} {down(y)}H{_WIDTH}"/>'
-        f'<text x="{_LEFT - 8}" y="{down(y)}" dy="4" text-anchor="end">{y:.4g}</text>'
+        f'<line class="grid" x2="100%" y1="{down(y)}%" y2="{down(y)}%"/>'
+        f'<text x="-8" y="{down(y)}%" dy="4" text-anchor="end">{y:.4g}</text>'
         for y in levels
     ]
     steps = [x for x in _ticks(0, last, 6) if x <= last and x == round(x)]
-    parts += [f'<text x="{across(x)}" y="{_HEIGHT - 4}" text-anchor="middle">{x:,.0f}</text>' for x in steps]
+    labels = "".join(f'<text x="{across(x)}%" y="100%" dy="18" text-anchor="middle">{x:,.0f}</text>' for x in steps)
+    parts.append(f'<g class="steps">{labels}</g>')
     for name, curve in curves.items():
-        line = " ".join(f"{across(x)},{down(y)}" for x, y in curve)
-        dots = "".join(f'<circle cx="{across(x)}" cy="{down(y)}" r="3"/>' for x, y in curve[-1:])
-        parts.append(f'<g data-name="{escape(name)}"><polyline points="{line}"/>{dots}</g>')
-    return f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="Loss by step">{"".join(parts)}</svg>'
+        places = " ".join(f"{across(x)},{down(y)}" for x, y in curve)
+        line = f'<svg viewBox="0 0 100 100" preserveAspectRatio="none"><polyline points="{places}"/></svg>'
+        dots = "".join(f'<circle cx="{across(x)}%" cy="{down(y)}%" r="3"/>' for x, y in curve[-1:])
+        parts.append(f'<g data-name="{escape(name)}">{line}{dots}</g>')
+    return f'<div class="chart"><svg role="img" aria-label="Loss by step">{"".join(parts)}</svg></div>'
 
 
 def _ticks(low: float, high: float, most: int) -> list[float]:
