@@ -110,6 +110,18 @@ def test_enter_submits_a_text_and_an_edit_takes_its_label_away(tab):
     expect(tab.locator("#note")).to_be_empty()
 
 
+def test_a_model_of_pairs_has_two_boxes_and_an_edit_of_either_takes_the_label_away(tab):
+    table("all.csv", [("a", "b", "label"), *((text, "it is good", label) for text, label in reviews(32))])
+    training(tab, ["data=text_table", "data.train=all.csv", "data.text_column=[a,b]", "model=small_text", *COMMON])
+    second, label = tab.locator("#second-text textarea"), tab.locator("#answer h2")
+    tab.locator("#text textarea").fill("the film is great")
+    second.fill("it is good")
+    second.press("Enter")
+    expect(label).to_have_text(re.compile("good|bad"))
+    second.press("x")
+    expect(label).to_have_count(0)
+
+
 def test_a_file_that_cannot_be_uploaded_gets_a_reason_and_the_picture_stays(tab):
     training(tab, jobs.images(), "callback.serve.max_upload_mb=0.1")
     photo("red.png", "red")

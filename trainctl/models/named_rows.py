@@ -99,8 +99,9 @@ def _move(model: nn.Module, layer: nn.Module, source: Weights, old: Names, new: 
     moved = False
     for name, parameter in _entries(model, layer, source).items():
         saved = source[name]
-        if is_lazy(parameter):  # it has no values of its own to mix with
+        if is_lazy(parameter) or not new_rows:  # a lazy one has no values of its own to mix with
             del source[name]
+            moved = not new_rows
         elif saved.shape[1:] == parameter.shape[1:] and len(saved) >= len(old) and len(parameter) >= len(new):
             source[name] = parameter.detach().clone()
             source[name][new_rows] = saved[old_rows].to(parameter)

@@ -79,6 +79,8 @@ def _labeller(setup: Setup, line: Line, questions: Questions, exchange: Exchange
                 _slot(f'<p id="refusal" class="fault" role="alert" data-max-mb="{limit}"></p>')
             if "text" in form.fields:
                 inputs["text"] = _text_box(f"Text{either}")
+            if setup.info.preprocessing.get("text_pairs"):
+                inputs["second_text"] = _text_box("Second text", "second-text")
             button = gr.Button("Predict", variant="primary")
         with gr.Column(min_width=_COLUMN):
             if form.kind == "values":
@@ -98,7 +100,8 @@ def _labeller(setup: Setup, line: Line, questions: Questions, exchange: Exchange
                     yield None, views.WAITING
 
     shortcut = inputs["text"].submit if "text" in inputs else inputs["image"].upload
-    exchange.wire([button.click, shortcut], ask, list(inputs.values()), [], answer)
+    shortcuts = [shortcut, inputs["second_text"].submit] if "second_text" in inputs else [shortcut]
+    exchange.wire([button.click, *shortcuts], ask, list(inputs.values()), [], answer)
 
 
 def _writer(setup: Setup, line: Line, questions: Questions, exchange: Exchange) -> None:
@@ -140,9 +143,9 @@ def _writer(setup: Setup, line: Line, questions: Questions, exchange: Exchange) 
     stop.click(None, js="() => question.stop()")
 
 
-def _text_box(label: str) -> gr.Textbox:
+def _text_box(label: str, name: str = "text") -> gr.Textbox:
     """Enter submits and Shift+Enter breaks the line, which Gradio does only for `lines=1`. The CSS makes it taller."""
-    return gr.Textbox(label=label, lines=1, max_lines=12, max_length=MAX_CHARACTERS, elem_id="text")
+    return gr.Textbox(label=label, lines=1, max_lines=12, max_length=MAX_CHARACTERS, elem_id=name)
 
 
 def _slot(markup: str) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from trainctl.core.errors import InputError
 from trainctl.core.schema import load
 from trainctl.data import decode
+from trainctl.data.tokens import join_pair
 from trainctl.inference.intake import intake_for
 from trainctl.serving.messages import Setup
 from trainctl.serving.options import MAX_CHARACTERS, MAX_PIXELS, MAX_PROMPT_TOKENS
@@ -25,10 +26,14 @@ class Questions:
             self._intake: Any = intake_for(setup.info)
         decode.MAX_PIXELS = MAX_PIXELS  # this process reads no other images
 
-    def sample(self, image: Any = None, text: Any = None) -> Any:
+    def sample(self, image: Any = None, text: Any = None, second_text: Any = None) -> Any:
         raw: dict[str, Any] = {"image": self._file(image), "text": _text(text)}
         if not self._form.optional and "text" in self._form.fields and not raw["text"].strip():
             raise InputError("The model needs a text.")
+        if self._intake.settings.get("text_pairs"):
+            if not _text(second_text).strip():
+                raise InputError("The model needs a second text.")
+            raw["text"] = join_pair(raw["text"], _text(second_text))
         try:
             return self._intake.sample(**{field: raw[field] for field in self._form.fields})
         except decode.UnreadableImage as error:

@@ -18,8 +18,9 @@ from trainctl.core.messages import log
 from trainctl.reports.record import Record, Trial, is_sweep, log_file, read_record
 from trainctl.reports.results import ENDED, REPEATS, Result, read_trial
 from trainctl.reports.tables import score
+from trainctl.reports.verdict import winner
 from trainctl.storage.files import retrying, write_atomically
-from trainctl.sweeps.closing import conclude, winner, write_results
+from trainctl.sweeps.closing import conclude, write_results
 from trainctl.sweeps.folder import opened
 from trainctl.sweeps.folds import wants_all_folds
 from trainctl.sweeps.plan import Plan, read_request, sweep_settings
