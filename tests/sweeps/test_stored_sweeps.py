@@ -36,6 +36,14 @@ def test_an_old_grid_is_read_and_only_its_failed_trial_runs_again(old):
     assert runs.checkpoints("sweep/trial-000") and not runs.checkpoints("sweep/trial-001")
 
 
+def test_an_old_grids_command_finds_its_trials_although_their_data_has_gained_keys(old):
+    old("grid"), Path("sabotaged").touch()
+    typed = json.loads(Path("sweep/sweep.json").read_text())["trials"][0]["overrides"]
+    cli("fit", "-m", *typed, "optimizer.lr=0.01,0.1", "output_dir=sweep")
+    assert sorted(path.name for path in Path("sweep").glob("trial-*")) == ["trial-000", "trial-001"]
+    assert statuses() == ["finished"] * 2
+
+
 def test_an_old_search_can_be_extended(old):
     pytest.importorskip("optuna")
     old("search")

@@ -98,12 +98,14 @@ def _enter(record: Record, trials: list[Trial]) -> list[Trial]:
     unmatched, defaults = defaultdict(list), recompose({}, []).config
     for old in record.trials:
         old.config = merge(copy.deepcopy(defaults), old.config)  # it may be older than some keys
-        unmatched[_identity(old)].append(old)
+    # The keys that every trial has narrow the search, since to compare each pair would be slow in a large grid.
+    shared = set.intersection(*(set(flatten(trial.config)) for trial in (*record.trials, *trials)))
+    for old in record.trials:
+        unmatched[_identity(old, shared)].append(old)
     for trial in trials:
-        # A key that cannot change the result still tells trials apart when it is swept.
-        same = [old for old in unmatched[_identity(trial)] if not _differs_in(old, trial, *old.values, *trial.values)]
-        if same:
-            unmatched[_identity(trial)].remove(same[0])
+        candidates = unmatched[_identity(trial, shared)]
+        if same := [old for old in candidates if _is_same_job(old, trial)]:
+            candidates.remove(same[0])
             trial.name, trial.values = same[0].name, same[0].values | trial.values
             record.trials[record.trials.index(same[0])] = trial
         else:
@@ -115,14 +117,14 @@ def _enter(record: Record, trials: list[Trial]) -> list[Trial]:
     return trials
 
 
-def _identity(trial: Trial) -> str:
-    return repr(
-        sorted(item for item in flatten(trial.config).items() if _counts(item[0]) and item[1] not in (None, {}))
-    )
+def _identity(trial: Trial, keys: set[str]) -> str:
+    return repr(sorted(item for item in flatten(trial.config).items() if item[0] in keys and _counts(item[0])))
 
 
-def _differs_in(old: Trial, new: Trial, *keys: str) -> bool:
-    return any(change.under(*keys) for change in changes.differences(old.config, new.config))
+def _is_same_job(old: Trial, new: Trial) -> bool:
+    """A key that cannot change the result still tells trials apart when it is swept."""
+    differences = changes.differences(old.config, new.config)
+    return not any(_counts(change.key) or change.under(*old.values, *new.values) for change in differences)
 
 
 def _tell_apart(trials: list[Trial]) -> None:
