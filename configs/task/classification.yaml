@@ -5,3 +5,4 @@ metrics: null # besides accuracy: a list from f1, precision, recall, auroc, top5
 train_metrics: false # measure training batches too
 class_weights: null # in the loss: a list, a mapping from class names, or balanced
 tta: null # outside training, average the logits over views of an image: mirror (2 passes) or mirror_shift (6)
+tta_below: null # take those views only of images whose plain answer has less than this probability

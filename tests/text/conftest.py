@@ -1,38 +1,15 @@
-"""Tiny random models and a tokenizer, saved in the hub's layout."""
-
 import shutil
 
 import pytest
-import torch
 
-LINES = [
-    f"the {who} {does} the {what}."
-    for who in ("cat", "dog", "cow")
-    for does in ("sees", "eats")
-    for what in ("hat", "mat")
-]
-TEXT = "\n".join(LINES * 6) + "\n"
+from tests.text.text_support import LABELS, TEXT, save_text_hub
 
 
 @pytest.fixture(scope="session")
 def hub(tmp_path_factory):
-    transformers = pytest.importorskip("transformers", reason="needs the hf extra")
-    from tokenizers import ByteLevelBPETokenizer
-
-    folder, backend = tmp_path_factory.mktemp("hub"), ByteLevelBPETokenizer()
-    backend.train_from_iterator(LINES * 2, vocab_size=300, special_tokens=["<end>"], show_progress=False)
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="<end>")
-    size = {"vocab_size": len(tokenizer)}
-    torch.manual_seed(0)
-    gpt = transformers.GPT2Config(
-        n_layer=2, n_embd=16, n_head=2, n_positions=32, bos_token_id=0, eos_token_id=0, **size
-    )
-    bert = transformers.BertConfig(
-        num_hidden_layers=2, hidden_size=16, num_attention_heads=2, intermediate_size=32, **size
-    )
-    for name, model in (("gpt", transformers.GPT2LMHeadModel(gpt)), ("bert", transformers.BertForMaskedLM(bert))):
-        model.save_pretrained(folder / name)
-        tokenizer.save_pretrained(folder / name)
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    folder = tmp_path_factory.mktemp("hub")
+    save_text_hub(folder)
     return folder
 
 
@@ -40,6 +17,4 @@ def hub(tmp_path_factory):
 def files(project, hub):
     shutil.copytree(hub, project, dirs_exist_ok=True)
     (project / "text.txt").write_text(TEXT)
-    (project / "labels.csv").write_text(
-        "text,label\n" + "".join(f"{line * (1 + n % 3)},{line[4:7]}\n" for n, line in enumerate(LINES * 3))
-    )
+    (project / "labels.csv").write_text(LABELS)

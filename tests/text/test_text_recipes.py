@@ -12,7 +12,7 @@ import torch
 
 from tests.support import runs
 from tests.support.commands import SGD, cli, refused, sabotage
-from tests.text.conftest import LINES, TEXT
+from tests.text.text_support import LINES, TEXT
 
 COMMON = ["accelerator=cpu", "loader.num_workers=0", "log_interval=1ba"]
 BERT = [

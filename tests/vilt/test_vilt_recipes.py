@@ -145,7 +145,8 @@ def test_no_tensor_is_left_on_the_cpu(hub, recipe):
 
 @pytest.mark.parametrize(("recipe", "precision"), [("vilt_food101", "amp_fp16"), ("vilt_pretrain", "amp_bf16")])
 def test_sixteen_bits_give_about_the_same_loss(hub, recipe, precision):
-    overrides = [*job(hub, recipe), "model.dropout=0", "model.prompts=attention", "max_duration=1ba"]
+    overrides = [*job(hub, recipe), "model.dropout=0", "max_duration=1ba"]
+    overrides += ["model.prompts=attention", "model.prompt_layers=2", "model.prompt_length=6"]
     cli("fit", *overrides, "output_dir=exact")
     cli("fit", *overrides, f"precision={precision}", "output_dir=mixed")
     assert runs.column("mixed", "train/loss") == pytest.approx(runs.column("exact", "train/loss"), rel=0.03)

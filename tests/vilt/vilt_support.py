@@ -26,18 +26,19 @@ def stir(model):
     return model.eval()
 
 
-def save_hub(folder):
+def save_hub(folder, layers=SHAPE["num_hidden_layers"]):
     import transformers
 
     torch.manual_seed(0)
     words = {"vocab_size": len(WORDS)}
+    shape = SHAPE | {"num_hidden_layers": layers}
     stir(
-        transformers.ViltForMaskedLM(transformers.ViltConfig(**SHAPE, **IMAGES, **words, tie_word_embeddings=False))
+        transformers.ViltForMaskedLM(transformers.ViltConfig(**shape, **IMAGES, **words, tie_word_embeddings=False))
     ).save_pretrained(folder / "vilt")
-    stir(transformers.ViTForImageClassification(transformers.ViTConfig(**SHAPE, **IMAGES))).save_pretrained(
+    stir(transformers.ViTForImageClassification(transformers.ViTConfig(**shape, **IMAGES))).save_pretrained(
         folder / "vit"
     )
-    stir(transformers.BertForMaskedLM(transformers.BertConfig(**SHAPE, **words))).save_pretrained(folder / "bert")
+    stir(transformers.BertForMaskedLM(transformers.BertConfig(**shape, **words))).save_pretrained(folder / "bert")
     transformers.BertTokenizer(vocab={word: index for index, word in enumerate(WORDS)}).save_pretrained(folder / "bert")
 
 

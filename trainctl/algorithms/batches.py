@@ -1,7 +1,7 @@
 """Finding the images in a batch, and checking at the start that a job can take what an algorithm will give it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -103,17 +103,16 @@ def unlogged(state: State) -> Iterator[None]:
 
 
 @contextmanager
-def trial(state: State, needs: str) -> Iterator[None]:
-    """A pass that fails in here is the job's fault, and `needs` says why. Compiling it would be wasted."""
+def trial(needs: str) -> Iterator[None]:
+    """A pass that fails in here is the job's fault, and `needs` says why."""
     try:
-        with torch.compiler.set_stance("force_eager") if state.settings.compile else nullcontext():
-            yield
+        yield
     except (RuntimeError, AssertionError, ValueError, IndexError) as error:
         raise InputError(f"{needs}: {error}") from None
 
 
 def try_batch(state: State, batch: Batch, needs: str) -> None:
-    with trial(state, needs):
+    with trial(needs):
         outputs = state.try_forward(batch)
         if has_plain_step(state.task):
             with unlogged(state):

@@ -106,7 +106,7 @@ class MultiSampleDropout(Algorithm):
         """The head's name, the head, and the dropout that feeds it and nothing else. A trial pass shows the order."""
         names = {module: name for name, module in state.model.named_modules()}
         calls: list[tuple[nn.Module, Any]] = []
-        with ExitStack() as hooks, trial(state, "multi_sample_dropout needs a forward pass"):
+        with ExitStack() as hooks, trial("multi_sample_dropout needs a forward pass"):
             if views := getattr(state.task, "tta", None):  # they would run the head several times
                 hooks.callback(setattr, state.task, "tta", views)
                 state.task.tta = None  # type: ignore[assignment]
@@ -133,7 +133,7 @@ class MultiSampleDropout(Algorithm):
         needs = f"multi_sample_dropout took '{name}' for the head, but cannot repeat what follows it. {_NAME_IT}"
         self._masks.on = True
         try:
-            with trial(state, f"{needs} The trial pass said"):
+            with trial(f"{needs} The trial pass said"):
                 got, wanted = length(state.try_forward(state.example)), len(self._masks.rates) * state.example_size
                 if got != wanted:
                     raise ValueError(f"the outputs have {got} rows in place of {wanted}")

@@ -13,6 +13,7 @@ from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm
 from trainctl.core.schema import NonNegative, Positive, PositiveInt
 from trainctl.core.state import State
+from trainctl.runtime.device import copy_all
 from trainctl.runtime.shards import is_sharded, local
 
 
@@ -85,8 +86,6 @@ def _restored(tensors: Callable[[], list[torch.Tensor]]) -> Iterator[None]:
 
 
 def _copy(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """One kernel for each type. A mixed list would take one for each tensor."""
+    """A buffer that has grown meanwhile is left as it is."""
     pairs = [pair for pair in zip(targets, sources, strict=True) if pair[0].shape == pair[1].shape]
-    for dtype in {target.dtype for target, _ in pairs}:
-        alike = [pair for pair in pairs if pair[0].dtype == dtype]
-        torch._foreach_copy_([target for target, _ in alike], [source for _, source in alike])
+    copy_all([target for target, _ in pairs], [source for _, source in pairs])

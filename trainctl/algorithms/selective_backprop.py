@@ -69,7 +69,7 @@ class SelectiveBackprop(Algorithm):
             require_images(state, f"'algorithm.{name}.scale_factor'")
             require_movable(state, f"'algorithm.{name}.scale_factor'")
             needs = f"'algorithm.{name}.scale_factor' needs a model that takes smaller images too"
-        with trial(state, needs):
+        with trial(needs):
             self._losses(state, state.example)
 
     def cost(self, progress: float) -> float:
@@ -116,7 +116,7 @@ class SelectiveBackprop(Algorithm):
         with unlogged(state):
             plain = type(task).loss is Classification.loss and task.criterion is None
             if plain and outputs.ndim == 2 and batch[1].ndim == 1:
-                return F.cross_entropy(outputs, batch[1].long(), reduction="none")
+                return F.cross_entropy(outputs.float(), batch[1].long(), reduction="none")
             if length(outputs) != size:
                 raise ValueError(f"got {length(outputs)} rows for {size} samples")
             # A task's loss is a sum, so in general the only way to a sample's own is to ask for it alone.

@@ -22,6 +22,7 @@ class SeqLengthWarmup(Algorithm):
     """Trains on short sequences first, and lengthens them by `step_size` tokens at a time over `duration`."""
 
     rank = 100
+    varies_shapes = True
 
     def __init__(
         self,

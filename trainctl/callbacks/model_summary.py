@@ -56,8 +56,6 @@ def _shapes(state: State, modules: dict[str, nn.Module]) -> dict[str, tuple[str,
         for name, module in modules.items():
             if not isinstance(module, torch.jit.ScriptModule):  # those take no hooks
                 stack.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
-        if state.settings.compile:  # else the model would be compiled once more, with the hooks in it
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         state.try_forward(state.example)
     return shapes
 

@@ -16,7 +16,7 @@ _EXAMPLES = """\
   trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name"""
 _INPUTS = "images, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
 _TABLE_KEYS = ("text_column", "image_column", "root", "header", "encoding", "delimiter")
-_TASK_KEYS = ("tta", "threshold")
+_TASK_KEYS = ("tta", "tta_below", "threshold")
 
 
 def run(arguments: list[str]) -> int:

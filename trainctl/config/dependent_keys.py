@@ -75,6 +75,7 @@ _RULES = (
         lambda tokenizer: tokenizer != "characters",
         "a Hugging Face tokenizer in {}tokenizer",
     ),
+    _Rule("task", {"tta_below": None}, ("tta",), bool, "{}tta=mirror or mirror_shift"),
     _Rule(
         "task",
         {"generation.top_p": 0.95, "generation.seed": 0},

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import random
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 
 import numpy as np
@@ -27,18 +27,16 @@ def seed_cpu(seed: int) -> None:
 @contextmanager
 def generators_kept(device: torch.device | None = None) -> Iterator[None]:
     """Afterwards the global generators of torch, NumPy, `random` and `device` have the states that they had."""
-    numpy_state = np.random.get_state()
-    python_state = random.getstate()
-    if device is None or device.type in ("cpu", "meta"):
-        forked = torch.random.fork_rng([])
-    else:
-        forked = torch.random.fork_rng([device.index or 0], device_type=device.type)
-    try:
-        with forked:
-            yield
-    finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+    with ExitStack() as restore:
+        restore.callback(np.random.set_state, np.random.get_state())
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(torch.set_rng_state, torch.get_rng_state())
+        if device is not None and device.type == "cuda":
+            generator = torch.cuda.default_generators[device.index or 0]
+            restore.callback(generator.set_state, generator.get_state())
+        elif device is not None and device.type == "mps":
+            restore.callback(torch.mps.set_rng_state, torch.mps.get_rng_state())
+        yield
 
 
 class Draws:

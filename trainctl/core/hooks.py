@@ -30,6 +30,8 @@ class Algorithm:
     """It works when FSDP has spread the parameters over the ranks."""
     needs_decomposing_loss: bool = False
     """Its `loss` must follow each forward pass, which a loss that is taken once for the whole step does not."""
+    varies_shapes: bool = False
+    """It gives batches so many shapes that `compile` should make one graph for all, and not one for each."""
 
     def modify_model(self, model: nn.Module) -> None:
         """Surgery, in place and on the CPU. It is done again whenever a checkpoint is opened."""

@@ -54,11 +54,15 @@ class Task(nn.Module):
     """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
     loss_decomposes: bool | None = None
     """Whether `loss` is a sum of terms that each depend on one sample. None has the engine test that at the start."""
+    compiles_with_loss: bool = False
+    """Whether `forward` and `loss` change nothing and log nothing, so that `compile` can make one graph of both."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "loss" in vars(cls) and "loss_decomposes" not in vars(cls):  # what a base declared was about another loss
             cls.loss_decomposes = None
+        if vars(cls).keys() & {"forward", "loss"} and "compiles_with_loss" not in vars(cls):
+            cls.compiles_with_loss = False
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -112,6 +116,10 @@ class Task(nn.Module):
     def parameter_sets(self) -> dict[str, nn.Module]:
         """The modules that get an optimizer each, by the name that `step.optimize` takes."""
         return {"": self}
+
+    def networks(self) -> list[nn.Module]:
+        """The modules that a training pass calls, for `compile`."""
+        return [self.model]
 
     def train_step(self, step: Stepper, batch: Batch) -> None:
         """Override to make several updates from one batch."""

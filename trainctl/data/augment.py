@@ -1,6 +1,7 @@
 """Cropping, flipping and normalising whole batches of uint8 images, on their device."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal
 
 import torch
@@ -26,17 +27,47 @@ def crop_and_flip(images: torch.Tensor, augment: Augment, draws: Draws) -> torch
     pad = 0 if not augment.crop else min(height, width) // 8 if augment.padding is None else augment.padding
     if not pad and not augment.flip:
         return images
+    if augment.padding_mode == "reflect" and pad >= min(height, width):
+        raise InputError(f"'data.augment.padding' is {pad}, too much to reflect in a {height}x{width} image.")
     drawn = draws.uniform(3)
+    shifts = (drawn[:, :2] * (2 * pad + 1)).long().clamp_(max=2 * pad)
+    mirrored = _alternating(draws) if augment.flip == "alternate" else (drawn[:, 2] < 0.5) & bool(augment.flip)
+    if images.is_cuda:
+        return gathered(images, pad, augment.padding_mode, shifts, mirrored)
     if pad:
-        if augment.padding_mode == "reflect" and pad >= min(height, width):
-            raise InputError(f"'data.augment.padding' is {pad}, too much to reflect in a {height}x{width} image.")
-        images = _shifted(images, pad, augment.padding_mode, (drawn[:, :2] * (2 * pad + 1)).long().clamp_(max=2 * pad))
+        images = _shifted(images, pad, augment.padding_mode, shifts)
     if augment.flip:
-        mirrored = _alternating(draws) if augment.flip == "alternate" else drawn[:, 2] < 0.5
         # Whole images are picked from both versions, which is faster than `where`, value by value.
         picks = _beside(images, torch.arange(count) + count * mirrored)
         images = torch.cat([images, images.flip(3)]).index_select(0, picks)
     return images
+
+
+def gathered(images: torch.Tensor, pad: int, mode: str, shifts: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
+    """Crop and mirror by picking each image's rows and then its columns. It takes a GPU the fewest kernels."""
+    count, channels, height, width = images.shape
+    choices = _beside(images, torch.stack([shifts[:, 0], shifts[:, 1] + (2 * pad + 1) * mirrored]))
+    rows = _sources(height, pad, mode, images.device).index_select(0, choices[0])
+    columns = _sources(width, pad, mode, images.device).index_select(0, choices[1])
+    if pad and mode == "zeros":
+        images = torch.nn.functional.pad(images, [0, 1, 0, 1])
+    if pad:
+        images = images.gather(2, rows[:, None, :, None].expand(count, channels, height, images.shape[3]))
+    return images.gather(3, columns[:, None, None, :].expand(count, channels, height, width))
+
+
+@lru_cache(maxsize=16)
+def _sources(side: int, pad: int, mode: str, device: torch.device) -> torch.Tensor:
+    """Where each pixel along a side comes from: a row for each shift, and then the same rows mirrored.
+
+    Outside the image that is the reflected pixel, or else `side`, where the caller adds zeros.
+    """
+    places = torch.arange(-pad, pad + 1)[:, None] + torch.arange(side)
+    if mode == "reflect":
+        places = side - 1 - (side - 1 - places.abs()).abs()
+    else:
+        places = places.masked_fill((places < 0) | (places >= side), side)
+    return torch.cat([places, places.flip(1)]).to(device)
 
 
 def _shifted(images: torch.Tensor, pad: int, mode: str, shifts: torch.Tensor) -> torch.Tensor:

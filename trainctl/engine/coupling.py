@@ -265,10 +265,8 @@ def _traceless(rig: Rig, training: bool) -> Iterator[None]:
     attributes = {module: dict(vars(module)) for module in task.modules()}
     undo = Undo(task)
     undo.mark()
-    # Compiling for the small batches would be wasted.
-    eager = torch.compiler.set_stance("force_eager") if rig.state.settings.compile else nullcontext()
     try:
-        with modes_kept(task), generators_kept(rig.state.device), eager:
+        with modes_kept(task), generators_kept(rig.state.device):
             if training:
                 dropouts = [module for module in task.modules() if isinstance(module, nn.modules.dropout._DropoutNd)]
                 set_training_mode(task, [*rig.held_in_eval, *batchnorms(task), *dropouts])

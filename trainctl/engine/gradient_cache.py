@@ -16,6 +16,7 @@ import torch
 from trainctl.core.batch import Batch, Microbatch
 from trainctl.core.task import Loss
 from trainctl.core.tree import map_tensors, tensors_in
+from trainctl.engine.compiler import Compiler
 from trainctl.engine.coupling import Coupling, TaskLoss
 from trainctl.engine.gather import gather_batch, gather_nests
 from trainctl.engine.local_batch import LocalBatch
@@ -24,24 +25,25 @@ from trainctl.engine.outputs import join_outputs
 from trainctl.engine.rig import Rig
 from trainctl.loading.sampler import part_of
 
-_SHAPE_PROBES = 16
-
 
 class GradientCache:
     """Makes the passes of a step whose loss is coupled. A microbatch of size 0 is padding, which adds nothing."""
 
-    def __init__(self, rig: Rig, coupling: Coupling, loss: TaskLoss, reseed: Callable[[int], None]) -> None:
+    def __init__(
+        self, rig: Rig, coupling: Coupling, loss: TaskLoss, reseed: Callable[[int], None], compiler: Compiler
+    ) -> None:
         """`reseed(index)` seeds the generators for one of this step's microbatches."""
         self._rig = rig
         self._task = rig.state.task
         self._coupling = coupling
         self._loss = loss
+        self._compiler = compiler
         self._reseed = reseed
         self._auto = rig.state.settings.microbatch_size == "auto"
         self._guard = BatchNormGuard(self._task, rig.parallel.shares_batchnorm)
         self._before = Undo(self._task)
         self._after = Undo(self._task)
-        self.loads_whole_batch = rig.parallel.size > 1 and not _can_gather_batches(rig)
+        self.loads_whole_batch = rig.parallel.size > 1 and not rig.samples_have_one_shape()
         """Whether every rank loads the whole batch, since the ranks' own parts could not be joined."""
 
     def microbatch_size(self, total: int) -> int | None:
@@ -66,7 +68,7 @@ class GradientCache:
 
         def whole_loss() -> Loss:
             with self._guard(last), self._unlogged_if_padding(last):
-                outputs = self._task(last.batch)
+                outputs = self._forward(last)
             joined, whole = self._whole_step(batch, [*cached, outputs], [part.size for part in (*earlier, last)])
             result = checked_loss(self._loss(joined, whole))
             self._task.averages.add(name, result.sum, result.count)
@@ -98,11 +100,15 @@ class GradientCache:
         passes = int(max(parallel.exchange(len(parts)))[0]) if parallel.lockstep else max(1, len(parts))
         return [padding] * (passes - len(parts)) + parts
 
+    def _forward(self, part: Microbatch) -> Any:
+        with self._compiler.for_pass(part.size):
+            return self._task(part.batch)
+
     def _forward_without_graph(self, index: int, part: Microbatch) -> Any:
         self._reseed(index)
         self._phase("forward")
         with torch.no_grad(), self._guard(part), self._unlogged_if_padding(part), self._rig.precision.autocast():
-            outputs = self._rig.parallel.forward(partial(self._task, part.batch))
+            outputs = self._rig.parallel.forward(partial(self._forward, part))
         # A copy, since an output may be a view that keeps a larger activation alive.
         return map_tensors(lambda output: output.detach().clone().requires_grad_(output.is_floating_point()), outputs)
 
@@ -137,15 +143,15 @@ class GradientCache:
             with self._guard(part), self._rig.parallel.training_pass(exchange) as run:
                 self._phase("forward")
                 with self._rig.precision.autocast():
-                    result = run(partial(self._surrogate_loss, part.batch, cached[index]))
+                    result = run(partial(self._surrogate_loss, part, cached[index]))
                 self._phase("backward")
                 if result.sum.requires_grad:
                     result.sum.backward()  # the cached gradients hold fp16's loss scale already
         self._after.revert()
 
-    def _surrogate_loss(self, batch: Batch, cached: Any) -> Loss:
+    def _surrogate_loss(self, part: Microbatch, cached: Any) -> Loss:
         """A sum whose gradient by each output is the cached one."""
-        outputs = self._task(batch)
+        outputs = self._forward(part)
         terms = [
             (output * first.grad).sum().float()
             for output, first in zip(tensors_in(outputs), tensors_in(cached), strict=True)
@@ -159,17 +165,6 @@ class GradientCache:
     def _phase(self, name: str) -> None:
         if self._rig.state.phase:
             self._rig.state.phase(name)
-
-
-def _can_gather_batches(rig: Rig) -> bool:
-    """Whether batches are stacked, and samples from all over the data have the same shapes without padding."""
-    if not rig.state.stacked_batches:
-        return False
-    shapes = {
-        tuple(tensor.shape[1:] for tensor in tensors_in(rig.prepare_for_evaluation(share.batch)))
-        for share in rig.feeds.mixed_batches(rig.split, 1, _SHAPE_PROBES)
-    }
-    return len(shapes) == 1
 
 
 def _with_scaled_gradient(tensor: torch.Tensor, factor: float) -> torch.Tensor:

@@ -11,6 +11,7 @@ from trainctl.core.batch import Batch, Microbatch
 from trainctl.core.errors import RunError
 from trainctl.core.messages import log
 from trainctl.core.task import Loss
+from trainctl.engine.compiler import Compiler
 from trainctl.engine.gradient_cache import GradientCache
 from trainctl.engine.local_batch import LocalBatch
 from trainctl.engine.microbatch import BatchNormGuard, PeerOutOfMemory, Undo, checked_loss
@@ -22,8 +23,9 @@ from trainctl.runtime.shards import local
 class Gradients:
     """Accumulates over microbatches, and with `microbatch_size=auto` halves them until they fit."""
 
-    def __init__(self, rig: Rig) -> None:
+    def __init__(self, rig: Rig, compiler: Compiler) -> None:
         self._rig = rig
+        self._compiler = compiler
         self._parameters = list(rig.state.task.parameters())
         self._guard = BatchNormGuard(rig.state.task, rig.parallel.shares_batchnorm)
         self._auto = rig.state.settings.microbatch_size == "auto"
@@ -57,6 +59,8 @@ class Gradients:
         parallel.prepare(optimizer)
         if self._auto:
             self._undo.mark()
+        # A rank that may yet run out of memory begins an exchange only if it could then finish it for the others.
+        overlaps = not self._auto or (parallel.finishes_broken_exchange and cache is None)
         while True:
             count = None
             failed_size = 0
@@ -67,7 +71,7 @@ class Gradients:
                     measured = cache.accumulate(batch, real, name)
                     self.measured = [measured] if measured and parallel.rank == 0 else []
                 else:
-                    count = self._accumulate(batch, real, total, loss, name)
+                    count = self._accumulate(batch, real, total, loss, name, overlaps)
             except PeerOutOfMemory as failure:
                 failed_size = failure.size
                 reported = True
@@ -76,12 +80,14 @@ class Gradients:
                     raise
                 failed_size = self._failed_size(batch, error)
             # Out here the exception is gone, and with it the references to the failed pass's activations.
+            if overlaps and (failed_size or not (real or parallel.lockstep or cache)):
+                parallel.exchange_gradients()
             if self._auto and not reported:
                 failed_size = int(max(parallel.exchange(failed_size))[0])
             if not failed_size:
                 break
             self._halve(failed_size)
-        if self._auto or not (real or parallel.lockstep or cache):
+        if not overlaps:
             parallel.exchange_gradients()
         if count is not None:
             self._rescale(total, count)
@@ -110,9 +116,12 @@ class Gradients:
         release_memory(state.device)
 
     def _accumulate(
-        self, batch: LocalBatch, real: bool, total: int, loss: Callable[[Batch], Loss], name: str
+        self, batch: LocalBatch, real: bool, total: int, loss: Callable[[Batch], Loss], name: str, overlaps: bool
     ) -> Number | None:
-        """Returns this rank's count, or None if the gradient has been divided by the right one already."""
+        """Returns this rank's count, or None if the gradient has been divided by the right one already.
+
+        With `overlaps` the ranks exchange their gradients during the last backward pass.
+        """
         rig, parallel, averages = self._rig, self._rig.parallel, self._rig.state.task.averages
         loaded = batch.parts(rig.state.microbatch_size)
         parts = loaded if real else []
@@ -123,11 +132,10 @@ class Gradients:
             padding = index >= len(parts)
             logged = len(averages.pending)
             part = Microbatch(loaded[-1].batch, 0) if padding else parts[index]
-            # A rank that may yet run out of memory must not begin an exchange that the others would wait in.
-            with self._guard(part), parallel.training_pass(exchange=index == passes - 1 and not self._auto) as run:
+            with self._guard(part), parallel.training_pass(exchange=overlaps and index == passes - 1) as run:
                 if phase:
                     phase("forward")
-                with rig.precision.autocast():
+                with rig.precision.autocast(), self._compiler.for_pass(part.size):
                     result = checked_loss(run(partial(loss, part.batch)))
                 if phase:
                     phase("backward")

@@ -13,6 +13,7 @@ from trainctl.core.averages import cheap
 from trainctl.core.batch import Microbatch
 from trainctl.core.errors import InputError
 from trainctl.core.task import Loss, Task
+from trainctl.runtime.device import copy_all
 
 _NOTHING = nullcontext()
 
@@ -107,8 +108,7 @@ class Undo:
         if [kept.shape for kept in self._buffers] != [buffer.shape for buffer in buffers]:
             self._buffers = [buffer.detach().clone() for buffer in buffers]
         elif buffers:
-            with torch.no_grad():
-                torch._foreach_copy_(self._buffers, buffers)
+            copy_all(self._buffers, buffers)
         self._carried = copy.deepcopy(self._task.get_extra_state()) if self._carries else None
         self._logged = len(self._task.averages.pending)
 

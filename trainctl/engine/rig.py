@@ -1,7 +1,7 @@
 """A job on its device, tried once on two samples and ready to train or score."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from trainctl.core.messages import log
 from trainctl.core.modes import held_in_evaluation_mode
 from trainctl.core.ranking import Ranking
 from trainctl.core.state import State
+from trainctl.core.tree import tensors_in
 from trainctl.engine.job import Job
 from trainctl.engine.local_batch import has_stacked_batches
 from trainctl.engine.microbatch import batchnorms
@@ -25,9 +26,13 @@ from trainctl.loading.feeds import Feeds
 from trainctl.loading.sampler import Share
 from trainctl.runtime.blocks import checkpoint_activations
 from trainctl.runtime.device import seed_device, tuned
+from trainctl.runtime.hugging_face import masks_left_unread, use_torch_kernels
 from trainctl.runtime.layout import set_layout, trips_cpu_kernel
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.precision import Precision
+from trainctl.runtime.recurrent import recurrent_layers_adapted
+
+_SHAPE_PROBES = 16
 
 
 @dataclass
@@ -48,6 +53,16 @@ class Rig:
         """Move a batch to the device and transform it, without augmentation. Its place in the step does not matter."""
         return self.job.data.transform(to_device(batch, self.state.device), None)
 
+    def samples_have_one_shape(self) -> bool:
+        """Whether samples from all over the data have the same shapes, so that batches need no padding."""
+        if not self.state.stacked_batches:
+            return False
+        shapes = {
+            tuple(tensor.shape[1:] for tensor in tensors_in(self.prepare_for_evaluation(share.batch)))
+            for share in self.feeds.mixed_batches(self.split, 1, _SHAPE_PROBES)
+        }
+        return len(shapes) == 1
+
     def reseed(self, *place: object) -> None:
         """Dropout and the like follow from the place and the rank, so no generator has state to save."""
         seed = address(self.state.settings.seed, *place, self.parallel.rank)
@@ -59,7 +74,9 @@ class Rig:
 def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = True) -> Iterator[Rig]:
     """Model surgery, starting weights if `fresh`, device, sharding, and a trial pass on samples of `split`."""
     settings, task, device = job.settings, job.task, parallel.device
-    with tuned(settings, device), closing(Feeds(job.data, settings, parallel)) as feeds:
+    with tuned(settings, device), closing(Feeds(job.data, settings, parallel)) as feeds, ExitStack() as adapted:
+        use_torch_kernels(task)
+        adapted.enter_context(masks_left_unread())
         precision = Precision(settings.precision, device)
         held = held_in_evaluation_mode(task, task.model)
         operate(task.model, job.algorithms, settings.seed)
@@ -71,6 +88,8 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
         if settings.distributed.activation_checkpointing and split == "train":
             checkpoint_activations(task.model, settings.distributed.wrap)
         parallel.place(task, precision.dtype)
+        if device.type == "cuda":
+            adapted.enter_context(recurrent_layers_adapted(task, unstack=not parallel.sharded))
 
         trains = split == "train"
         clock = feeds.clock(bool(batchnorms(task))) if trains else Clock(settings.max_duration, settings.batch_size)
@@ -98,8 +117,6 @@ def rigged(job: Job, parallel: Parallel, split: str = "train", fresh: bool = Tru
         del outputs
         with generators_kept(device), task.averages.discarding(), torch.no_grad():
             task.check_model(example, lambda batch: parallel.forward(partial(task, batch)))
-        if settings.compile:
-            task.model.compile(mode=None if settings.compile is True else settings.compile)
         yield rig
 
 

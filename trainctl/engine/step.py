@@ -17,7 +17,8 @@ from trainctl.core.messages import log
 from trainctl.core.task import Loss, Task
 from trainctl.core.tree import map_tensors
 from trainctl.engine.clipping import clip
-from trainctl.engine.coupling import TaskLoss, find_coupling, require_decomposing
+from trainctl.engine.compiler import Compiler
+from trainctl.engine.coupling import Coupling, TaskLoss, find_coupling, require_decomposing
 from trainctl.engine.gradient_cache import GradientCache
 from trainctl.engine.gradients import Gradients
 from trainctl.engine.local_batch import LocalBatch
@@ -50,12 +51,16 @@ class Step:
         wrappers = overriding(algorithms.values(), Algorithm, "loss")
         for wrapper in wrappers:
             self._task_loss = partial(wrapper, self._task_loss)
-        self._gradients = Gradients(rig)
         self._plain = type(state.task).train_step is Task.train_step
         has_microbatches = state.settings.microbatch_size is not None
         several_passes = has_microbatches or rig.parallel.size > 1
-        self.cache = self._gradient_cache(wrapped=bool(wrappers)) if several_passes else None
+        coupling = self._coupling(wrapped=bool(wrappers)) if several_passes else None
+        self._compiler = Compiler(rig, plain_loss=self._plain and not wrappers and coupling is None)
+        self._gradients = Gradients(rig, self._compiler)
+        self.cache: GradientCache | None = None
         """Set if the loss is coupled and the step may take several passes."""
+        if coupling:
+            self.cache = GradientCache(rig, coupling, self._task_loss, self._reseed_microbatch, self._compiler)
         self._loads_whole = self.cache is not None and self.cache.loads_whole_batch
         self._may_split = has_microbatches or self._loads_whole
         self._tested_losses: set[str] = set()  # by optimizer
@@ -76,6 +81,7 @@ class Step:
         # Where every rank holds the whole batch, the first counts it.
         self._counts = self._real and not (self._loads_whole and self._rig.parallel.rank)
         state.task.averages.step = clock.step + 1
+        self._compiler.begin_step(share.total)
         self._reseed()
         for group in self.groups:
             group["lr"] = group["initial_lr"] * group["schedule"](clock)
@@ -147,7 +153,7 @@ class Step:
         if self._state.settings.microbatch_size == "auto":
             self._state.microbatch_size = saved["microbatch_size"]
 
-    def _gradient_cache(self, wrapped: bool) -> GradientCache | None:
+    def _coupling(self, wrapped: bool) -> Coupling | None:
         """Test whether the loss is coupled, and refuse at once a job that cannot be split as it asks."""
         rig, state = self._rig, self._state
         coupling = find_coupling(rig, training=True, wrapped_loss=self._task_loss if wrapped else None)
@@ -162,7 +168,7 @@ class Step:
                     "taken on the whole step. Use one device without microbatch_size, or leave the algorithm out."
                 )
         log.info("The loss is not a sum over samples, so it is taken once on the outputs of the whole step.")
-        return GradientCache(rig, coupling, self._task_loss, self._reseed_microbatch)
+        return coupling
 
     def _prepare(self, batch: Batch, start: int, stop: int) -> Batch:
         """Move samples `start` to `stop` of the step to the device, and apply the data's and algorithms' transforms."""
@@ -205,10 +211,14 @@ class Step:
             raise InputError("An algorithm's `gradients` did not call compute(), so the step has no gradient.")
 
     def _loss(self, batch: Batch) -> Loss:
-        outputs = self._state.task(batch)
+        if whole_pass := self._compiler.whole_pass:
+            outputs, loss = whole_pass(self._state.task, batch, self.metrics is not None)
+        else:
+            outputs = self._state.task(batch)
+            loss = self._task_loss(outputs, batch)
         if self.metrics:
             self._gradients.measured.append((map_tensors(torch.Tensor.detach, outputs), batch))
-        return self._task_loss(outputs, batch)
+        return loss
 
     def _reseed(self) -> None:
         self._rig.reseed("step", self._state.clock.step, self._updates)

@@ -16,7 +16,7 @@ from trainctl.core.messages import log
 from trainctl.inference.destination import staged, writing
 from trainctl.inference.formats import GRAPH_FORMATS, METADATA, Plan, Reloaded
 from trainctl.inference.intake import is_task
-from trainctl.inference.pretrained import name_outputs, save_tokenizer
+from trainctl.inference.pretrained import name_outputs, save_generation_config, save_tokenizer
 from trainctl.inference.signature import Signature, describe
 from trainctl.inference.trained import TrainedModel
 from trainctl.storage import tensors
@@ -124,7 +124,8 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
     with staged(folder / METADATA) as aside:
         with _library("The model cannot be exported as hf"):
             model.save_pretrained(aside.parent)
-            save_tokenizer(trained.info.preprocessing, aside.parent)
+            save_tokenizer(trained.info, aside.parent)
+            save_generation_config(trained.info, aside.parent)
             reloaded = type(model).from_pretrained(aside.parent)
         _require_equal(model.state_dict(), reloaded.state_dict())
         with writing(folder):

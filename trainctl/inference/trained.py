@@ -21,7 +21,9 @@ from trainctl.data.tokens import join_pair
 from trainctl.inference.intake import Arrays, Intake, intake_for, is_task
 from trainctl.inference.rows import Row
 from trainctl.inference.sources import Item, Sources, text_item
+from trainctl.runtime.cuda import without_cudnn_attention
 from trainctl.runtime.device import cores, is_out_of_memory
+from trainctl.runtime.hugging_face import use_torch_kernels
 
 BATCH_SIZE = 32
 
@@ -30,6 +32,7 @@ class TrainedModel:
     """What `trainctl.load` returns. Calling it runs the model on tensors that are already preprocessed."""
 
     def __init__(self, task: Task, info: DataInfo, device: torch.device, surgery: Iterable[str] = ()) -> None:
+        use_torch_kernels(task)
         self.task, self.info, self.device = task.to(device).eval(), info, device
         self.surgery = list(surgery)
         """The algorithms that changed the model after it was built."""
@@ -124,7 +127,8 @@ class TrainedModel:
     @torch.no_grad()
     def _predict(self, inputs: Any, top_k: int) -> list[Row]:
         try:
-            return self.task.answer(to_device(inputs, self.device), top_k)
+            with without_cudnn_attention():
+                return self.task.answer(to_device(inputs, self.device), top_k)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise RunError(f"Out of memory on {length(inputs)} inputs at once. Lower the batch size.") from error

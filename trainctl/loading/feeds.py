@@ -14,7 +14,7 @@ from trainctl.core.draws import address, seed_cpu
 from trainctl.core.errors import InputError
 from trainctl.core.hooks import overriding
 from trainctl.core.settings import Settings
-from trainctl.loading.readers import MemoryReader, SampleReader, disposable, tensors_of
+from trainctl.loading.readers import MemoryReader, SampleReader, Workers, disposable, tensors_of
 from trainctl.loading.sampler import Share, Slot, evaluation_slots, training_slots
 from trainctl.loading.streams import Stream, is_stream, size_of
 from trainctl.runtime.device import cores
@@ -174,7 +174,7 @@ class Feeds:
         reader, dataset = self._reader("train"), self._dataset("train")
         if isinstance(reader, Stream):
             return ("dataloader", dataset.num_workers) if isinstance(dataset, DataLoader) else ("stream", 0)
-        return ("memory", 0) if isinstance(reader, MemoryReader) else ("samples", self.workers())
+        return ("memory", 0) if isinstance(reader, MemoryReader) else ("samples", reader.workers)
 
     def state_dict(self) -> dict[str, Any]:
         reader = self._reader("train")
@@ -209,9 +209,15 @@ class Feeds:
         stacks = self._data.collate_only_stacks or not overriding([self._data], DataModule, "collate")
         if stacks and (tensors := tensors_of(dataset)):
             return MemoryReader(tensors, parallel.device if resident else None)
-        pin = self._settings.loader.pin_memory
         dataset = dataset if resident else disposable(dataset)
-        return SampleReader(dataset, collate, place, workers, parallel.device.type == "cuda" and pin is not False)
+        return SampleReader(dataset, collate, place, self._workers_for(split, workers))
+
+    def _workers_for(self, split: str, count: int) -> Workers:
+        settings, parallel = self._settings, self._parallel
+        largest = max([settings.batch_size, *(size for _, size in settings.batch_sizes())])
+        batch_size = (split != "train" and settings.eval_batch_size) or math.ceil(largest / parallel.size)
+        pin = parallel.device.type == "cuda" and settings.loader.pin_memory is not False
+        return Workers(count, settings.loader.num_workers == "auto", pin, parallel.local_size, batch_size)
 
     def _refresh(self, epoch: int) -> None:
         self._readers.pop("train").close()  # type: ignore[union-attr]

@@ -6,25 +6,37 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from trainctl.core.batch import Batch, Microbatch, declares_rows
 from trainctl.core.draws import address, generators_kept, seed_cpu
 from trainctl.core.errors import TrainctlError
+from trainctl.core.messages import log
 from trainctl.core.tree import clone
 from trainctl.loading.ahead import reading_ahead
 from trainctl.loading.collation import Collate, split_collated
+from trainctl.loading.prefetch import (
+    SHARED_MEMORY,
+    Prefetch,
+    for_sending,
+    free_shared_memory,
+    plan_prefetch,
+    size_in_bytes,
+    stack_in_private_memory,
+)
 from trainctl.loading.sampler import Share, Slot
 from trainctl.runtime import signals
 from trainctl.runtime.device import fits_on
 from trainctl.runtime.processes import die_with
 
 _MOST_AHEAD, _BYTES_AHEAD = 31, 1 << 17
+_MEASURED_SAMPLES = 8
 _SMALL = 64  # a list of datasets or a table of open files, as opposed to a list of samples
 
 
@@ -74,23 +86,62 @@ class MemoryReader:
         return _share(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
 
 
+class Workers(NamedTuple):
+    """What a job asks of the loader's workers."""
+
+    number: int = 0
+    may_be_fewer: bool = False
+    pin: bool = False
+    local_ranks: int = 1
+    batch_size: int = 1
+    """The most samples that this rank reads at once."""
+
+
 class SampleReader:
     """Reads sample by sample, each with its own seed, so that the number of workers cannot matter."""
 
-    def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...], workers: int, pin: bool) -> None:
+    def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...], workers: Workers) -> None:
         self._samples = _Samples(dataset, collate, place)
-        self._dataset, self._workers, self._pin = dataset, workers, pin
+        self._dataset, self._workers = dataset, workers
         self._collate = collate
         self._place = place
         self._slots = _Slots()
         self._loader: DataLoader[Any] | None = None
 
     def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
-        for loaded in self._in_workers(slots) if self._workers else map(self._here, slots):
+        for loaded in self._in_workers(slots) if self._workers.number else map(self._here, slots):
             if isinstance(loaded, TrainctlError):
                 raise loaded
             share = _share(loaded.slot, loaded.batch)
             yield share if declares_rows(self._collate) else share._replace(split=partial(self._split, loaded))
+
+    @property
+    def workers(self) -> int:
+        """How many read, which may be fewer than were asked for."""
+        return self._workers.number and self._prefetch[0].workers
+
+    @cached_property
+    def _prefetch(self) -> tuple[Prefetch, bool]:
+        """The plan for the workers, and whether an ordinary batch is too large for shared memory."""
+        asked, batch_bytes = self._workers, self._sample_bytes() * self._workers.batch_size
+        plan = plan_prefetch(batch_bytes, asked.number, asked.may_be_fewer, asked.local_ranks)
+        piped = batch_bytes > plan.most_shared_bytes
+        if piped and "train" in self._place:
+            log.info(
+                f"{SHARED_MEMORY} has {free_shared_memory() / 2**20:,.0f} MiB free, too little for batches of "
+                f"{batch_bytes / 2**20:,.0f} MiB, so workers send them through slower pipes. "
+                "In Docker, raise --shm-size."
+            )
+        return plan, piped
+
+    def _sample_bytes(self) -> int:
+        """A sample's share of a batch, with its padding, from a few that are spread over the dataset."""
+        count = min(_MEASURED_SAMPLES, self._workers.batch_size, len(self._dataset))
+        indices = np.arange(count) * len(self._dataset) // max(1, count)
+        samples = _Samples(disposable(self._dataset), self._collate, self._place)
+        with generators_kept(), one_thread():
+            loaded = samples[Slot(0, 0, indices, 0, count, microbatch_size=count)]
+        return size_in_bytes(loaded) // max(1, count)
 
     def close(self) -> None:
         """End the workers. The next `read` starts new ones, on the dataset as it is then."""
@@ -119,16 +170,18 @@ class SampleReader:
     def _in_workers(self, slots: Iterable[Slot]) -> Iterator[Any]:
         self._slots.slots = slots
         if self._loader is None:
+            plan, piped = self._prefetch
             self._loader = DataLoader(
                 self._samples,
                 batch_size=None,
                 sampler=self._slots,
-                collate_fn=_unchanged,
-                num_workers=self._workers,
-                pin_memory=self._pin,
+                collate_fn=partial(for_sending, plan.most_shared_bytes),
+                num_workers=plan.workers,
+                prefetch_factor=plan.batches_per_worker,
+                pin_memory=self._workers.pin,
                 persistent_workers=True,
                 multiprocessing_context=_start_method(),
-                worker_init_fn=partial(_start_worker, os.getpid()),
+                worker_init_fn=partial(_start_worker, os.getpid(), piped),
                 generator=torch.Generator(),
             )
         with signals.blocked():
@@ -197,16 +250,14 @@ def _share(slot: Slot, batch: Batch) -> Share:
     return Share(batch, slot.start, slot.start + len(slot.indices), slot.total, False, slot.indices)
 
 
-def _unchanged(loaded: Any) -> Any:
-    return loaded
-
-
 def _start_method() -> str | None:
     """Python 3.14's default would have each worker import torch again and unpickle a copy of the data."""
     chosen = multiprocessing.get_start_method(allow_none=True)
     return "fork" if sys.platform == "linux" and chosen in (None, "forkserver") else chosen
 
 
-def _start_worker(parent: int, worker: int) -> None:
+def _start_worker(parent: int, piped: bool, worker: int) -> None:
+    if piped:
+        stack_in_private_memory()
     signals.ignore()
     die_with(parent)

@@ -33,7 +33,7 @@ def hf_classifier(
     limit, longest = getattr(config, "max_position_embeddings", None), data_info.preprocessing["max_length"]
     if limit and 0 < limit < longest:
         raise InputError(f"'data.max_length' is {longest}, but '{name}' has only {limit} positions.")
-    return _model("AutoModelForSequenceClassification", config, name, pretrained, lora, data_info.architecture)
+    return _model("AutoModelForSequenceClassification", config, name, pretrained, lora, data_info)
 
 
 def hf_causal_lm(
@@ -45,7 +45,7 @@ def hf_causal_lm(
 ) -> nn.Module:
     """A model that predicts the next token. Unless `pretrained`, `name` may be just a kind, such as `llama`."""
     config = _config(name, pretrained, options, data_info)
-    return _model("AutoModelForCausalLM", config, name, pretrained, lora, data_info.architecture)
+    return _model("AutoModelForCausalLM", config, name, pretrained, lora, data_info)
 
 
 def _config(name: str, pretrained: bool, options: dict[str, Any] | None, info: DataInfo) -> Any:
@@ -92,9 +92,8 @@ def _config(name: str, pretrained: bool, options: dict[str, Any] | None, info: D
     return config
 
 
-def _model(
-    auto: str, config: Any, name: str, pretrained: bool, lora: LoRA | None, stored: dict[str, Any] | None
-) -> nn.Module:
+def _model(auto: str, config: Any, name: str, pretrained: bool, lora: LoRA | None, info: DataInfo) -> nn.Module:
+    stored = info.architecture
     maker, adapters = getattr(transformers(), auto), lora if lora and lora.rank else None
     if type(config) not in maker._model_mapping:
         raise InputError(f"'model.name': transformers has no {auto} for a {config.model_type} model.")
@@ -110,8 +109,21 @@ def _model(
     if adapters:
         add_adapters(model, adapters, new)
     described = json.loads(config.to_json_string(use_diff=False))
-    model.architecture = {"source": source, "config": described}
+    model.architecture = (stored or _for_export(model, info)) | {"source": source, "config": described}
     return model
+
+
+def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
+    """What training does not use but an exported folder needs: special tokens, a chat template, how to generate."""
+    kept: dict[str, Any] = {}
+    if model.can_generate():
+        kept["generation_config"] = json.loads(model.generation_config.to_json_string())
+    if name := info.preprocessing.get("tokenizer", {}).get("name"):
+        with hub_errors(name):
+            tokenizer = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        kept["special_tokens"] = tokenizer.special_tokens_map
+        kept["chat_template"] = tokenizer.chat_template
+    return kept
 
 
 def _load(maker: Any, source: str, config: Any) -> tuple[Any, set[str]]:

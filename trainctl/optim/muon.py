@@ -9,10 +9,8 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from trainctl.core.schema import Fraction, NonNegative, PositiveInt
+from trainctl.optim.orthogonalize import batches_of, matrix_shape, orthogonalized
 from trainctl.runtime.shards import is_sharded, like, local, whole
-
-# Keller Jordan's quintic, which brings every singular value near 1 in five steps.
-_A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 class Muon(torch.optim.Optimizer):
@@ -21,6 +19,8 @@ class Muon(torch.optim.Optimizer):
     With `match_adamw` the update is scaled to the typical size of AdamW's, so one rate and one decay suit both.
     `renormalize` gives a matrix rows of mean square norm 1 before each update, as airbench does (arXiv 2404.00498).
     """
+
+    _step_supports_amp_scaling = True  # so that fp16's loss scaler does not wait for the device
 
     def __init__(
         self,
@@ -46,61 +46,84 @@ class Muon(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None
+        # fp16's loss scaler sets these two for the call. `overflow` is 1 if the update must be left out, and else 0.
+        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         with torch.no_grad():
             for group in self.param_groups:
-                others = []
-                for weight in group["params"]:
-                    if weight.grad is not None and group["orthogonalize"] and weight.ndim > 1:
-                        self._muon(weight, weight.grad, group)
-                    elif weight.grad is not None:
-                        others.append(weight)
+                weights = [weight for weight in group["params"] if weight.grad is not None]
+                if weights and scale is not None:
+                    torch._foreach_div_([local(gradient) for gradient in _gradients(weights)], scale)
+                matrices = [weight for weight in weights if group["orthogonalize"] and weight.ndim > 1]
+                others = [weight for weight in weights if not group["orthogonalize"] or weight.ndim <= 1]
+                for batch in batches_of(matrices):
+                    self._muon([matrices[index] for index in batch], group, overflow)
                 if others:
-                    (self._sgd if group["companion"] == "sgd" else self._adamw)(others, group)
+                    (self._sgd if group["companion"] == "sgd" else self._adamw)(others, group, overflow)
         return loss
 
-    def _muon(self, weight: torch.Tensor, gradient: torch.Tensor, group: dict[str, Any]) -> None:
-        state = self.state[weight]
-        if not state:
-            state["momentum_buffer"] = torch.zeros_like(weight)
-        momentum = state["momentum_buffer"].lerp_(gradient, 1 - group["momentum"])
-        matrix = whole(gradient.lerp(momentum, group["momentum"]) if group["nesterov"] else momentum).flatten(1)
-        update = orthogonalized(matrix, group["ns_steps"]).to(weight.dtype).reshape(weight.shape)
-        rate = group["lr"] * 0.2 * math.sqrt(max(matrix.shape)) if group["match_adamw"] else group["lr"]
-        if group["renormalize"]:
-            local(weight).mul_(math.sqrt(len(matrix)) / whole(weight).norm().clamp(min=1e-7))
-        if group["weight_decay"]:
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
-        weight.add_(like(weight, update) if is_sharded(weight) else update, alpha=-rate)
+    def _muon(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+        momenta = self._state_of(weights, "momentum_buffer")
+        gradients = _gradients(weights)
+        skipped = None if overflow is None else overflow > 0
+        if skipped is not None:  # with its own value for a gradient, a momentum stays as it is
+            for gradient, momentum in zip(map(local, gradients), map(local, momenta), strict=True):
+                torch.where(skipped, momentum, gradient, out=gradient)
+        torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
+        directions = torch._foreach_lerp(gradients, momenta, group["momentum"]) if group["nesterov"] else momenta
+        updates = orthogonalized([whole(direction) for direction in directions], group["ns_steps"])
+        if skipped is not None:
+            updates = [update.masked_fill_(skipped, 0) for update in updates]
 
-    def _sgd(self, weights: list[torch.Tensor], group: dict[str, Any]) -> None:
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        self._shrink(weights, group, skipped)
+        for weight, update in zip(weights, updates, strict=True):
+            rate = group["lr"] * 0.2 * math.sqrt(max(matrix_shape(weight))) if group["match_adamw"] else group["lr"]
+            weight.add_(like(weight, update.to(weight.dtype)) if is_sharded(weight) else update, alpha=-rate)
+
+    def _shrink(self, weights: list[torch.Tensor], group: dict[str, Any], skipped: torch.Tensor | None) -> None:
+        """Renormalize the matrices, and decay them."""
+        own = [local(weight) for weight in weights]
+        if group["renormalize"]:
+            factors = torch._foreach_norm([whole(weight) for weight in weights])
+            torch._foreach_clamp_min_(factors, 1e-7)
+            torch._foreach_reciprocal_(factors)
+            torch._foreach_mul_(factors, [math.sqrt(len(weight)) for weight in weights])
+            for weight, factor in zip(own, factors, strict=True):
+                weight.mul_(factor if skipped is None else factor.masked_fill(skipped, 1))
+        if group["weight_decay"]:
+            kept = 1 - group["lr"] * group["weight_decay"]
+            torch._foreach_mul_(own, kept if skipped is None else torch.where(skipped, 1.0, kept))
+
+    def _sgd(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+        momenta = self._state_of(weights, "momentum_buffer")
         sgd(
-            weights,
-            [weight.grad for weight in weights],  # type: ignore[misc]
-            [self.state[weight]["momentum_buffer"] for weight in weights],
+            _locals(weights),
+            _locals(_gradients(weights)),
+            _locals(momenta) if group["momentum"] else [None] * len(weights),  # type: ignore[arg-type]
+            fused=_fuses(weights, overflow),
+            found_inf=overflow,
             weight_decay=group["weight_decay"],
             momentum=group["momentum"],
             lr=group["lr"],
             dampening=0.0,
-            nesterov=group["nesterov"],
+            nesterov=group["nesterov"] and bool(group["momentum"]),
             maximize=False,
         )
 
-    def _adamw(self, weights: list[torch.Tensor], group: dict[str, Any]) -> None:
+    def _adamw(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+        fused = _fuses(weights, overflow)
         states = [self.state[weight] for weight in weights]
-        for weight, state in zip(weights, states, strict=True):
-            if not state:
-                state |= {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
-                state["step"] = torch.zeros((), device="cpu")
+        device = weights[0].device if fused else "cpu"
+        for state in states:
+            state["step"] = state["step"].to(device) if "step" in state else torch.zeros((), device=device)
         adamw(
-            weights,
-            [weight.grad for weight in weights],  # type: ignore[misc]
-            [state["exp_avg"] for state in states],
-            [state["exp_avg_sq"] for state in states],
+            _locals(weights),
+            _locals(_gradients(weights)),
+            _locals(self._state_of(weights, "exp_avg")),
+            _locals(self._state_of(weights, "exp_avg_sq")),
             [],
             [state["step"] for state in states],
+            fused=fused,
+            found_inf=overflow,
             has_complex=any(weight.is_complex() for weight in weights),
             amsgrad=False,
             beta1=group["betas"][0],
@@ -111,14 +134,23 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
+    def _state_of(self, weights: list[torch.Tensor], key: str) -> list[torch.Tensor]:
+        """It starts as zeros."""
+        for weight in weights:
+            if key not in self.state[weight]:
+                self.state[weight][key] = torch.zeros_like(weight)
+        return [self.state[weight][key] for weight in weights]
 
-def orthogonalized(matrix: torch.Tensor, steps: int) -> torch.Tensor:
-    """Newton-Schulz iteration. bf16 is precise enough, but faster than fp32 only where the hardware has it."""
-    fast = matrix.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
-    tall = matrix.shape[0] > matrix.shape[1]
-    wide = (matrix.T if tall else matrix).float()
-    wide = (wide / wide.norm().clamp(min=1e-7)).to(torch.bfloat16 if fast else torch.float32)
-    for _ in range(steps):
-        gram = wide @ wide.T
-        wide = torch.addmm(wide, torch.addmm(gram, gram, gram, beta=_B, alpha=_C), wide, beta=_A)
-    return wide.T if tall else wide
+
+def _gradients(weights: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [weight.grad for weight in weights if weight.grad is not None]
+
+
+def _locals(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return [local(tensor) for tensor in tensors]
+
+
+def _fuses(weights: list[torch.Tensor], overflow: torch.Tensor | None) -> bool | None:
+    """Only the fused kernels can leave out an update without the host knowing. None leaves the choice to torch."""
+    on_cuda = all(weight.is_cuda and weight.is_floating_point() for weight in weights)
+    return on_cuda or overflow is not None or None

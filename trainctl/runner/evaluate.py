@@ -32,6 +32,7 @@ from trainctl.loading.streams import size_of
 from trainctl.runner.data_changes import same_split
 from trainctl.runner.restore import admitted, made_in_python, rebuild_task
 from trainctl.runner.supervise import on_ranks
+from trainctl.runtime.cuda import claim
 from trainctl.runtime.device import accelerator
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.topology import own_places
@@ -98,7 +99,10 @@ def score(
     plain = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
     work = partial(_score_rank, settings=settings, checkpoint=plain, split=split, keys=keys)
     places = own_places(settings, alone=True)
-    return work(config, Parallel(places[0].device)) if len(places) == 1 else on_ranks(config, settings, places, work)
+    if len(places) > 1:
+        return on_ranks(config, settings, places, work)
+    claim(places[0].device)
+    return work(config, Parallel(places[0].device))
 
 
 def _score_rank(

@@ -21,6 +21,7 @@ from trainctl.core.settings import Debug
 from trainctl.engine.rig import Rig, rigged
 from trainctl.engine.step import Step
 from trainctl.optim.range_test import RangeTest
+from trainctl.runtime.cuda import claim
 from trainctl.runtime.device import accelerator
 from trainctl.runtime.parallel import Parallel
 
@@ -39,6 +40,7 @@ def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
     )
     kind, index = accelerator(settings), settings.devices[0] if isinstance(settings.devices, list) else 0
     parallel = Parallel(torch.device(kind, index) if kind == "cuda" else torch.device(kind))
+    claim(parallel.device)
     plain = {"callback": {}, "logger": {}, "scheduler": {TARGET: "trainctl.optim.ConstantSchedule"}}
     job = build_job(config | plain | {"param_groups": _unscheduled(config)}, settings, parallel)
     if len(job.task.parameter_sets()) > 1:

@@ -22,6 +22,7 @@ from trainctl.core.task import Task
 from trainctl.engine.job import in_rank_order
 from trainctl.engine.weights import load_trained, operate
 from trainctl.inference.trained import TrainedModel
+from trainctl.runtime.cuda import require_driver, try_kernel
 from trainctl.runtime.device import accelerator
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import best_checkpoint, origin_of
@@ -102,7 +103,7 @@ def rebuild_task(config: Config, seed: int, info: DataInfo, model: nn.Module | N
 
 def find_device(name: str | torch.device | None) -> torch.device:
     if name == "auto":
-        return torch.device(accelerator(Settings()))
+        name = accelerator(Settings())
     try:
         device = torch.device(name or "cpu")
     except RuntimeError:
@@ -110,6 +111,9 @@ def find_device(name: str | torch.device | None) -> torch.device:
     present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
     if device.type != "cpu" and (device.index or 0) >= present.get(device.type, 0):
         raise InputError(f"torch finds no device '{name}'. Use auto or cpu.")
+    if device.type == "cuda":
+        require_driver()
+        try_kernel(device)
     return device
 
 

@@ -25,6 +25,7 @@ class DDP(Group):
     def place(self, task: Task, dtype: torch.dtype | None) -> None:
         super().place(task, dtype)
         task.to(self.device)
+        self._awaited: list[tuple[nn.Parameter, tuple[int, int] | None]] = []
         self._wrappers: dict[str, tuple[list[bool], DistributedDataParallel]] = {}
 
     def inspect(self, outputs: Any, partial_gradients: bool) -> None:
@@ -32,6 +33,8 @@ class DDP(Group):
         self._parameters, self._reached = list(task.parameters()), _leaves(outputs)
         idle = any(parameter.requires_grad and parameter not in self._reached for parameter in self._parameters)
         self._find_unused = partial_gradients or (idle or len(task.parameter_sets()) > 1 if asked == "auto" else asked)
+        # DDP does not tell which parameters it took for unused, and a hook would keep state from the failed attempt.
+        self.finishes_broken_exchange = not self._find_unused and self._hook is None
 
     def prepare(self, optimizer: str) -> None:
         """DDP serves the parameters that were trainable when it was made, so freezing some makes a new one."""
@@ -56,8 +59,15 @@ class DDP(Group):
     def training_pass(self, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
         # DDP exchanges only once this very pass has reached every parameter, and says nothing if it has not.
         before = [(p, _stamp(p)) for p in self._trainable()] if exchange and not self._find_unused else []
+
+        def run(compute: Callable[[], Loss]) -> Loss:
+            loss = self._wrapper(compute)
+            self._awaited = before  # from here on DDP waits for these gradients
+            return loss
+
         with nullcontext() if exchange else self._wrapper.no_sync():
-            yield self._wrapper
+            yield run
+        self._awaited = []
         if idle := [parameter for parameter, stamp in before if _stamp(parameter) == stamp]:
             raise RunError(
                 f"{self._call.task.parameter_names()[idle[0]]} got no gradient in a step. For a model that leaves "
@@ -66,10 +76,21 @@ class DDP(Group):
 
     def exchange_gradients(self) -> None:
         """A pass that adds zero to the gradients, and so sets off their exchange."""
+        if self._awaited:
+            self._finish_exchange()
+            return
         touched = self._trainable()
         if self._find_unused:  # those that no rank has used must stay without a gradient
             touched = [max(touched, key=lambda parameter: (parameter.grad is not None, parameter in self._reached))]
-        self._wrapper(lambda: torch.stack([parameter.sum().float() for parameter in touched]).sum() * 0).backward()
+        self._wrapper(lambda: _zero_from(touched)).backward()
+
+    def _finish_exchange(self) -> None:
+        """The backward pass broke off, and the other ranks wait for the buckets that it had yet to fill."""
+        missing = [parameter for parameter, stamp in self._awaited if _stamp(parameter) == stamp]
+        self._awaited = []
+        if not missing:  # only the arrival of a gradient makes DDP close an exchange
+            raise RunError("Out of memory at the very end of a backward pass. Give 'microbatch_size' as a number.")
+        _zero_from(missing).backward()
 
     def _trainable(self) -> list[nn.Parameter]:
         return [parameter for parameter in self._parameters if parameter.requires_grad]
@@ -82,6 +103,10 @@ class DDP(Group):
             return function(state, bucket, **keywords)
 
         self._wrapper.register_comm_hook(state, comm_hook)
+
+
+def _zero_from(parameters: list[nn.Parameter]) -> torch.Tensor:
+    return torch.stack([parameter.sum().float() for parameter in parameters]).sum() * 0
 
 
 def _stamp(parameter: nn.Parameter) -> tuple[int, int] | None:

@@ -1,26 +1,35 @@
 """Choosing the device and setting up its libraries."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from trainctl.core.errors import InputError
 from trainctl.core.settings import Settings
 from trainctl.runtime.allocator import keeping_memory
+from trainctl.runtime.cuda import library_switches, require_driver
+
+_OUT_OF_MEMORY = (
+    *("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "_allocation_failed"),
+    "unable to find an engine",  # what a convolution says once each of its plans has lacked a workspace
+)
 
 
 def accelerator(settings: Settings) -> str:
-    """`cpu`, `cuda` or `mps`."""
+    """`cpu`, `cuda` or `mps`. A GPU that is there but cannot be used is refused, and not passed over."""
     if settings.accelerator == "cpu":
         return "cpu"
     present = {"cuda": torch.cuda.device_count() > 0, "mps": torch.backends.mps.is_available()}
-    if settings.accelerator == "auto":
-        return next((name for name, found in present.items() if found), "cpu")
-    if not present[settings.accelerator]:
-        raise InputError(f"'accelerator' is {settings.accelerator}, but torch finds no such device. Use auto or cpu.")
-    return settings.accelerator
+    kind: str = settings.accelerator
+    if kind == "auto":
+        kind = next((name for name, found in present.items() if found), "cpu")
+    elif not present[kind]:
+        raise InputError(f"'accelerator' is {kind}, but torch finds no such device. Use auto or cpu.")
+    if kind == "cuda":
+        require_driver()
+    return kind
 
 
 def device_name(device: torch.device) -> str:
@@ -37,31 +46,18 @@ def cores() -> int:
 @contextmanager
 def tuned(settings: Settings, device: torch.device) -> Iterator[None]:
     """Set torch's process-wide switches for a job, and put them back for a caller in Python."""
-    cudnn = torch.backends.cudnn
-    made_deterministic = settings.deterministic and not torch.are_deterministic_algorithms_enabled()
-    if made_deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    switches: list[tuple[object, str, bool]] = []
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        switches = [
-            (cudnn, "benchmark", settings.cudnn_benchmark and not settings.deterministic),
-            (cudnn, "allow_tf32", settings.tf32),
-            (torch.backends.cuda.matmul, "allow_tf32", settings.tf32),
-        ]
-    previous = [(owner, name, getattr(owner, name)) for owner, name, _ in switches]
-    try:
-        for owner, name, value in switches:
-            setattr(owner, name, value)
-        allocator = keeping_memory() if device.type == "cpu" else nullcontext()
-        with allocator, torch.autograd.set_detect_anomaly(settings.debug.detect_anomaly):
-            yield
-    finally:
-        for owner, name, value in previous:
-            setattr(owner, name, value)
-        if made_deterministic:
-            torch.use_deterministic_algorithms(False)
+    with ExitStack() as stack:
+        if settings.deterministic and not torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(True)
+            stack.callback(torch.use_deterministic_algorithms, False)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            benchmark = settings.cudnn_benchmark and not settings.deterministic
+            stack.enter_context(library_switches(settings.tf32, benchmark))
+        elif device.type == "cpu":
+            stack.enter_context(keeping_memory())
+        stack.enter_context(torch.autograd.set_detect_anomaly(settings.debug.detect_anomaly))
+        yield
 
 
 def seed_device(device: torch.device, seed: int) -> None:
@@ -71,6 +67,14 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.mps.manual_seed(seed)
 
 
+@torch.no_grad()
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    """Copy with one kernel for each type. A list of mixed types would take one for each tensor."""
+    for dtype in dict.fromkeys(source.dtype for source in sources):
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[1].dtype is dtype]
+        torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
+
+
 def fits_on(device: torch.device, size: int) -> bool:
     """Whether data of `size` bytes can live on the device and leave the model plenty."""
     return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] // 8
@@ -78,9 +82,8 @@ def fits_on(device: torch.device, size: int) -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """CUDA has a class for it; the CPU and MPS allocators, cuDNN and cuBLAS have only words."""
-    words = ("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed")
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in words)
+        isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
     )
 
 

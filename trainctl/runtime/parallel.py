@@ -19,6 +19,7 @@ class Parallel:
     sharded = False  # parameters are spread over the ranks
     lockstep = False  # a forward pass talks to the other ranks, so all must make equally many
     shares_batchnorm = False  # BatchNorm statistics are taken over all ranks
+    finishes_broken_exchange = False  # `exchange_gradients` completes the exchange of a pass that raised
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -62,7 +63,7 @@ class Parallel:
         return nullcontext(self.forward)
 
     def exchange_gradients(self) -> None:
-        """Join the exchange without a pass of one's own."""
+        """Join the exchange without a pass of one's own, or after one that failed."""
 
     def share_buffers(self) -> None:
         """Give every rank the model buffers of rank 0, such as BatchNorm statistics."""

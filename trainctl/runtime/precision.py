@@ -13,6 +13,11 @@ _NOTHING = nullcontext()
 _DTYPES = {"fp32": None, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
+def at_least_float32(outputs: torch.Tensor) -> torch.Tensor:
+    """For a loss. CUDA's autocast would leave the softmax inside cross-entropy in 16 bits."""
+    return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
+
+
 class Precision:
     def __init__(self, name: str, device: torch.device) -> None:
         native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)

@@ -3,18 +3,18 @@
 import atexit
 import logging
 import os
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 
-import torch
 import torch.distributed as dist
 
 from trainctl.core.errors import InputError
 from trainctl.core.messages import log
 from trainctl.core.settings import Settings
+from trainctl.runtime.cuda import claim
+from trainctl.runtime.network import gloo_interface
 from trainctl.runtime.parallel import Parallel
 from trainctl.runtime.topology import Place, outside_place, own_places
 
@@ -38,13 +38,12 @@ def refuse_impossible(settings: Settings, place: Place) -> None:
 def joined(settings: Settings, place: Place) -> Iterator[Parallel]:
     """After an exception the group is left open: closing it could hang, and would fail the others too early."""
     refuse_impossible(settings, place)
+    claim(place.device)
     if place.size == 1 and settings.strategy != "fsdp":
         yield Parallel(place.device)
         return
-    if place.size == place.local_size and "GLOO_SOCKET_IFNAME" not in os.environ:  # one node needs no open port
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    if place.device.type == "cuda":
-        torch.cuda.set_device(place.device)
+    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := gloo_interface(place)):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
     if ours := not dist.is_initialized():
         if place.rank == 0 and not (place.rendezvous or "file:").startswith("file:"):
             log.info(f"Waiting for {place.size} ranks at {place.rendezvous}")

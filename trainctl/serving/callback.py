@@ -57,7 +57,7 @@ class Serve(Callback, Options):
     def on_fit_start(self, state: State) -> None:
         self.check("require_password=False")
         answers = Answers(state.task, state.info, state.device)
-        desk = Desk(answers, state.ranks, state.autocast, bool(state.settings.compile))
+        desk = Desk(answers, state.ranks, state.autocast)
         desk.rehearse()
         if state.ranks.rank == 0:
             self._history, self._next_status = History(), 0.0

@@ -13,6 +13,7 @@ from trainctl.core.errors import describe
 from trainctl.core.messages import log
 from trainctl.core.modes import evaluation_mode
 from trainctl.core.state import Ranks
+from trainctl.runtime.cuda import without_cudnn_attention
 from trainctl.runtime.device import is_out_of_memory
 from trainctl.serving.answers import Answers
 from trainctl.serving.messages import Question, Reply
@@ -24,11 +25,9 @@ _MOST_WARNINGS = 3
 class Desk:
     """With a sharded model every rank has one and makes the same calls. Only rank 0 has a `site`."""
 
-    def __init__(
-        self, answers: Answers, ranks: Ranks, autocast: Callable[[], Any] = nullcontext, compiled: bool = False
-    ) -> None:
+    def __init__(self, answers: Answers, ranks: Ranks, autocast: Callable[[], Any] = nullcontext) -> None:
         self.site: Site | None = None
-        self._answers, self._ranks, self._autocast, self._compiled = answers, ranks, autocast, compiled
+        self._answers, self._ranks, self._autocast = answers, ranks, autocast
         self._open: dict[int, Iterator[Any]] = {}  # in the order of their turns
         self._failures = 0
 
@@ -99,8 +98,7 @@ class Desk:
         with ExitStack() as stack:
             for context in (generators_kept(device), torch.no_grad(), self._autocast()):
                 stack.enter_context(context)
+            stack.enter_context(without_cudnn_attention())
             stack.enter_context(evaluation_mode(task))
             stack.enter_context(task.averages.discarding())
-            if self._compiled:  # a visitor's shapes would be compiled for, and could change training's kernels
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
             yield

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,11 @@ from trainctl.reports.results import read_trial
 from trainctl.runtime import signals
 from trainctl.storage.files import write_atomically
 from trainctl.sweeps.launchers import SUBMITIT, make_launcher
+from trainctl.sweeps.slots import gpu_slots
 from trainctl.sweeps.trial import Slot, TrialProcess, print_to, record_death
 
 POLL_SECONDS = 0.25
+_LOCAL_LAUNCHERS = ("LocalLauncher", "JoblibLauncher")
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,7 @@ class Job:
     permit: Permit
     fail_fast: bool
     import_path: tuple[str, ...]  # the folders in which the submitting command found the user's code
+    slots: dict[str, Slot] = field(default_factory=dict)  # by trial, where the launcher keeps to this machine
 
     def __call__(self, config: Any) -> None:
         record = read_record(self.folder)
@@ -59,7 +62,7 @@ class Job:
         listened = {*signals.heeded(), *filter(None, [requeue])}
         handlers = {signum: signal.signal(signum, lambda signum, _: heard.add(signum)) for signum in listened}
         try:
-            process = TrialProcess(job_of(self.folder, trial), Slot())
+            process = TrialProcess(job_of(self.folder, trial), self.slots.get(trial.name, Slot()))
             while not process.ended():
                 if heard or not self.permit:
                     process.stop()
@@ -90,11 +93,14 @@ def launch(job: Job, names: list[str]) -> int:
     print_to(log_file(job.folder, "launcher"))
     try:
         record = read_record(job.folder)
-        configs = [trial.config for trial in record.trials if trial.name in names]
+        trials = {trial.name: trial.config for trial in record.trials if trial.name in names}
+        configs = list(trials.values())
         # submitit takes a pickle named after a job's number for its result, so it gets a folder that has none yet.
         scratch = Path(tempfile.mkdtemp(prefix="launch-", dir=job.folder / LOGS))
         scratch.chmod(scratch.parent.stat().st_mode)
         launcher = make_launcher(record.launcher, configs, scratch, job)
+        if type(launcher).__name__ in _LOCAL_LAUNCHERS:
+            job.slots.update(zip(trials, gpu_slots(configs), strict=True))
         if type(launcher).__module__.startswith(SUBMITIT):
             _follow_submitit(job, names)
         for outcome in launcher.launch([[f"+trial={name}"] for name in names], initial_job_idx=0):

@@ -12,6 +12,7 @@ from trainctl.core.messages import log
 from trainctl.runtime import processes
 from trainctl.sweeps.trial import Slot
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _LIBRARIES = ("trainctl", "torchvision", "torchmetrics", "timm")
 
 
@@ -22,16 +23,34 @@ def prepare_slots(configs: list[Config], count: int) -> list[Slot]:
     if count == 1:
         return [Slot()]
 
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+    return divide(count, [config["devices"] for config in configs], _gpus_for(configs), cores)
+
+
+def gpu_slots(configs: list[Config]) -> list[Slot]:
+    """A slot for each trial of a launcher that runs them on this machine, so that not all take the first GPU."""
+    gpus, devices = _gpus_for(configs), [config["devices"] for config in configs]
+    if not gpus:
+        return [Slot()] * len(configs)
+    if any(isinstance(each, list) for each in devices):  # they count among the GPUs that the command sees
+        return [Slot({_VISIBLE: ",".join(gpus)})] * len(configs)
+    return [Slot({_VISIBLE: slot.env[_VISIBLE]}) for slot in divide(len(configs), devices, gpus, [])]
+
+
+def _gpus_for(configs: list[Config]) -> list[str]:
+    """The GPUs to share out, as CUDA_VISIBLE_DEVICES names them. `devices=auto` takes only those that are idle now."""
     import torch
 
     from trainctl.runtime.device import accelerator
+    from trainctl.runtime.topology import free_gpus
 
     settings = [check_settings(dict(config)) for config in configs]
-    on_gpus = any(accelerator(each) == "cuda" for each in settings)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = (visible.split(",") if visible else [*map(str, range(64))])[: torch.cuda.device_count() if on_gpus else 0]
-    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    return divide(count, [each.devices for each in settings], gpus, cores)
+    if not any(accelerator(each) == "cuda" for each in settings):
+        return []
+    count = torch.cuda.device_count()
+    names = os.environ[_VISIBLE].split(",") if os.environ.get(_VISIBLE) else [str(index) for index in range(count)]
+    usable = free_gpus() if all(each.devices == "auto" for each in settings) else range(count)
+    return [names[index] for index in usable]
 
 
 def divide(count: int, devices: list[int | list[int] | str], gpus: list[str], cores: list[int]) -> list[Slot]:
@@ -55,7 +74,7 @@ def divide(count: int, devices: list[int | list[int] | str], gpus: list[str], co
     for number in range(count):
         env = {"OMP_NUM_THREADS": threads}
         if gpus:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus[(number * ranks + at) % len(gpus)] for at in range(ranks))
+            env[_VISIBLE] = ",".join(gpus[(number * ranks + at) % len(gpus)] for at in range(ranks))
         # Holding trials to cores that they have to share would only leave some idle.
         own = cores[number * share : (number + 1) * share] if count * int(threads.split(",")[0]) <= len(cores) else []
         slots.append(Slot(env, tuple(own)))

@@ -33,6 +33,8 @@ class TrialProcess:
         run = Path(config["output_dir"])
         self.folder, self.name = run.parent, run.name
         self._stopping = False
+        if config["devices"] == "auto" and (gpus := slot.env.get("CUDA_VISIBLE_DEVICES")):
+            config = config | {"devices": len(gpus.split(","))}  # the slot's, even if another trial shares them
         _note(self.folder, self.name, "running")
         self._process = processes.start(_main, config, slot.cores, callbacks, env=slot.env)
 

@@ -12,7 +12,9 @@ from trainctl.core.calling import Deferred
 from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
+from trainctl.core.schema import Fraction
 from trainctl.core.task import Loss
+from trainctl.runtime.precision import at_least_float32
 from trainctl.tasks.class_weights import ClassWeights, refuse_with_own_loss, resolve
 from trainctl.tasks.supervised import Constant, Supervised, require_labels, require_outputs
 from trainctl.tasks.views import Views, over_views
@@ -28,6 +30,7 @@ class Classification(Supervised):
 
     monitor = ("val/accuracy", "max")
     loss_decomposes = True
+    compiles_with_loss = True
     named_metrics: ClassVar = {
         "accuracy": ("Accuracy", {}),
         "top5": ("Accuracy", {"top_k": 5}),
@@ -47,10 +50,14 @@ class Classification(Supervised):
         train_metrics: bool = False,
         class_weights: ClassWeights = None,
         tta: Views | None = None,
+        tta_below: Fraction | None = None,
     ) -> None:
         refuse_with_own_loss(loss=loss, class_weights=class_weights)
         super().__init__(model, loss, metrics, train_metrics)
+        if loss is not None or class_weights is not None:
+            self.compiles_with_loss = False
         self.class_weights, self.tta = class_weights, tta
+        self.tta_below = tta_below
         self._weights: Constant | None = None
         self.num_classes = 0  # the width of the logits
         self.classes: list[str] = []
@@ -88,7 +95,7 @@ class Classification(Supervised):
         if self.tta is None or self.training:
             return outputs
         single = super().forward
-        return over_views(self.tta, batch[0], outputs, lambda view: single((view, batch[1])))
+        return over_views(self.tta, batch[0], outputs, lambda view: single((view, None)), self.tta_below)
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
         targets = _targets(outputs, batch[1])
@@ -100,7 +107,7 @@ class Classification(Supervised):
                 return self.custom_loss(outputs, targets, self._mean_count(targets) if hard else None)
             if self._weights is not None:
                 return _weighted_loss(outputs, targets, self._weights.like(outputs))
-            total = F.cross_entropy(outputs, targets, reduction="sum")
+            total = F.cross_entropy(at_least_float32(outputs), targets, reduction="sum")
         except IndexError:
             if not hard or not len(
                 strays := targets[(targets >= self.num_classes) | ((targets < 0) & (targets != IGNORED))]
@@ -194,7 +201,7 @@ def _update(metric: Any, probabilities: torch.Tensor, targets: torch.Tensor) -> 
 
 def _scored(targets: torch.Tensor) -> torch.Tensor | int:
     """How many are not ignored. For a short list, Python counts faster than two kernels start."""
-    if targets.is_cpu and targets.ndim == 1 and (size := targets.shape[0]) <= 1024:
+    if targets.is_cpu and targets.ndim == 1 and not torch.compiler.is_compiling() and (size := len(targets)) <= 1024:
         return size - targets.tolist().count(IGNORED)
     return (targets != IGNORED).sum()
 

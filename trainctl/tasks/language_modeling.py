@@ -15,6 +15,8 @@ from trainctl.core.info import DataInfo
 from trainctl.core.messages import log
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Task
+from trainctl.runtime.hugging_face import without_padding
+from trainctl.runtime.precision import at_least_float32
 from trainctl.tasks.causality import require_causal
 from trainctl.tasks.completions import BETWEEN_TEXTS, completions
 from trainctl.tasks.generation import Codec, Generation, continuation, is_hugging_face, prompts_in, tokens_in
@@ -31,6 +33,7 @@ class LanguageModeling(Task):
     """
 
     loss_decomposes = True
+    compiles_with_loss = True
 
     def __init__(
         self, model: nn.Module, prompts: list[str] | None = None, generation: Generation | None = None
@@ -53,7 +56,11 @@ class LanguageModeling(Task):
             raise InputError(
                 f"A sample has {tokens.shape[1]} tokens, and the model {limit} positions. Lower data.sequence_length."
             )
-        outputs = self.model(input_ids=tokens, use_cache=False) if is_hugging_face(self.model) else self.model(tokens)
+        if is_hugging_face(self.model):
+            mask = {"attention_mask": without_padding(tokens)} if self.training else {}
+            outputs = self.model(input_ids=tokens, use_cache=False, **mask)
+        else:
+            outputs = self.model(tokens)
         logits = getattr(outputs, "logits", outputs)
         if not isinstance(logits, torch.Tensor) or logits.shape[:-1] != tokens.shape:
             raise InputError("The model must return logits (batch, time, vocabulary), as model=hf_causal_lm does.")
@@ -62,7 +69,7 @@ class LanguageModeling(Task):
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
         if getattr(batch[1], "shape", None) != outputs.shape[:-1]:
             raise InputError("A language model needs a target for each token, as data=text_corpus gives.")
-        total = F.cross_entropy(outputs.flatten(0, 1), batch[1].flatten(), reduction="sum")
+        total = F.cross_entropy(at_least_float32(outputs).flatten(0, 1), batch[1].flatten(), reduction="sum")
         return Loss(total, (batch[1] != _IGNORED).sum())
 
     def derived(self, means: Mapping[str, float]) -> dict[str, float]:

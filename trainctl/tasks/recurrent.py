@@ -13,6 +13,7 @@ from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Stepper, Task
+from trainctl.runtime.precision import at_least_float32
 from trainctl.tasks.causality import require_causal
 from trainctl.tasks.completions import completions
 from trainctl.tasks.generation import Codec, Generation, prompts_in, recurrent_continuation
@@ -66,7 +67,7 @@ class RecurrentLanguageModeling(Task):
         return outputs[0]
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
-        total = F.cross_entropy(outputs.flatten(0, 1), batch[1].flatten(), reduction="sum")
+        total = F.cross_entropy(at_least_float32(outputs).flatten(0, 1), batch[1].flatten(), reduction="sum")
         return Loss(total, (batch[1] != _IGNORED).sum())
 
     def derived(self, means: Mapping[str, float]) -> dict[str, float]:

@@ -13,6 +13,8 @@ from trainctl.core.calling import Deferred, call_with_offers
 from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.task import Loss, Task
+from trainctl.core.tree import map_tensors
+from trainctl.runtime.precision import at_least_float32
 
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _BROADCASTING_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
@@ -73,7 +75,8 @@ class Supervised(Task):
     def custom_loss(self, outputs: torch.Tensor, targets: torch.Tensor, count: Any = None) -> Loss:
         """`task.loss` as a sum, whichever reduction it has. `count` is what its mean divides by, if not the samples."""
         assert self.criterion is not None
-        value, count = self.criterion(outputs, targets), len(outputs) if count is None else count
+        value = self.criterion(map_tensors(at_least_float32, outputs), targets)
+        count = len(outputs) if count is None else count
         if value.ndim:
             return Loss(value.sum() / (value.numel() / max(1, len(outputs)) or 1), len(outputs))
         if getattr(self.criterion, "reduction", "mean") == "sum":

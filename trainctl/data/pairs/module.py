@@ -112,7 +112,7 @@ class Pairs(ImageOptions, TextOptions, Labelled):
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:
         inputs, targets = batch
         flips = isinstance(self._augment, PhotoAugment) and self._augment.flip
-        if draws is None or not flips or "pixel_mask" not in inputs:
+        if draws is None or not flips or "image_sizes" not in inputs:
             return super().transform(batch, draws)
         return super().transform((inputs | {"pixel_values": _flip_some(inputs, draws)}, targets), None)
 
@@ -132,8 +132,8 @@ def _has_image(split: Split) -> np.ndarray:
 
 def _flip_some(inputs: dict[str, torch.Tensor], draws: Draws) -> torch.Tensor:
     """Within each image's own width, so that its padding stays on the right."""
-    images, inside = inputs["pixel_values"], inputs["pixel_mask"][:, 0]
+    images, widths = inputs["pixel_values"], inputs["image_sizes"][:, 1:]
     coins = (draws.uniform(1) < 0.5).to(images.device, non_blocking=images.is_cuda)
     columns = torch.arange(images.shape[3], device=images.device)
-    columns = torch.where(coins & inside, inside.sum(1, keepdim=True) - 1 - columns, columns)
+    columns = torch.where(coins & (columns < widths), widths - 1 - columns, columns)
     return images.gather(3, columns[:, None, None].expand_as(images))

@@ -43,26 +43,28 @@ class PairPreprocessor(Preprocessor):
         return self._tokenizer.pad(texts)
 
     def collate(self, samples: Sequence[Sample]) -> Inputs:
-        """Images are padded right and below, to the largest of the batch."""
+        """Images are padded right and below, to the largest of the batch. `finish` makes the mask from their sizes."""
         images = [sample["image"] for sample in samples]
         pixels = np.zeros((len(images), *np.max([image.shape for image in images], 0)), dtype=np.uint8)
-        mask = np.zeros(pixels.shape[:3], dtype=bool)
         for index, image in enumerate(images):
-            own = (index, slice(image.shape[0]), slice(image.shape[1]))
-            pixels[own], mask[own] = image, True
+            pixels[index, : image.shape[0], : image.shape[1]] = image
         inputs = {"pixel_values": torch.from_numpy(pixels).permute(0, 3, 1, 2)}
         inputs |= self.pad([sample["text"] for sample in samples])
         if self.settings.get("keep_aspect"):
-            inputs["pixel_mask"] = torch.from_numpy(mask)
+            inputs["image_sizes"] = torch.tensor([image.shape[:2] for image in images])
         return inputs | {"missing": torch.tensor([sample.get("missing", COMPLETE) for sample in samples])}
 
     def finish(self, inputs: Inputs) -> Inputs:
         assert isinstance(inputs, dict)
         pixels = self._normalise(inputs["pixel_values"])
         pixels.masked_fill_((inputs["missing"] == NO_IMAGE).view(-1, 1, 1, 1), 1.0)
-        if "pixel_mask" in inputs:
-            pixels.masked_fill_(~inputs["pixel_mask"][:, None], 0.0)
         finished = inputs | {"pixel_values": pixels}
+        if (sizes := finished.pop("image_sizes", None)) is not None:
+            rows = torch.arange(pixels.shape[2], device=pixels.device) < sizes[:, :1]
+            columns = torch.arange(pixels.shape[3], device=pixels.device) < sizes[:, 1:]
+            finished["pixel_mask"] = rows[:, :, None] & columns[:, None, :]
+            finished["missing"] = finished.pop("missing")  # exported inputs are in this order
+            pixels.masked_fill_(~finished["pixel_mask"][:, None], 0.0)
         return {name: part for name, part in finished.items() if name != "missing" or self.settings.get("missing")}
 
 

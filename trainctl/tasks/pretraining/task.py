@@ -43,6 +43,9 @@ class Pretraining(Task):
             objective.build(model, special_tokens)
         self._matching = next((name for name, each in self._active.items() if isinstance(each, ImageTextMatching)), "")
 
+    def networks(self) -> list[nn.Module]:
+        return [getattr(self.model, "backbone", self.model)]  # the objectives call `encode`, not `forward`
+
     def train_step(self, step: Stepper, batch: Batch) -> None:
         """Each loss has a count of its own. Those of the whole step are taken first, so microbatches change nothing."""
         pairs = _pairs(batch)

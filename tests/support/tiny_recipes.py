@@ -1,0 +1,82 @@
+"""Overrides that run any bundled recipe in seconds, on files made in the current folder.
+
+They go by the options that the recipe chooses, so a new recipe needs nothing here unless it brings a new kind of data
+or a new pretrained model.
+"""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+
+from tests.data.making import class_folders
+from tests.text.text_support import LABELS, TEXT, save_text_hub
+from tests.vilt import vilt_support
+
+FOLDER = Path(__file__).parents[2] / "recipes"
+RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))
+
+
+def tiny(recipe):
+    defaults = yaml.safe_load((FOLDER / f"{recipe}.yaml").read_text())["defaults"]
+    chosen = {key.rpartition("/")[2]: value for entry in defaults for key, value in entry.items()}
+    assert chosen["data"] in _DATA, f"add a stand-in for data={chosen['data']} to {__name__}"
+    model = _MODELS[chosen["model"]]() if chosen["model"] in _MODELS else []
+    return [f"+recipe={recipe}", *_DATA[chosen["data"]](), *model, "batch_size=4"]
+
+
+def _cifar10():
+    rng = np.random.default_rng(0)
+    Path("cifar").mkdir(exist_ok=True)
+    Path("cifar/batches.meta.txt").write_text("\n".join("abcdefghij"))
+    for name in [*(f"data_batch_{number}" for number in range(1, 6)), "test_batch"]:
+        np.column_stack([np.arange(8), rng.integers(256, size=(8, 3072))]).astype(np.uint8).tofile(f"cifar/{name}.bin")
+    return ["data.root=cifar"]
+
+
+def _written(name, text):
+    Path(name).write_text(text)
+    return f"data.train={name}"
+
+
+def _photos():
+    class_folders(Path("photos"))
+    return ["data.root=photos"]
+
+
+def _text_model(name):
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    save_text_hub(Path("hub"))
+    return [f"model.name=hub/{name}"]
+
+
+def _timm():
+    pytest.importorskip("timm", reason="needs the hf extra")
+    return ["model.pretrained=false"]
+
+
+def _vilt():
+    pytest.importorskip("transformers", reason="needs the hf extra")
+    vilt_support.save_hub(Path("hub"), layers=6)  # as many as have prompts
+    return ["model.pretrained=hub/vilt", "data.tokenizer=hub/bert", "data.image_size=64"]
+
+
+_DATA = {
+    "cifar10": _cifar10,
+    "fashion_mnist": lambda: ["data=fashion_sample", "debug.limit_val_batches=2"],
+    "fashion_sample": lambda: ["debug.limit_val_batches=2"],
+    "hateful_memes": lambda: [f"data.root={vilt_support.memes()}"],
+    "image_folder": _photos,
+    "image_text_table": lambda: [f"data.train={vilt_support.pairs()}"],
+    "mmimdb": lambda: [f"data.root={vilt_support.films()}"],
+    "text_corpus": lambda: [_written("text.txt", TEXT * 4), "data.sequence_length=16", "data.eval_context=0"],
+    "text_table": lambda: [_written("labels.csv", LABELS), "data.max_length=32"],
+    "upmc_food101": lambda: [f"data.root={vilt_support.food()}"],
+}
+_MODELS = {
+    "hf_causal_lm": lambda: _text_model("gpt"),
+    "hf_classifier": lambda: _text_model("bert"),
+    "timm": _timm,
+    "vilt": _vilt,
+}

@@ -1,0 +1,104 @@
+"""Whether a CUDA device can be used, and the switches of its libraries."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import torch
+
+from trainctl.core.errors import InputError
+
+_LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
+_ON_THE_CPU = "To use the CPU instead, set accelerator=cpu (for predict and serve: --device cpu)."
+
+
+def require_driver() -> None:
+    """Refuse a GPU that the driver lists but CUDA cannot start on. This takes no memory on any GPU."""
+    with warnings.catch_warnings(action="ignore"):  # the same cause is raised below
+        if torch.cuda.is_available():
+            return
+        cause = ""
+        try:
+            torch.cuda.init()
+        except (RuntimeError, AssertionError) as error:
+            cause = f" {_first_sentence(error)}"
+    raise InputError(
+        f"This machine has a GPU, but torch cannot start CUDA on it.{cause} {_driver_needed()} Update the driver, or "
+        f"install a build of torch for an older CUDA. {_ON_THE_CPU}"
+    )
+
+
+def claim(device: torch.device) -> None:
+    """Make a CUDA device the current one, and refuse it if it cannot run a kernel. Other devices need nothing."""
+    if device.type != "cuda":
+        return
+    # cuBLAS is deterministic only with this, and may read it just once, so a later job in this process needs it now.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    try_kernel(device)
+    torch.cuda.set_device(device)
+
+
+def try_kernel(device: torch.device) -> None:
+    """Refuse a GPU that is too old for this build of torch, or that another process holds."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.ones(1, device=device).add_(1).item()
+    except RuntimeError as error:
+        raise InputError(f"torch cannot use the GPU {device}. {_explained(device, error)} {_ON_THE_CPU}") from None
+
+
+@contextmanager
+def library_switches(tf32: bool, benchmark: bool) -> Iterator[None]:
+    """Set cuDNN's and cuBLAS's process-wide switches, and put them back afterwards."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    precision = "tf32" if tf32 else "ieee"
+    # Torch has an old and a new switch for TF32, and raises if the old one is read while they disagree. Both are set,
+    # so that code which reads either goes on working.
+    switches: list[tuple[Any, str, Any]] = [
+        (cudnn, "benchmark", benchmark),
+        *((owner, "allow_tf32", tf32) for owner in (cudnn, matmul)),
+        *((owner, "fp32_precision", precision) for owner in (cudnn.conv, cudnn.rnn, matmul)),  # type: ignore[attr-defined]
+    ]
+    with ExitStack() as restore:
+        for owner, name, _ in reversed(switches):
+            with suppress(RuntimeError):
+                restore.callback(setattr, owner, name, getattr(owner, name))
+        for owner, name, value in switches:
+            setattr(owner, name, value)
+        with without_cudnn_attention():
+            yield
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Keep to the attention kernels that take any length. cuDNN's, the first choice on an H100, is built for each."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+def _explained(device: torch.device, error: Exception) -> str:
+    cause = _first_sentence(error)
+    if "no kernel image" not in cause:
+        return f"{cause} {_driver_needed()}" if "driver" in cause else f"{cause} See `nvidia-smi` for what holds it."
+    major, minor = torch.cuda.get_device_capability(device)
+    return (
+        f"It has compute capability {major}.{minor} (sm_{major}{minor}), and torch {torch.__version__} has kernels for "
+        f"{', '.join(torch.cuda.get_arch_list())} only. No driver changes that: install a build of torch that has it."
+    )
+
+
+def _driver_needed() -> str:
+    version = str(torch.version.cuda)
+    least = _LEAST_DRIVER.get(version.partition(".")[0])
+    driver = f"NVIDIA driver {least} or later" if least else "a driver of that version"
+    return f"Torch {torch.__version__} is built for CUDA {version}, which needs {driver}."
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].partition(". ")[0].removesuffix(".") + "."
