@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-all test-slow test-gpu chaos bench bench-gpu lint format
+.PHONY: demo test test-all test-slow test-gpu gpu-report chaos bench bench-gpu lint format
 
 demo: $(VENV)/.installed ## Train the quickstart
 	$(BIN)/trainctl fit
@@ -18,6 +18,11 @@ test-all: test test-slow ## Those and the slow ones
 
 test-gpu: $(VENV)/.installed-dev ## The CUDA checks
 	$(PYTEST) -m gpu
+
+# It installs nothing, so that it also runs on a machine that has torch and no network.
+gpu-report: ## Check and time trainctl on this GPU, into gpu-report.md: [DEVICE=cpu] [PARTS=checks] [CIFAR10=DIR]
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(PARTS) --device $(or $(DEVICE),cuda) \
+		$(if $(CIFAR10),--cifar10 $(CIFAR10))
 
 chaos: $(VENV)/.installed-dev ## Kill a run at 100 moments and compare the endings
 	$(BIN)/python -m tests.chaos

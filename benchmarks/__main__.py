@@ -4,16 +4,16 @@ import argparse
 import math
 import os
 import signal
-import subprocess
 import sys
 import tempfile
-import threading
 import time
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import CHECKOUT, Bench, Skipped
+from benchmarks.harness import Bench, Skipped
+from benchmarks.isolation import run_isolated
 from benchmarks.rows import ROWS
 from benchmarks.table import HEADER, Line, machine
 
@@ -59,44 +59,14 @@ def measure(name: str, options: argparse.Namespace) -> None:
 
 
 def isolated(name: str, options: argparse.Namespace, seconds: float | None) -> bool:
-    """A process of its own keeps a row's memory, threads and crashes from the others. Returns whether it ended well."""
+    """Measure a row in a process of its own. Returns whether it ended well."""
     flags = ["--device", options.device, *["--quick"] * options.quick, *["--cpu-time"] * options.cpu_time]
     flags += ["--cifar10", str(options.cifar10.resolve())] if options.cifar10 else []
-    with tempfile.TemporaryDirectory(prefix="trainctl-bench-") as scratch, tempfile.TemporaryFile() as messages:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks", name, "--in-process", *flags],
-            cwd=CHECKOUT,
-            env=os.environ | {"TMPDIR": scratch},
-            stdout=subprocess.PIPE,
-            stderr=messages,
-            text=True,
-            process_group=0,
-            stdin=subprocess.DEVNULL,
-        )
-
-        def end() -> None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-        def relay() -> None:
-            for line in process.stdout:
-                print(line, end="", flush=True)
-
-        reader = threading.Thread(target=relay)
-        reader.start()
-        try:
-            failure = process.wait(seconds) and f"It ended with status {process.returncode}"
-        except subprocess.TimeoutExpired:
-            failure = f"It was ended after {seconds:.0f} s"
-        finally:
-            end()
-            process.wait()
-            reader.join()
-        if failure:
-            print(Line(failure, result="**failed**").markdown(ROWS[name].title), flush=True)
-            messages.seek(0)
-            print(*messages.read().decode(errors="replace").splitlines()[-30:], sep="\n", file=sys.stderr)
-    return not failure
+    ending = run_isolated(["benchmarks", name, "--in-process", *flags], seconds, partial(print, flush=True))
+    if ending.failure:
+        print(Line(ending.failure, result="**failed**").markdown(ROWS[name].title), flush=True)
+        print(ending.messages, file=sys.stderr)
+    return not ending.failure
 
 
 def main() -> int:

@@ -35,6 +35,7 @@ class Bench:
     cifar10: Path | None = None
     quick: bool = False
     cpu_time: bool = False
+    precision: str = "auto"
     started: float = field(default_factory=time.monotonic)
 
     @property
@@ -86,11 +87,8 @@ class Bench:
 
     def command(self, arguments: Sequence[object], folder: Path) -> tuple[float, str]:
         """The seconds that `python ARGUMENTS` takes in `folder`, and what it prints."""
-        paths = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
         command, began = [sys.executable, *map(str, arguments)], self.now()
-        done = subprocess.run(
-            command, cwd=folder, env=os.environ | {"PYTHONPATH": paths}, stdout=subprocess.PIPE, text=True, check=True
-        )
+        done = subprocess.run(command, cwd=folder, env=with_checkout(), stdout=subprocess.PIPE, text=True, check=True)
         return self.now() - began, done.stdout
 
 
@@ -110,6 +108,12 @@ class Stopwatch:
     def seconds(self) -> float:
         start, end = self._marks
         return end - start
+
+
+def with_checkout() -> dict[str, str]:
+    """The environment, for a process that imports from this checkout whether or not it is installed."""
+    paths = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": paths}
 
 
 def cores() -> int:

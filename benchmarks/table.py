@@ -63,7 +63,7 @@ def machine(device: str) -> str:
     import psutil
     import torch
 
-    parts = [_processor(), f"{cores()} cores", f"{psutil.virtual_memory().total / 2**30:.0f} GiB"]
+    parts = [processor(), f"{cores()} cores", f"{psutil.virtual_memory().total / 2**30:.0f} GiB"]
     if device == "cuda":
         parts += [torch.cuda.get_device_name(), f"CUDA {torch.version.cuda}"]
     software = [platform.system(), f"Python {platform.python_version()}"]
@@ -74,7 +74,7 @@ def machine(device: str) -> str:
     return f"{', '.join(parts)}. {', '.join(software)}. {threads}"
 
 
-def _processor() -> str:
+def processor() -> str:
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return next(line.partition(":")[2].strip() for line in lines if line.startswith("model name"))

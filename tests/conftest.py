@@ -6,15 +6,18 @@ os.environ["HF_HUB_OFFLINE"] = "1"
 import shutil
 import socket
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from hypothesis import settings
 
 from tests.support import processes
 
-settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
-settings.load_profile("quick")
+if find_spec("hypothesis"):  # the GPU's tests run without it
+    from hypothesis import settings
+
+    settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
+    settings.load_profile("quick")
 
 SHARED = Path(__file__).parents[2] / "shared"
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from benchmarks import cifar
 from benchmarks.harness import Bench, Workers
-from benchmarks.sides import by_hand, with_lightning, with_trainctl
+from benchmarks.sides import by_hand, with_trainctl
 from benchmarks.sides.workload import Setup, Workload
 from benchmarks.table import Line, Target, compare
 from trainctl.models import SmallCNN, torchvision_model
@@ -46,14 +46,17 @@ def small_cnn(bench: Bench, validates: bool = True) -> Workload:
     return replace(work, overrides=overrides, val=lambda setup: setup.loader(test, batch, False, bench.cuda))
 
 
-def resnet50(bench: Bench, cpu_batch: int = 16) -> Workload:
-    batch, warmup, steps = bench.size((cpu_batch, 1, max(1, 48 // cpu_batch)), quick=(2, 1, 1), cuda=(256, 8, 20))
+def resnet50(bench: Bench, cpu_batch: int = 16, cuda_steps: int = 20) -> Workload:
+    on_cpu = (cpu_batch, 1, max(1, 48 // cpu_batch))
+    batch, warmup, steps = bench.size(on_cpu, quick=(2, 1, 1), cuda=(256, 8, cuda_steps))
     name = bench.size("resnet50", quick="resnet18")
     model, names = partial(torchvision_model, name, 10, stem="cifar"), [f"model={name}", "model.stem=cifar"]
     return workload(bench, cifar.write(bench, batch * (warmup + steps + 5), 10), model, names, batch, warmup, steps)
 
 
 def workers_for(bench: Bench, work: Workload) -> Workers:
+    from benchmarks.sides import with_lightning  # the workloads serve without Lightning too
+
     trial = replace(work, steps=max(2, work.steps // 2), val=None)
     return bench.workers(lambda count: with_lightning.seconds(bench, trial, Setup(True, count)))
 
@@ -61,6 +64,8 @@ def workers_for(bench: Bench, work: Workload) -> Workers:
 def against_peers(
     bench: Bench, work: Workload, targets: dict[str, Target], workers: Workers | None = None, label: str = ""
 ) -> list[Line]:
+    from benchmarks.sides import with_lightning
+
     workers = workers or workers_for(bench, work)
     plain, tuned = Setup(False, workers.tutorial), Setup(True, workers.best)
     peers = {

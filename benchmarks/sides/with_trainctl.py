@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import ClassVar
 
 import torch
@@ -37,11 +38,11 @@ class Ticks(Probe):
         self.watch.tick()
 
 
-def fit(bench: Bench, job: Sequence[str], probe: Probe) -> None:
+def fit(bench: Bench, job: Sequence[str], probe: Probe, project: Path = CHECKOUT) -> None:
     """The command, in this process."""
     Probe.waiting[:] = [probe]
     with bench.folder() as folder:
-        place = [f"accelerator={bench.device}", f"output_dir={folder / 'run'}", f"project_dir={CHECKOUT}"]
+        place = [f"accelerator={bench.device}", f"output_dir={folder / 'run'}", f"project_dir={project}"]
         if status := main(["fit", *job, *place, f"+callback.probe._target_={__name__}.current"]):
             raise SystemExit(status)
 

@@ -64,7 +64,9 @@ class Workload:
 
 
 def half_precision(bench: Bench) -> torch.dtype | None:
-    """What trainctl's `precision=auto` chooses."""
+    """What the bench asks for, or else what trainctl's `precision=auto` chooses."""
     if not bench.cuda:
         return None
+    if bench.precision != "auto":
+        return {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}[bench.precision]
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16

@@ -14,6 +14,7 @@ import trainctl.algorithms
 from tests.algorithms.cases import CASES, JOBS, PICTURES, POINTS, RESNET, STACK, TOKENS, tuned, use
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused, sabotage
+from tests.support.graphs import record_graphs
 from tests.support.meta import meta_steps
 from trainctl.config.build import build_entries
 from trainctl.config.compose import compose
@@ -126,19 +127,13 @@ def test_an_export_has_the_surgery_and_the_average():
 
 @pytest.mark.slow
 def test_a_compiled_model_trains_the_same_and_is_not_compiled_anew_in_each_step(monkeypatch):
-    graphs, compile_ = [], torch.nn.Module.compile
-
-    def backend(graph, inputs):  # captures as the real one does, but needs no C++ compiler
-        graphs.append(graph)
-        return graph.forward
-
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda model, mode: compile_(model, backend=backend))
+    graphs = record_graphs(monkeypatch)
     hooked = tuned("blurpool", "squeeze_excite", "stochastic_depth", "ghost_batchnorm", "multi_sample_dropout")
     stack = [*RESNET, *hooked, "algorithm.stochastic_depth.stochastic_method=sample", "data.train.size=32"]
     cli("fit", *stack, "compile=true", "output_dir=compiled")
     cli("fit", *stack, "output_dir=eager")
     runs.assert_close(runs.tensors("compiled"), runs.tensors("eager"), 1e-5)
-    assert 2 <= len(graphs) <= 4
+    assert len(graphs) == 1
 
 
 @pytest.mark.slow

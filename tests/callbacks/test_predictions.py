@@ -163,7 +163,7 @@ def test_images_with_text(project):
         label, text = re.search("label: (.*)\ninput: (.*)", caption).groups()
         assert text.endswith(label.replace("_", " "))
     assert len({Image.open(path).size for path in Path().glob("heard-*.png")}) > 1
-    unlabelled = ["+recipe=vilt_pretrain", f"data.train={pairs()}", *tiny(project / "hub")]
+    unlabelled = ["+recipe=vilt_pretrain", f"data.train={pairs()}", *tiny(project / "hub", prompts=False)]
     assert "task Pretraining" in refused("fit", *unlabelled, *SHOWN)
 
 

@@ -24,7 +24,7 @@ from trainctl.data import CIFAR10, ImageFolder, ImageTable, ImageTextTable, deco
 from trainctl.data.decode import UnreadableImage
 from trainctl.data.image_cache import LIMIT_VARIABLE, ImageCache
 from trainctl.data.photos import PhotoAugment
-from trainctl.loading.readers import SampleReader
+from trainctl.loading.readers import SampleReader, Workers
 from trainctl.loading.sampler import evaluation_slots
 
 CROP = PhotoAugment(crop=True)
@@ -226,7 +226,7 @@ def read_with(threads, data):
     dataset, before = data.datasets["train"], torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        reader = SampleReader(dataset, data.collate, (0,), workers=0, pin=False)
+        reader = SampleReader(dataset, data.collate, (0,), Workers())
         return [share.batch for share in reader.read(evaluation_slots(len(dataset), 16, 0, 1))]
     finally:
         torch.set_num_threads(before)

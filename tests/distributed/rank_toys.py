@@ -77,3 +77,32 @@ class StopsAlone(trainctl.Callback):
     def on_step_end(self, state):
         if state.ranks.rank == 1 and state.clock.step == 2:
             state.request_stop("rank 1 has had enough")
+
+
+class CrampedInBackward(nn.Module):
+    """Rank 1 runs out of memory in the middle of its third backward pass, after the wide layers' buckets have left."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.passes = nn.Linear(6, 600), 0
+        self.rest = nn.Sequential(nn.Tanh(), nn.Linear(600, 600), nn.Tanh(), nn.Linear(600, 3))
+
+    def forward(self, inputs):
+        self.passes += self.training
+        features = self.first(inputs)
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+        if rank == 1 and self.training and self.passes > 2 and len(inputs) > 4:
+            features.register_hook(self.fail)
+        return self.rest(features)
+
+    def fail(self, gradient):
+        raise RuntimeError("FIND was unable to find an engine to execute this computation")
+
+
+class Exchanges(trainctl.Callback):
+    """Notes whether each of rank 0's passes through DDP exchanges gradients."""
+
+    def on_step_end(self, state):
+        if state.clock.step == 1 and state.ranks.rank == 0:
+            wrapper = state.ranks._wrapper
+            wrapper.register_forward_pre_hook(lambda *_: note("passes", wrapper.require_backward_grad_sync))

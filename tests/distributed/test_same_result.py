@@ -102,6 +102,18 @@ def test_running_out_of_memory_on_one_rank_halves_the_microbatch_on_all():
     assert "repeating step 4 with microbatch_size=3" in Path("many/train.log").read_text()
 
 
+def test_a_rank_that_runs_out_of_memory_during_the_exchange_finishes_it_and_all_repeat_the_step():
+    overrides = [*job(model=None, train=34), "model._target_=rank_toys.CrampedInBackward", "optimizer.lr=0.01"]
+    same_as_one(overrides, "devices=2", "microbatch_size=auto")
+    assert "repeating step 4 with microbatch_size=4" in Path("many/train.log").read_text()
+
+
+def test_microbatch_size_auto_exchanges_in_the_one_pass_of_a_step():
+    watched = ["+callback.exchanges._target_=rank_toys.Exchanges", "max_duration=3ba"]
+    cli("fit", *job(), *watched, "devices=2", "microbatch_size=auto")
+    assert Path("passes").read_text().split() == ["True", "True"]
+
+
 def test_an_unused_parameter_is_found_and_left_alone():
     overrides = [*job(model=None, train=34), "model._target_=rank_toys.SpareHead", "optimizer.weight_decay=0.1"]
     same_as_one(overrides, "devices=3")

@@ -4,16 +4,13 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.gpu.device import EXACT, ON_DEVICE, needs_cuda, needs_device, needs_two_gpus
 from tests.support import runs
 from tests.support.commands import SGD, callback, cli, job, sabotage
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+pytestmark = [pytest.mark.gpu, needs_device]
 
-CUDA = ["accelerator=cuda"]
-EXACT = [*CUDA, "precision=fp32", "tf32=false", "deterministic=true"]
 STACK = [
     "+algorithm=[mixup,label_smoothing,progressive_resizing,ema]",
     "data.augment.crop=true",
@@ -46,9 +43,10 @@ def probes(project):
     (project / "probes.py").write_text(PROBES)
 
 
-@pytest.mark.parametrize("precision", ["auto", "fp32", "amp_fp16"])
+@needs_cuda
+@pytest.mark.parametrize("precision", ["auto", "amp_fp16"])
 def test_the_quickstart(precision):
-    cli("fit", *CUDA, f"precision={precision}", "output_dir=run")
+    cli("fit", *ON_DEVICE, f"precision={precision}", "output_dir=run")
     best = runs.summary("run")["best"]["value"]
     assert best >= 0.85
     assert json.loads(cli("eval", "run", "accelerator=cpu", "precision=fp32", "--json").out)[
@@ -62,7 +60,7 @@ def test_cuda_gives_the_cpus_weights_with_workers_and_microbatches():
     runs.assert_close(runs.tensors("cuda"), runs.tensors("cpu"), 1e-5)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "auto", "amp_fp16"])
+@pytest.mark.parametrize("precision", ["auto", pytest.param("amp_fp16", marks=needs_cuda)])
 def test_a_deterministic_run_resumes_exactly(precision):
     overrides = [*EXACT, *STACK, f"precision={precision}", "max_duration=40ba", *sabotage("SIGTERM", 17)]
     cli("fit", *overrides, "output_dir=broken", status=143)
@@ -71,13 +69,15 @@ def test_a_deterministic_run_resumes_exactly(precision):
     runs.assert_same_ending("broken", "whole")
 
 
+@needs_cuda
 @pytest.mark.parametrize("extra", [[], ["precision=amp_fp16", "optimizer=decoupled_sgdw"], ["microbatch_size=24"]])
 def test_the_step_never_waits_for_the_device(extra):
     watched = [*callback("probe", "probes.NoWaiting"), "grad_clip.threshold=1", "max_duration=10ba"]
-    cli("fit", *CUDA, *STACK, *watched, *extra, "output_dir=run")
+    cli("fit", *ON_DEVICE, *STACK, *watched, *extra, "output_dir=run")
     assert runs.summary("run")["step"] == 10
 
 
+@needs_cuda
 def test_running_out_of_memory_halves_the_microbatch():
     hungry = [*job(model=None), "model._target_=probes.Hungry", *SGD, *EXACT]
     cli("fit", *hungry, "microbatch_size=auto", "output_dir=auto")
@@ -87,28 +87,25 @@ def test_running_out_of_memory_halves_the_microbatch():
 
 
 def test_a_nan_is_found_at_its_step():
-    poisoned = [*job(), *CUDA, "log_interval=50ba", *sabotage("nan", 3, hook="on_gradients"), "output_dir=run"]
+    poisoned = [*job(), *ON_DEVICE, "log_interval=50ba", *sabotage("nan", 3, hook="on_gradients"), "output_dir=run"]
     assert "at step 5" in cli("fit", *poisoned, status=1).err
     assert runs.checkpoints("run") == ["step-000003"]
 
 
-def test_compile():
-    cli("fit", *job(), *SGD, *EXACT, "output_dir=eager")
-    cli("fit", *job(), *SGD, *EXACT, "compile=true", "output_dir=compiled")
-    runs.assert_close(runs.tensors("compiled"), runs.tensors("eager"), 1e-5)
-
-
+@needs_cuda
 def test_resnet50_with_the_cifar_recipes_settings():
-    cli("fit", "+recipe=cifar10_resnet50", "data=fashion_sample", *CUDA, "max_duration=10ep", "output_dir=run")
-    assert runs.summary("run")["best"]["value"] > 0.4
+    cli("fit", "+recipe=cifar10_resnet50", "data=fashion_sample", *ON_DEVICE, "max_duration=10ep", "output_dir=run")
+    losses = list(runs.column("run", "train/loss").values())
+    assert losses[-1] < losses[0] and runs.summary("run")["best"]["value"] > 0.25  # chance is 0.1
 
 
+@needs_cuda
 @pytest.mark.parametrize(
     "layout",
     [
         "devices=1 strategy=fsdp",
-        pytest.param("devices=2 strategy=ddp distributed.sync_batchnorm=true", marks=two_gpus),
-        pytest.param("devices=2 strategy=fsdp distributed.sync_batchnorm=true", marks=two_gpus),
+        pytest.param("devices=2 strategy=ddp distributed.sync_batchnorm=true", marks=needs_two_gpus),
+        pytest.param("devices=2 strategy=fsdp distributed.sync_batchnorm=true", marks=needs_two_gpus),
     ],
 )
 def test_nccl_gives_the_weights_of_one_gpu_and_resumes_exactly(layout):

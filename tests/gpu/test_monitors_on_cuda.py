@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 
 import pytest
-import torch
 
+from tests.gpu.device import needs_cuda
 from tests.support import runs
 from tests.support.commands import callback, cli, job
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+pytestmark = [pytest.mark.gpu, needs_cuda]
 
 PROBES = """
 import time, torch, toys, trainctl

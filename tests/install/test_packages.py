@@ -27,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SHORT = ["max_duration=2ba", "debug.limit_val_batches=1"]
 NEEDS = [
+    ("heic", ["check", "data=image_folder", "data.root=photos"]),
     ("hf", ["fit", "model=timm", "model.name=resnet18", *SHORT]),
     ("hf", ["fit", "+recipe=bert_text_classification", "data.train=table.csv"]),
     ("hf", ["fit", "+recipe=gpt2_text", "data.train=table.csv"]),
@@ -126,6 +127,9 @@ def test_a_wheel_trains_and_names_each_missing_extra(wheel, tmp_path, project):
     Path("recipes/own.yaml").write_text("optimizer: sgd\nalgorithm: [mixup]\n")
     Path("table.csv").write_text("text,label\n" + "".join(f"word {n},{'ab'[n % 2]}\n" for n in range(40)))
     Path("table.parquet").write_bytes(b"PAR1")
+    for path in (Path("photos", label, f"{number}.heic") for label in "ab" for number in range(5)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"\0\0\0\x18ftypheic" + str(path).encode())
 
     working = [
         ["fit", *SHORT, "output_dir=run"],

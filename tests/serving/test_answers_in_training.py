@@ -5,7 +5,6 @@ import socket
 from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 
 import trainctl
@@ -15,6 +14,7 @@ from tests.serving.jobs import ASKED, COMMON, SERVE
 from tests.serving.page_toys import Asked, Net
 from tests.support import runs
 from tests.support.commands import cli, job, refused, sabotage
+from tests.support.graphs import record_graphs
 from tests.support.processes import spawn
 from tests.vilt import vilt_support
 from trainctl.serving.callback import Allowance
@@ -102,21 +102,13 @@ def test_an_evaluation_answers_but_the_test_split_does_not():
 
 @pytest.mark.slow
 def test_a_compiled_model_is_not_compiled_again_for_visitors(monkeypatch):
-    graphs, compile = [], torch.nn.Module.compile
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return graph
-
-    monkeypatch.setattr(torch.nn.Module, "compile", lambda module, mode: compile(module, backend=backend))
+    graphs = record_graphs(monkeypatch)
     overrides = [*jobs.images(), "model._target_=toys.convnet", "max_duration=1ba", "compile=true"]
     counts = []
     for folder, questions in (("none", []), ("some", [{"image": photo("red.png", "red")}])):
-        torch.compiler.reset()
         graphs.clear()
         replies = asked(overrides, *questions, folder=folder)["replies"]
         counts.append(len(graphs))
-    torch.compiler.reset()
     assert replies[0]["value"]
     assert counts[0] == counts[1] > 0
 

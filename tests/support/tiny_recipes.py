@@ -4,10 +4,11 @@ They go by the options that the recipe chooses, so a new recipe needs nothing he
 or a new pretrained model.
 """
 
+from importlib.util import find_spec
 from pathlib import Path
+from unittest import SkipTest
 
 import numpy as np
-import pytest
 import yaml
 
 from tests.data.making import class_folders
@@ -24,6 +25,11 @@ def tiny(recipe):
     assert chosen["data"] in _DATA, f"add a stand-in for data={chosen['data']} to {__name__}"
     model = _MODELS[chosen["model"]]() if chosen["model"] in _MODELS else []
     return [f"+recipe={recipe}", *_DATA[chosen["data"]](), *model, "batch_size=4"]
+
+
+def _require(library):
+    if not find_spec(library):
+        raise SkipTest(f"needs {library}, from the hf extra")
 
 
 def _cifar10():
@@ -46,18 +52,18 @@ def _photos():
 
 
 def _text_model(name):
-    pytest.importorskip("transformers", reason="needs the hf extra")
+    _require("transformers")
     save_text_hub(Path("hub"))
     return [f"model.name=hub/{name}"]
 
 
 def _timm():
-    pytest.importorskip("timm", reason="needs the hf extra")
+    _require("timm")
     return ["model.pretrained=false"]
 
 
 def _vilt():
-    pytest.importorskip("transformers", reason="needs the hf extra")
+    _require("transformers")
     vilt_support.save_hub(Path("hub"), layers=6)  # as many as have prompts
     return ["model.pretrained=hub/vilt", "data.tokenizer=hub/bert", "data.image_size=64"]
 

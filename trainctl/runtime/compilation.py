@@ -68,7 +68,7 @@ class CompiledNetworks:
 
 
 def _networks(model: nn.Module) -> list[nn.Module]:
-    """The model, or its parts if it only holds them, as a GAN's does."""
+    """The model, or its parts if it only holds them and has no `forward`."""
     if type(model).forward is not nn.Module.forward:
         return [model]
     return [network for child in model.children() for network in _networks(child)]

@@ -67,6 +67,9 @@ class GAN(Task):
     def parameter_sets(self) -> dict[str, nn.Module]:
         return {name: self.model.get_submodule(name) for name in ("discriminator", "generator")}
 
+    def networks(self) -> list[nn.Module]:
+        return list(self.parameter_sets().values())
+
     def train_step(self, step: Stepper, batch: Batch) -> None:
         draws, images = step.draws, _images(batch)
         noise = draws.shared.standard_normal((draws.total, self.latent_size), np.float32)[draws.start : draws.stop]

@@ -28,8 +28,6 @@ class Supervised(Task):
 
     named_metrics: ClassVar[dict[str, tuple[str, dict[str, Any]]]] = {}
     """Short names for `task.metrics`: the torchmetrics class and its arguments."""
-    label_smoothing: float = 0.0
-    """Set during a step by the algorithm of that name, for a task that `weighs_classes`."""
 
     def __init__(
         self,
@@ -44,6 +42,8 @@ class Supervised(Task):
         self.criterion, self.train_metrics = loss, train_metrics
         if loss is not None and self.loss_decomposes:  # that was said of the task's own loss
             self.loss_decomposes = None
+        self.label_smoothing = 0.0
+        """Set during a step by the algorithm of that name, for a task that `weighs_classes`."""
         metrics = [metrics] if isinstance(metrics, str) else metrics or {}
         self._metrics: dict[str, Any] = (
             dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}

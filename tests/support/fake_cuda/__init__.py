@@ -4,6 +4,13 @@ Tensors on the device are torch's fake tensors, which have a shape, strides and 
 stay real. So a job takes its CUDA branches: autocast, loss scaling, fused optimizers and data held on the device. An
 operation that mixes the two devices fails, and every wait of the host for the device is noted with its place.
 
+These cannot run on fake tensors:
+
+- Torch's backward engine, which asks the driver for a context. The graph's nodes are called from Python instead.
+- Attention and cuDNN's LSTM, which ask the driver for a kernel. Stand-ins give the same shapes and types.
+- Fused optimizers and loss scaling, which have no fake kernels. Only their devices and strides are checked.
+- Loader workers, which pin memory. The data is read in the training process.
+
 It cannot show values, memory, speed, the choice of kernels, NCCL, compiled graphs or CUDA graphs. `tests/gpu` does.
 """
 

@@ -1,7 +1,6 @@
 """Answers in place of the CUDA driver: one H100, with all its memory free."""
 
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
@@ -34,22 +33,22 @@ def pretend_driver():
         stack.enter_context(mock.patch("torch.Tensor.backward", backward))
         stack.enter_context(mock.patch("torch.Tensor.pin_memory", lambda tensor: tensor))
         stack.enter_context(mock.patch("torch.nn.functional.scaled_dot_product_attention", _attention))
-        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-            stack.enter_context(mock.patch.object(torch._VF, name, partial(_recurrent, getattr(torch, name))))
+        stack.enter_context(mock.patch.object(torch._VF, "lstm", _lstm))
+        stack.enter_context(mock.patch("torch.nn.RNNBase.flatten_parameters"))
         if find_spec("transformers"):
             # It spares a fake tensor the checks that read a mask's values, which would hide those waits.
             stack.enter_context(mock.patch("transformers.utils.import_utils.is_fake_tensor", return_value=False))
         yield
 
 
-def _recurrent(layer, *arguments):
+def _lstm(*arguments):
     """Torch's own cells in place of cuDNN's, which need the driver. As those do, they take fp16 under any autocast."""
     if torch.is_autocast_enabled("cuda"):
         arguments = tree_map_only(torch.Tensor, lambda each: each.half() if each.is_cuda else each, arguments)
     torch.backends.cudnn.enabled = False
     try:
         with torch.autocast("cuda", enabled=False):
-            return layer(*arguments)
+            return torch.lstm(*arguments)
     finally:
         torch.backends.cudnn.enabled = True
 
