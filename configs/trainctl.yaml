@@ -39,7 +39,7 @@ num_nodes: 1 # machines; each runs the same command
 strategy: auto # auto | ddp | fsdp
 max_restarts: 0 # how often a crashed run is restarted from its last checkpoint
 precision: auto # auto | fp32 | amp_bf16 | amp_fp16; auto is 16-bit on CUDA and fp32 elsewhere
-compile: false # torch.compile the model: true, or one of its modes
+compile: false # torch.compile the training passes: true, or one of its modes
 deterministic: false # only kernels that repeat exactly on a GPU, at some cost in speed
 channels_last: auto # the faster layout for convolutions; auto uses it where the model allows
 cudnn_benchmark: true # let cuDNN time its kernels and pick the fastest

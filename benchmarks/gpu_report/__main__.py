@@ -1,6 +1,6 @@
 """Check and time trainctl on this machine's GPU, and write the findings to one Markdown file as they come.
 
-It needs no network and no data, and runs from a checkout that is not installed. What lacks a library is skipped by name.
+It needs no network, no data and no installation. What lacks a library is skipped by name.
 """
 
 import argparse

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from tests.support.commands import cli
 from trainctl.core.draws import Draws
 from trainctl.core.errors import InputError
-from trainctl.data.augment import Augment, Normalise, crop_and_flip
+from trainctl.data.augment import Augment, Normalise, crop_and_flip, gathered
 
 IMAGES = torch.randint(1, 256, (40, 3, 8, 10), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
@@ -84,3 +84,14 @@ def test_alternating_flip_turns_every_image_over_in_each_epoch_of_a_shuffled_run
     mirrored = np.array([flipped for _, _, flipped in sorted(sys.modules["numbered"].seen)]).reshape(3, 40)
     assert 10 < mirrored[0].sum() < 30
     assert (mirrored[1] != mirrored[0]).all() and (mirrored[2] == mirrored[0]).all()
+
+
+@pytest.mark.parametrize("mode", ["zeros", "reflect"])
+@pytest.mark.parametrize("pad", [0, 1, 7])
+def test_the_way_of_a_gpu_equals_a_loop_over_the_samples(mode, pad):
+    torch.manual_seed(0)
+    shifts, mirrored = torch.randint(2 * pad + 1, (40, 2)), torch.rand(40) < 0.5
+    padded = F.pad(IMAGES, [pad] * 4, "constant" if mode == "zeros" else mode)
+    cuts = [image[:, top : top + 8, left : left + 10] for image, (top, left) in zip(padded, shifts, strict=True)]
+    expected = [cut.flip(2) if flip else cut for cut, flip in zip(cuts, mirrored, strict=True)]
+    assert torch.equal(gathered(IMAGES, pad, mode, shifts, mirrored), torch.stack(expected))

@@ -47,3 +47,27 @@ def test_it_goes_with_an_algorithm_that_looks_for_the_head():
 def test_inputs_that_are_no_images_are_refused():
     assert "'task.tta' needs each input to be one image" in refused("fit", *POINTS, "task.tta=mirror")
     assert "mirror or mirror_shift" in refused("fit", *PICTURES, "task.tta=true")
+
+
+def test_only_unsure_images_get_the_views_whatever_their_batch():
+    cli("fit", *PICTURES, "eval_interval=null", "task.tta=mirror_shift", "output_dir=run")
+    images, trained = toys.pictures(21, seed=1).tensors[0], trainctl.load("run")
+    plain = trained.model(images).detach()
+    confidences = plain.softmax(1).amax(1)
+    below = confidences.sort().values[4:6].mean().item()
+    expected = torch.where(confidences[:, None] < below, by_hand(trained.model, images, "mirror_shift"), plain)
+
+    trained.task.tta_below, sizes = below, []
+    trained.model.register_forward_pre_hook(lambda model, inputs: sizes.append(len(inputs[0])))
+    torch.testing.assert_close(trained(images), expected)
+    assert sizes == [21, 8, 8, 8, 8, 8]
+    torch.testing.assert_close(torch.cat([trained(image[None]) for image in images]), expected)
+    loss = json.loads(cli("eval", "run", f"task.tta_below={below}", "--json").out)["val/loss"]
+    assert loss == pytest.approx(F.cross_entropy(expected, toys.pictures(21, seed=1).tensors[1]).item(), abs=1e-6)
+    assert "needs task.tta" in refused("fit", *PICTURES, "task.tta_below=0.5")
+
+
+@pytest.mark.parametrize("form", ["torchscript", pytest.param("pt2", marks=pytest.mark.slow)])
+def test_an_export_chooses_the_unsure_images_too(form):
+    cli("fit", *PICTURES, "max_duration=1ba", "task.tta=mirror", "task.tta_below=0.9", "output_dir=run")
+    assert "Checked" in cli("export", "run", "--format", form).err

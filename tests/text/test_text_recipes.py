@@ -207,3 +207,21 @@ def test_two_ranks_train_a_language_model_as_one(extra):
     cli("fit", *job, "output_dir=one")
     cli("fit", *job, "devices=2", extra.split()[0], "output_dir=two")
     runs.assert_close(runs.tensors("two"), runs.tensors("one"), 1e-5)
+
+
+@pytest.mark.parametrize("extra", [[], [LORA]], ids=["full", "lora"])
+def test_an_export_keeps_the_chat_template_the_special_tokens_and_how_to_generate(extra):
+    from transformers import AutoTokenizer, GenerationConfig
+
+    template = "{{ bos_token }}{% for message in messages %}{{ message.content }}.{% endfor %}"
+    AutoTokenizer.from_pretrained("gpt", bos_token="<end>", chat_template=template).save_pretrained("gpt")
+    GenerationConfig(eos_token_id=[0, 7], do_sample=True, temperature=0.6).save_pretrained("gpt")
+    cli("fit", *GPT, *extra, "max_duration=2ba", *sabotage("SIGTERM", 1), "output_dir=run", status=143)
+    cli("resume", "run")
+    if not extra:
+        shutil.rmtree("gpt")
+    cli("export", "run", "--format", "hf", "--output", "exported")
+    chat = [{"role": "user", "content": "the cat"}]
+    assert AutoTokenizer.from_pretrained("exported").apply_chat_template(chat, tokenize=False) == "<end>the cat."
+    generation = GenerationConfig.from_pretrained("exported")
+    assert (generation.eos_token_id, generation.do_sample, generation.temperature) == ([0, 7], True, 0.6)
