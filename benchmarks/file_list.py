@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from trainctl.core.messages import log
 from trainctl.data import ImageFolder, ImageTable
+from trainctl.utils.messages import log
 
 PER_CLASS = 600
 MB = 1e6

@@ -129,7 +129,7 @@ def main():
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    preload(["trainctl.tasks.classification"])  # or each process would import torchmetrics anew
+    preload(["trainctl.tasks.supervised.classification"])  # or each process would import torchmetrics anew
     folder = Path(tempfile.mkdtemp(prefix="trainctl-chaos-"))
     shutil.copy(Path(__file__).parent / "support" / "toys.py", folder)
     with chdir(folder):

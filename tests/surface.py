@@ -11,8 +11,8 @@ from trainctl.cli.arguments import parser_of
 from trainctl.cli.main import COMMANDS
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, flatten
 from trainctl.config.layers import Library
-from trainctl.core.calling import parameters
-from trainctl.inference.trained import TrainedModel
+from trainctl.inference.model import TrainedModel
+from trainctl.utils.calling import parameters
 
 LIST = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[1]

@@ -8,7 +8,7 @@ import sys
 
 import numpy as np
 
-from trainctl.data.fashion import FashionMNIST, FashionSample
+from trainctl.data.datasets.fashion_mnist import FashionMNIST, FashionSample
 
 train, test, classes = FashionMNIST(sys.argv[1]).read()
 for split, (images, labels), count in (("train", train, 400), ("t10k", test, 100)):

@@ -1,6 +1,6 @@
 """Train PyTorch models from YAML, with runs that resume bit for bit."""
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
 __version__ = "0.1.0"
 
@@ -12,10 +12,10 @@ __getattr__, __all__ = exports(
         "DataInfo": "core.info",
         "DataModule": "core.data",
         "Duration": "core.duration",
-        "InputError": "core.errors",
+        "InputError": "utils.errors",
         "Logger": "core.hooks",
         "Loss": "core.task",
-        "RunError": "core.errors",
+        "RunError": "utils.errors",
         "Schedule": "core.hooks",
         "State": "core.state",
         "Task": "core.task",

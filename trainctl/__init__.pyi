@@ -3,8 +3,6 @@ from trainctl.api.trainer import Trainer as Trainer
 from trainctl.core.batch import one_row_per_sample as one_row_per_sample
 from trainctl.core.data import DataModule as DataModule
 from trainctl.core.duration import Duration as Duration
-from trainctl.core.errors import InputError as InputError
-from trainctl.core.errors import RunError as RunError
 from trainctl.core.hooks import Algorithm as Algorithm
 from trainctl.core.hooks import Callback as Callback
 from trainctl.core.hooks import Logger as Logger
@@ -14,5 +12,7 @@ from trainctl.core.state import State as State
 from trainctl.core.task import Loss as Loss
 from trainctl.core.task import Task as Task
 from trainctl.runner.restore import load as load
+from trainctl.utils.errors import InputError as InputError
+from trainctl.utils.errors import RunError as RunError
 
 __version__: str

@@ -52,7 +52,7 @@ def report(options: argparse.Namespace, write: Callable[[str], None]) -> int:
     started, status = time.monotonic(), 0
     write("# trainctl on a GPU" if options.device == "cuda" else "# A trial of the GPU report, on the CPU")
     for part in PARTS:
-        if options.parts and part.module not in options.parts:
+        if options.parts and part.module not in ("machine", *options.parts):
             continue
         write(f"\n## {part.title}\n")
         arguments = [part.module, options.device, *([options.cifar10.resolve()] if options.cifar10 else [])]

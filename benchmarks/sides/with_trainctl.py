@@ -16,8 +16,8 @@ from trainctl.config.build import build_data
 from trainctl.config.validate import check_settings
 from trainctl.core.batch import to_device
 from trainctl.core.draws import Draws
-from trainctl.loading.feeds import Feeds
-from trainctl.runtime.parallel import Parallel
+from trainctl.distributed.strategy import Strategy
+from trainctl.loading.loaders import DataLoaders
 
 
 class Probe(Callback):
@@ -64,16 +64,16 @@ class Input:
     def __init__(self, bench: Bench, job: Sequence[str]) -> None:
         config = checked_config(list(job))
         self._bench, self._settings = bench, check_settings(config)
-        self._parallel = Parallel(torch.device("cuda", 0) if bench.cuda else torch.device("cpu"))
-        self._data = build_data(config, self._settings.seed, self._parallel)
+        self._strategy = Strategy(torch.device("cuda", 0) if bench.cuda else torch.device("cpu"))
+        self._data = build_data(config, self._settings.seed, self._strategy)
 
     def rate(self, epochs: int = 1) -> float:
         """Images a second, with the start of any workers."""
-        with closing(Feeds(self._data, self._settings, self._parallel)) as feeds:
-            clock, images, began = feeds.clock(False), 0, self._bench.now()
-            for share in feeds.training(clock):
+        with closing(DataLoaders(self._data, self._settings, self._strategy)) as loaders:
+            clock, images, began = loaders.clock(False), 0, self._bench.now()
+            for share in loaders.training(clock):
                 draws = Draws((self._settings.seed, "batch", clock.step), share.start, share.stop, share.total)
-                images += len(self._data.transform(to_device(share.batch, self._parallel.device), draws)[0])
+                images += len(self._data.transform(to_device(share.batch, self._strategy.device), draws)[0])
                 clock.advance(share.total, 0, share.ends_epoch)
                 if clock.epoch == epochs:
                     break

@@ -13,7 +13,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.ranking import Ranking
 from trainctl.core.settings import Settings
 from trainctl.core.state import State
-from trainctl.runtime.parallel import Parallel
+from trainctl.distributed.strategy import Strategy
 from trainctl.tasks import Classification
 
 
@@ -33,7 +33,7 @@ def started(algorithm, batch, model=None, task=None, steps=100, **info):
     task, cpu, length = task or Classification(model or Blind()), torch.device("cpu"), Duration(steps, "ba")
     clock, settings = Clock(length, 64, epoch_size=640), Settings(max_duration=length)
     state = State(
-        settings, task, DataInfo(**info), clock, Parallel(cpu), cpu, "fp32", nullcontext, batch, Ranking(None)
+        settings, task, DataInfo(**info), clock, Strategy(cpu), cpu, "fp32", nullcontext, batch, Ranking(None)
     )
     state.example_size = len(next(columns(batch), ()))
     algorithm.start(state)

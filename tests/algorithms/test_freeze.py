@@ -10,7 +10,7 @@ from tests.support import runs, toys
 from tests.support.commands import SGD, cli, job, refused, sabotage
 from tests.support.meta import meta_steps
 from tests.support.processes import spawn
-from trainctl.algorithms.freeze import Freeze
+from trainctl.algorithms.weights.freeze import Freeze
 from trainctl.models import CifarResNet
 
 RESNET = [

@@ -10,7 +10,7 @@ from tests.algorithms.harness import draws, started, transformed
 from tests.support import runs
 from trainctl import InputError
 from trainctl.algorithms import ColOut, CutOut, ProgressiveResizing, RandAugment
-from trainctl.algorithms.randaugment import ENHANCEMENTS, SAFE
+from trainctl.algorithms.augmentation.randaugment import ENHANCEMENTS, SAFE
 from trainctl.core.draws import Draws
 
 

@@ -12,7 +12,7 @@ from tests.support import runs
 from tests.support.commands import cli
 from trainctl import InputError, tasks
 from trainctl.algorithms import CutMix, LabelSmoothing, MixUp
-from trainctl.algorithms.boxes import draw_span
+from trainctl.algorithms.augmentation.boxes import draw_span
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from tests.algorithms.cases import PICTURES, use
 from tests.support import runs, toys
 from tests.support.commands import cli, sabotage
 from trainctl.algorithms import IdentityInit, Whitening
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 
 def reference_filters(images, side, stride, count, epsilon):

@@ -15,7 +15,7 @@ from tests.algorithms.harness import draws, started
 from tests.support import runs
 from trainctl import InputError
 from trainctl.algorithms import BlurPool, GhostBatchNorm, SqueezeExcite, StochasticDepth
-from trainctl.algorithms.blurpool import Blur
+from trainctl.algorithms.surgery.blurpool import Blur
 from trainctl.models import CifarResNet, SmallCNN
 
 IMAGE = [

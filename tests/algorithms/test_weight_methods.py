@@ -13,7 +13,7 @@ from tests.algorithms.harness import started
 from tests.support import runs, toys
 from tests.support.commands import cli, sabotage
 from trainctl import Algorithm
-from trainctl.algorithms.averaging import WeightAverage
+from trainctl.algorithms.weights.averaging import WeightAverage
 
 PLAIN = [*POINTS, "scheduler=constant", "loader.shuffle=false", "+model.batchnorm=true", "output_dir=run"]
 

@@ -17,9 +17,9 @@ from tests.support import runs
 from tests.support.commands import SGD, cli, refused, sabotage
 from tests.support.meta import meta_steps
 from tests.support.processes import spawn
-from trainctl.data import character_corpus
+from trainctl.data.text import character_corpus
 from trainctl.models import CharLSTM
-from trainctl.tasks import generation
+from trainctl.tasks.language_modeling import generation
 
 _words = random.Random(0)
 TRAIN, VAL = (" ".join(_words.choices(["the", "café", "is", "open\n", "now"], k=size)) for size in (45, 12))

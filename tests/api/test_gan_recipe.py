@@ -100,7 +100,7 @@ def test_the_picture_shows_what_the_loaded_generator_makes():
 
 
 def test_pixel_distance_equals_the_formula():
-    from trainctl.tasks.gan import PixelDistance
+    from trainctl.tasks.gan.task import PixelDistance
 
     def root(matrix):
         values, vectors = np.linalg.eigh(matrix)

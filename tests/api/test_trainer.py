@@ -18,17 +18,17 @@ from tests.api.support import SGD, Crash, mlp, trainer
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
 from trainctl.algorithms import EMA, BlurPool, CutMix, MixUp, SqueezeExcite
-from trainctl.api.nodes import object_node
+from trainctl.api.object_config import object_node
 from trainctl.api.options import Options, defaults
 from trainctl.api.parts import named
 from trainctl.config import targets
 from trainctl.config.groups import bundled
 from trainctl.data import FashionSample
-from trainctl.data.augment import Augment
+from trainctl.data.image.batch_transforms import Augment
 from trainctl.models import SmallCNN
 from trainctl.optim import ConstantSchedule
 from trainctl.tasks import LanguageModeling
-from trainctl.tasks.generation import Generation
+from trainctl.tasks.language_modeling.generation import Generation
 
 
 def test_the_defaults_give_the_command_lines_run():

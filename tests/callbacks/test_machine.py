@@ -12,7 +12,8 @@ import torch
 from tests.callbacks.monitor_support import fit, timed
 from tests.support import runs
 from tests.support.commands import SGD, callback, job
-from trainctl.callbacks import CPUMemoryMonitor, GPUMemoryMonitor, memory
+from trainctl.callbacks import CPUMemoryMonitor, GPUMemoryMonitor
+from trainctl.callbacks.monitors import memory
 
 Disk = namedtuple("Disk", "read_bytes write_bytes")
 Interface = namedtuple("Interface", "bytes_recv bytes_sent")

@@ -7,7 +7,7 @@ import pytest
 
 from tests.callbacks.monitor_support import fit, timed
 from tests.support.commands import callback, job
-from trainctl.callbacks import starvation
+from trainctl.callbacks.progress import data_wait
 
 LONG = ["max_duration=30ba", "log_interval=10ba", "eval_interval=15ba"]
 
@@ -16,8 +16,8 @@ LONG = ["max_duration=30ba", "log_interval=10ba", "eval_interval=15ba"]
 def machine(staged_time, monkeypatch):
     """16 cores, of which the share `spare` is idle."""
     machine = SimpleNamespace(spare=0.9)
-    monkeypatch.setattr(starvation, "cores", lambda: 16)
-    monkeypatch.setattr(starvation, "_core_seconds", lambda: (machine.spare * staged_time.now(), staged_time.now()))
+    monkeypatch.setattr(data_wait, "cores", lambda: 16)
+    monkeypatch.setattr(data_wait, "_core_seconds", lambda: (machine.spare * staged_time.now(), staged_time.now()))
     return machine
 
 
@@ -81,4 +81,4 @@ def test_it_is_not_said_without_cause(overrides):
 def test_the_advice(workers, share, spare, cache, advice):
     alone = {"settings": SimpleNamespace(num_nodes=1), "ranks": SimpleNamespace(size=1)}
     state = SimpleNamespace(reader="samples", workers=workers, **alone)
-    assert starvation.advice(state, {"cache": cache}, share, spare) == advice
+    assert data_wait.advice(state, {"cache": cache}, share, spare) == advice

@@ -66,7 +66,7 @@ from tests.support.commands import cli, job, refused
     ],
 )
 def test_mistakes(monkeypatch, typed, message):
-    monkeypatch.setattr("trainctl.data.fashion._read_idx", lambda path: pytest.fail("data was read"))
+    monkeypatch.setattr("trainctl.data.datasets.fashion_mnist._read_idx", lambda path: pytest.fail("data was read"))
     said = refused("fit", *typed.split())
     assert message in said
     assert said.count("\n") <= 3

@@ -9,8 +9,8 @@ from trainctl.config.compose import compose, recompose
 from trainctl.config.groups import bundled, flatten
 from trainctl.config.layers import Library
 from trainctl.config.validate import check_settings, validate
-from trainctl.core.errors import InputError
 from trainctl.core.settings import Settings
+from trainctl.utils.errors import InputError
 
 CIFAR = "+recipe=cifar10_resnet50"
 

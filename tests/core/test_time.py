@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from trainctl.core.clock import Clock, Every
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 parse = Duration.parse
 

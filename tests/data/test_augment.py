@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from tests.support.commands import cli
 from trainctl.core.draws import Draws
-from trainctl.core.errors import InputError
-from trainctl.data.augment import Augment, Normalise, crop_and_flip, gathered
+from trainctl.data.image.batch_transforms import Augment, Normalise, crop_and_flip, gathered
+from trainctl.utils.errors import InputError
 
 IMAGES = torch.randint(1, 256, (40, 3, 8, 10), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
 
@@ -60,7 +60,7 @@ def test_a_samples_own_value_is_even_and_follows_only_the_seed_and_its_index():
 
 NUMBERED = """
 import numpy as np, trainctl
-from trainctl.data.small_images import SmallImages
+from trainctl.data.datasets.small_images import SmallImages
 seen = []
 class Data(SmallImages):
     mean, std = (0, 0, 0), (1 / 255,) * 3

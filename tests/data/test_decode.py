@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps, JpegImagePlugin
 
-from trainctl.data.decode import UnreadableImage, decode, open_image
-from trainctl.data.pixel_range import find_pixel_ranges
-from trainctl.data.samples import Files, Samples
+from trainctl.data.image.decode import UnreadableImage, decode, open_image
+from trainctl.data.image.pixel_range import find_pixel_ranges
+from trainctl.data.labelled.samples import Files, Samples
 
 
 def saved(image, kind="PNG", **options):

@@ -6,9 +6,9 @@ import pytest
 
 from tests.data.making import class_folders, labels_in, names_in, ready, table
 from tests.support.commands import refused
-from trainctl.core.errors import InputError
 from trainctl.data import ImageFolder, TextTable
-from trainctl.data.holdout import assign_folds, hold_out
+from trainctl.data.splits.holdout import assign_folds, hold_out
+from trainctl.utils.errors import InputError
 
 SUBJECT = r"/(s\d+)_"
 

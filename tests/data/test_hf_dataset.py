@@ -5,8 +5,8 @@ import pytest
 from tests.data.making import COLOURS, QUICK, batch_of, class_folders, labels_in, ready, reviews, table
 from tests.support import runs
 from tests.support.commands import cli
-from trainctl.core.errors import InputError
 from trainctl.data import HFDataset, ImageFolder
+from trainctl.utils.errors import InputError
 
 
 @pytest.fixture(autouse=True)

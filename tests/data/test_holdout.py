@@ -14,8 +14,9 @@ from torch.utils.data import TensorDataset
 from tests.data.making import class_folders, names_in, picture, ready, table
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
-from trainctl.data import ImageFolder, TextTable, TorchDataset, file_hashes
-from trainctl.data.holdout import assign_folds, hold_out, hold_out_by_class
+from trainctl.data import ImageFolder, TextTable, TorchDataset
+from trainctl.data.io import file_hashes
+from trainctl.data.splits.holdout import assign_folds, hold_out, hold_out_by_class
 
 TEXT = ["data=text_table", "model=small_text", "max_duration=2ba", "accelerator=cpu"]
 

@@ -19,13 +19,14 @@ from tests.support import runs
 from tests.support.commands import cli, sabotage
 from tests.support.processes import Process, spawn
 from trainctl.core.draws import seed_cpu
-from trainctl.core.errors import InputError
-from trainctl.data import CIFAR10, ImageFolder, ImageTable, ImageTextTable, decode, image_cache, image_reader
-from trainctl.data.decode import UnreadableImage
-from trainctl.data.image_cache import LIMIT_VARIABLE, ImageCache
-from trainctl.data.photos import PhotoAugment
+from trainctl.data import CIFAR10, ImageFolder, ImageTable, ImageTextTable
+from trainctl.data.image import cache, decode, reader
+from trainctl.data.image.cache import LIMIT_VARIABLE, ImageCache
+from trainctl.data.image.decode import UnreadableImage
+from trainctl.data.image.options import PhotoAugment
 from trainctl.loading.readers import SampleReader, Workers
 from trainctl.loading.sampler import evaluation_slots
+from trainctl.utils.errors import InputError
 
 CROP = PhotoAugment(crop=True)
 JOB = ["data=image_folder", "data.root=photos", "data.image_size=8", "data.augment.crop=true", *QUICK]
@@ -151,7 +152,7 @@ def full_disk(monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(path, flags, *arguments, **named)
 
-    monkeypatch.setattr(image_cache.os, "open", refusing)
+    monkeypatch.setattr(cache.os, "open", refusing)
 
 
 @pytest.mark.parametrize(
@@ -234,7 +235,7 @@ def read_with(threads, data):
 
 @pytest.mark.parametrize("pairs", [False, True])
 def test_threads_change_no_sample_and_end_with_the_batch(pairs, monkeypatch):
-    monkeypatch.setattr(image_reader, "_WORTH_THREADS", 0)
+    monkeypatch.setattr(reader, "_WORTH_THREADS", 0)
     files = sorted(class_folders("photos").glob("*/*"))
     rows = [("" if number % 4 == 1 else path, "a text", path.parent.name) for number, path in enumerate(files)]
     listed = table("pairs.csv", [("image", "text", "label"), *rows])

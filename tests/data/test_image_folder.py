@@ -14,11 +14,11 @@ from tests.data.making import QUICK, batch_of, class_folders, labels_in, names_i
 from tests.support import runs
 from tests.support.commands import cli, refused, sabotage
 from trainctl.core.draws import Draws, seed_cpu
-from trainctl.core.errors import InputError
 from trainctl.data import ImageFolder
-from trainctl.data.folders import find_images
-from trainctl.data.photos import PhotoAugment, random_box
+from trainctl.data.image.options import PhotoAugment, random_box
+from trainctl.data.io.folders import find_files
 from trainctl.data.preprocess import Preprocessor
+from trainctl.utils.errors import InputError
 
 CLASSES = ["blue", "green", "red"]
 
@@ -78,7 +78,7 @@ def test_clutter_is_ignored_and_reported(capsys):
     assert (data.info.classes, data.info.extra["class_counts"]) == (CLASSES, [2, 2, 4])
     warnings = capsys.readouterr().err
     assert all(word in warnings for word in ("left out: empty", "loose.png", "1 .mov"))
-    images, others = find_images("photos")
+    images, others = find_files("photos")
     assert (len(images), others) == (9, 1)
 
 

@@ -12,11 +12,12 @@ from PIL import Image
 import trainctl
 from tests.data.making import class_folders, labels_in, ready, table
 from tests.support.commands import cli, refused
-from trainctl.core.errors import InputError
-from trainctl.data import ImageFolder, TextTable, decode
+from trainctl.data import ImageFolder, TextTable
+from trainctl.data.image import decode
+from trainctl.data.io.tables import read_table
 from trainctl.data.preprocess import Preprocessor
-from trainctl.data.tables import read_table
 from trainctl.models.published_preprocessing import attach_preprocessing
+from trainctl.utils.errors import InputError
 
 COLUMNS = {"text": "text", "label": "label"}
 

@@ -21,9 +21,9 @@ from PIL import Image
 from torch import nn
 
 from tests.data.making import COLOURS, batch_of, labels_in, picture, ready
-from trainctl.core.errors import InputError
 from trainctl.data import CIFAR10, CIFAR100, FashionMNIST, FashionSample, Food101
 from trainctl.data.preprocess import Preprocessor
+from trainctl.utils.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 3072), dtype=np.uint8)  # file, image, planes of rows
 LABELS = [0, 1, 2, 1]

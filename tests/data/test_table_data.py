@@ -8,11 +8,11 @@ from tests.data.making import COLOURS, QUICK, batch_of, class_folders, labels_in
 from tests.support import runs
 from tests.support.commands import cli, refused
 from tests.support.meta import meta_steps
-from trainctl.core.errors import InputError
 from trainctl.data import ImageFolder, ImageTable, ImageTextTable, TextTable
 from trainctl.data.preprocess import Preprocessor
-from trainctl.data.tokens import words
+from trainctl.data.text.tokenizer import words
 from trainctl.models import SmallText
+from trainctl.utils.errors import InputError
 
 TEXT_JOB = ["fit", "data=text_table", "data.train=t.csv", "model=small_text", *QUICK, "output_dir=run"]
 

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainctl.core.errors import InputError
-from trainctl.data.numerals import BadNumber, read_numbers
-from trainctl.data.tables import read_table
+from trainctl.data.io.numerals import BadNumber, read_numbers
+from trainctl.data.io.tables import read_table
+from trainctl.utils.errors import InputError
 
 ROWS = [("Crème brûlée, très bon", "NA"), ('he said "no"; twice', "null"), ("two\nlines", "007"), ("1.10", "1.10")]
 NAMES, NUMBERS = {"text": "text", "label": "label"}, {"text": 0, "label": 1}
@@ -161,7 +161,7 @@ def test_real_tables_agree_with_the_csv_module(shared):
 
 
 def test_reading_needs_no_torch():
-    code = "import sys, trainctl.data.tables; print('torch' in sys.modules)"
+    code = "import sys, trainctl.data.io.tables; print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 

@@ -9,8 +9,8 @@ from torch.utils.data import TensorDataset
 from tests.data.making import QUICK, batch_of, class_folders, ready
 from tests.support import runs
 from tests.support.commands import cli, refused
-from trainctl.core.errors import InputError
 from trainctl.data import TorchDataset
+from trainctl.utils.errors import InputError
 
 
 def tensors(labels):

@@ -13,9 +13,9 @@ import torch
 from tests.support import runs
 from tests.support.commands import SGD, cli, job, refused
 from tests.support.processes import Process
-from trainctl.core.errors import InputError
 from trainctl.core.settings import Settings
-from trainctl.runtime import topology
+from trainctl.distributed import topology
+from trainctl.utils.errors import InputError
 
 JOB = [*job("Noisy"), *SGD, "data._target_=rank_toys.Prepared"]  # which notes each call of `prepare`
 

@@ -10,11 +10,11 @@ RANKS = """
 import ctypes, os, pathlib, sys, time
 import torch
 import torch.distributed as dist
-import trainctl.runtime.ddp
+import trainctl.distributed.ddp
 from trainctl.cli.jobs import checked_config
 from trainctl.config.validate import check_settings
-from trainctl.runtime.strategy import joined
-from trainctl.runtime.topology import Place
+from trainctl.distributed.process_group import joined
+from trainctl.distributed.topology import Place
 
 class SlowShutdown:
     def __del__(self, sleep=time.sleep):
@@ -26,7 +26,7 @@ def rank(number, file):
     with joined(settings, Place(torch.device("cpu"), number, 2, number, 2, file.as_uri())) as parallel:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))  # as a wrapper that is still alive would
         sys.setswitchinterval(1)
-        parallel.exchange()
+        parallel.all_gather_scalars()
         for thread in pathlib.Path("/proc/self/task").iterdir():
             if "runloop" in (thread / "comm").read_text():
                 os.sched_setscheduler(int(thread.name), os.SCHED_IDLE, os.sched_param(0))

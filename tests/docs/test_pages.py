@@ -13,8 +13,8 @@ from trainctl.cli.jobs import checked_config
 from trainctl.cli.main import COMMANDS
 from trainctl.config.compose import compose
 from trainctl.config.imports import use_project
-from trainctl.core.errors import InputError
 from trainctl.sweeps.plan import RememberingLibrary, read_request
+from trainctl.utils.errors import InputError
 
 
 def is_placeholder(word):

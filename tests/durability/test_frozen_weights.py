@@ -28,7 +28,7 @@ FROZEN_FILE = "model-00002-of-00002.safetensors"
 @pytest.fixture(autouse=True)
 def models(project, monkeypatch):
     (project / "partly.py").write_text(MODELS)
-    monkeypatch.setattr("trainctl.engine.capture.FROZEN_APART_BYTES", 100)
+    monkeypatch.setattr("trainctl.engine.checkpoint.state.FROZEN_APART_BYTES", 100)
 
 
 def test_a_frozen_backbone_is_on_the_disk_once_and_in_every_copy():

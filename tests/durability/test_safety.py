@@ -13,8 +13,8 @@ import pytest
 from tests.data.making import table
 from tests.support import runs
 from tests.support.commands import callback, cli, job, refused, sabotage
-from trainctl.core import secrets
 from trainctl.reports.results import read_run
+from trainctl.utils import secrets
 
 DATABASE = """
 import toys

@@ -121,7 +121,7 @@ def test_what_cannot_work_is_refused_before_the_first_step(extra, message):
 @pytest.mark.parametrize("deferred", [False, True], ids=["read every step", "read at a log point, as on a GPU"])
 def test_a_nan_stops_the_run_with_its_step(monkeypatch, deferred):
     if deferred:
-        monkeypatch.setattr("trainctl.engine.journal.Journal.after_step", lambda self: None)
+        monkeypatch.setattr("trainctl.engine.recorder.MetricsRecorder.after_step", lambda self: None)
     poison = sabotage("nan", 3, hook="on_gradients")
     result = fit(*job(), "max_duration=4ep", "log_interval=50ba", *poison, status=1)
     assert "The loss is nan at step 5" in result.err

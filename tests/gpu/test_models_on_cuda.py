@@ -80,7 +80,7 @@ def test_generation_gives_the_cpus_text(recipe):
 @needs_cuda
 def test_muons_batches_and_the_crops_are_the_cpus():
     from trainctl.core.draws import Draws
-    from trainctl.data.augment import Augment, crop_and_flip
+    from trainctl.data.image.batch_transforms import Augment, crop_and_flip
     from trainctl.optim.orthogonalize import orthogonalized
 
     filters = [torch.randn(shape) for shape in [(64, 32, 3, 3), (32, 8, 3, 3)]]

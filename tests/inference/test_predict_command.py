@@ -16,8 +16,8 @@ from tests.inference.samples import fit, labels, parsed, photo, photos, predicte
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
 from tests.support.processes import Process
-from trainctl.inference.rows import write_rows
-from trainctl.inference.sources import text_item
+from trainctl.inference.predict.reader import text_item
+from trainctl.inference.predict.rows import write_rows
 from trainctl.runner.restore import load
 
 

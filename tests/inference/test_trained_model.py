@@ -14,10 +14,10 @@ from tests.inference.samples import fit, labels, photo, photos, predicted, score
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
 from tests.support.processes import spawn
-from trainctl.core.errors import InputError
 from trainctl.runner.restore import load
 from trainctl.storage.checkpoint import Checkpoint, seal
 from trainctl.tasks import Classification
+from trainctl.utils.errors import InputError
 
 
 def copy_with(run, **changes):

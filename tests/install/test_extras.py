@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.core.errors import InputError
-from trainctl.core.extras import install_command, require
+from trainctl.utils.errors import InputError
+from trainctl.utils.extras import install_command, require
 
 ROOT = Path(__file__).parents[2]
 GIT = {"vcs_info": {"vcs": "git", "commit_id": "abc123", "requested_revision": "main"}}

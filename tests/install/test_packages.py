@@ -164,7 +164,7 @@ def test_from_a_git_url_pip_takes_the_printed_command(source, tmp_path):
     sh(*offline([programs / "python", "-m", "pip", "install", f"git+{clone.as_uri()}"]))
     assert "cifar10_resnet50" in sh(programs / "trainctl", "list", "recipe")
 
-    printed = sh(programs / "python", "-I", "-c", "from trainctl.core.extras import *; print(install_command('s3'))")
+    printed = sh(programs / "python", "-I", "-c", "from trainctl.utils.extras import *; print(install_command('s3'))")
     commit = sh("git", "rev-parse", "HEAD", cwd=clone).strip()
     assert shlex.split(printed)[-1] == f"trainctl[s3] @ git+file://localhost{clone}@{commit}"
     with pytest.raises(AssertionError, match=re.escape("No matching distribution found for s3fs")):

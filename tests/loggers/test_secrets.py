@@ -4,13 +4,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.loggers.wandb_support import WANDB, recorded, settle
+from tests.loggers.wandb_support import WANDB, recorded, sync
 from tests.support import runs
 from tests.support.commands import callback, job
 from tests.support.processes import spawn
 from trainctl.config.interpolation import resolve, reveal
-from trainctl.core import secrets
-from trainctl.core.errors import InputError
+from trainctl.utils import secrets
+from trainctl.utils.errors import InputError
 
 CORE = "c0rrect-h0rse"
 SECRET = f"{CORE}/b'attery\\ +"
@@ -77,7 +77,7 @@ def test_no_byte_of_the_folder_holds_it(how, monkeypatch):
     reference = "${oc.env:DB_PASSWORD}"
     leaks = [*callback("leaky", "leaky.Leaky", token=reference), f"logger.wandb.config.password={reference}"]
     result = spawn("fit", *how, *job(), WANDB, *leaks, "output_dir=out", status=1)
-    settle("out")
+    sync("out")
     run = "out/trial-000" if "-m" in how else "out"
     assert f"https://me:{reference}@db" in runs.summary(run)["error"]
     assert runs.checkpoints(run) and recorded(run)[0].config["password"] == reference

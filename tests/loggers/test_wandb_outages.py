@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.loggers.wandb_support import WANDB, Server, patch_wandb, points, recorded, senders, settle
+from tests.loggers.wandb_support import WANDB, Server, patch_wandb, points, recorded, senders, sync
 from tests.support import runs
 from tests.support.commands import callback, cli, job, sabotage
 from tests.support.processes import Process
@@ -100,7 +100,7 @@ def test_a_library_that_fails_or_hangs(server, monkeypatch, method, fault):
 
 def test_going_online_sends_what_was_recorded_offline(server):
     cli("fit", *JOB, "logger.wandb.offline=true", *sabotage("SIGTERM", 4), status=143)
-    settle("run")
+    sync("run")
     assert not server.ids
     result = cli("resume", "run", "logger.wandb.offline=false")
     assert (points(server.rows, "train/loss"), server.exit_codes) == (losses(), [0])
@@ -125,7 +125,7 @@ def test_sync_joins_the_records_of_a_resumed_run(server):
 def test_the_stop_button_saves_the_run(server):
     server.stopped = True
     assert "stopped from its W&B page" in waiting_at_step_3().wait(128 + signal.SIGTERM).err
-    settle("run")
+    sync("run")
     assert runs.summary("run")["last_checkpoint"] and server.exit_codes == [255]
 
 

@@ -55,7 +55,7 @@ class Recorded:
 
 def recorded(run):
     """A run's offline records, oldest first, once W&B's process has ended."""
-    settle(run)
+    sync(run)
     found = []
     for path in Path(run, "wandb").glob("offline-run-*/*.wandb"):
         found.append(each := Recorded(path.parent))
@@ -86,7 +86,7 @@ def senders(run):
     return [each for each in alive if each.info["cmdline"][-1].startswith(folder) and "-P" in each.info["cmdline"]]
 
 
-def settle(run, timeout=240):
+def sync(run, timeout=240):
     deadline = time.monotonic() + timeout
     while senders(run):
         assert time.monotonic() < deadline, "W&B's process is still running"

@@ -15,7 +15,7 @@ from tests.support import runs, toys
 from tests.support.commands import SGD, cli, job, refused, sabotage
 from trainctl.models import CifarResNet
 from trainctl.optim import ParamGroup
-from trainctl.optim.plan import OptimizerPlan
+from trainctl.optim.builder import OptimizerPlan
 
 
 def planned(model, **arguments):

@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from tests.support.commands import cli, job, refused
-from trainctl.runtime import network
+from trainctl.distributed import network
+from trainctl.distributed.topology import RankInfo
 from trainctl.runtime.cuda import claim, library_switches
 from trainctl.runtime.device import is_out_of_memory
-from trainctl.runtime.topology import Place
 
 OLD_DRIVER = "The NVIDIA driver on your system is too old (found version 12020). Please update your GPU driver by ..."
 
@@ -72,6 +72,8 @@ precisions = lambda: [each.fp32_precision for each in (matmul, cudnn.conv, cudnn
 for users_code in (
     "pass",
     "matmul.allow_tf32 = True",
+    "torch.set_float32_matmul_precision('medium')",
+    "assert torch.get_float32_matmul_precision() == 'medium'; torch.set_float32_matmul_precision('highest')",
     "matmul.allow_tf32 = False; matmul.fp32_precision = 'tf32'",
     "cudnn.conv.fp32_precision = 'ieee'",
     "torch.backends.fp32_precision = 'tf32'",
@@ -82,6 +84,7 @@ for users_code in (
         with library_switches(tf32, False):
             assert precisions() == ["tf32" if tf32 else "ieee"] * 3, users_code
             assert matmul.allow_tf32 == cudnn.allow_tf32 == tf32, users_code
+            assert torch.get_float32_matmul_precision() == ("high" if tf32 else "highest"), users_code
         assert precisions() == before, users_code
 print("all held")
 """
@@ -107,7 +110,7 @@ def test_cudnns_words_for_running_out_of_memory(message, expected):
 
 def test_gloo_listens_where_the_first_node_is_reached(monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
-    place = Place(torch.device("cpu"), 1, 2, 0, 1, "tcp://127.0.0.1:29500")
+    place = RankInfo(torch.device("cpu"), 1, 2, 0, 1, "tcp://127.0.0.1:29500")
     assert network.gloo_interface(place) is None
     addresses = {"lo": "127.0.0.1", "eth0": "192.0.2.7", "ib0": "198.51.100.7"}
     interfaces = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}

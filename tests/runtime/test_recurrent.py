@@ -1,6 +1,7 @@
 """Recurrent layers that run one at a time, against torch's own stacks."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -50,3 +51,19 @@ def test_a_copy_of_the_model_uses_its_own_weights():
         for parameter in twin.parameters():
             parameter.zero_()
         assert layer(inputs)[0].any() and not twin(inputs)[0].any()
+
+
+class Last(nn.LSTM):
+    def forward(self, inputs, lengths):
+        return super().forward(inputs)[0][lengths - 1, torch.arange(len(lengths))]
+
+
+def test_a_subclass_keeps_its_own_arguments_and_the_model_can_be_pickled():
+    layer, inputs, lengths = Last(3, 4, 2, dropout=0.4).eval(), torch.randn(5, 2, 3).bfloat16(), torch.tensor([5, 3])
+    expected = layer(inputs.float(), lengths)
+    with recurrent_layers_adapted(layer, unstack=True), torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(inputs, lengths), expected)
+        stack = nn.GRU(3, 4, 2, dropout=0.4)
+        with recurrent_layers_adapted(stack, unstack=True):
+            saved = pickle.dumps(stack)
+    assert pickle.loads(saved)(inputs.float())[0].shape == (5, 2, 4)

@@ -15,7 +15,7 @@ ENDLESS = ["max_duration=100000ba", "eval_interval=50ba", "checkpoint.interval=1
 # With this in `sitecustomize`, the page's process does not start until the file `gate` exists.
 SLOW_PAGE = """
 import time
-while "trainctl.serving.server" in " ".join(sys.orig_argv) and not os.path.exists({gate!r}):
+while "trainctl.serving.web.server" in " ".join(sys.orig_argv) and not os.path.exists({gate!r}):
     time.sleep(0.05)
 """
 ASKED = ["+callback.serve._target_=page_toys.Asked"]

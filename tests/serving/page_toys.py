@@ -13,7 +13,7 @@ from torch import nn
 import trainctl
 from trainctl.inference.intake import intake_for
 from trainctl.serving import Serve
-from trainctl.serving.messages import Question, Reply
+from trainctl.serving.messages import Request, Response
 
 
 class Fussy(nn.Linear):
@@ -50,7 +50,7 @@ class Counter:
     def __init__(self):
         self.questions, self.replies, self.statuses = deque(), [], []
 
-    def send(self, reply: Reply):
+    def send(self, reply: Response):
         self.replies.append(vars(reply))
 
     def show(self, status):
@@ -70,9 +70,9 @@ class Asked(Serve):
     def ask(self, state):
         for raw in json.loads(Path("questions.json").read_text()) if self._site else ():
             if self.text:
-                question = Question(self.count, state.task.codec.encode(raw.pop("text")), raw)
+                question = Request(self.count, state.task.codec.encode(raw.pop("text")), raw)
             else:
-                question = Question(self.count, intake_for(state.info).sample(**raw))
+                question = Request(self.count, intake_for(state.info).sample(**raw))
             self._site.questions.append(question)
             self.count += 1
         self._allowance.open, self._next_poll = lambda now: 1e9, 0.0  # the same replies however busy the machine
@@ -121,4 +121,4 @@ class Hesitant(Serve):
         news = ["withdrawn" if each.sample is None else "asked" for each in list(self._site.questions)]
         Path("questions.part").write_text(" ".join(news))
         Path("questions.part").replace("questions")
-        Path("idle").touch() if self._desk.idle else Path("idle").unlink(missing_ok=True)
+        Path("idle").touch() if self._scheduler.idle else Path("idle").unlink(missing_ok=True)

@@ -17,7 +17,7 @@ from tests.support.commands import cli, job, refused, sabotage
 from tests.support.graphs import record_graphs
 from tests.support.processes import spawn
 from tests.vilt import vilt_support
-from trainctl.serving.callback import Allowance
+from trainctl.serving.model_side.callback import TimeBudget
 
 ON_RANKS = [
     pytest.param(["devices=2", f"strategy={name}"], id=name, marks=pytest.mark.slow) for name in ("ddp", "fsdp")
@@ -126,7 +126,7 @@ def test_the_curve_of_a_resumed_run_starts_at_its_first_step():
 
 @pytest.mark.parametrize(("step", "answer"), [(0.01, 0.002), (0.01, 3.0), (30.0, 0.05)])
 def test_visitors_who_never_stop_get_their_share_of_the_time(step, answer):
-    now, served, allowance = 0.0, 0.0, Allowance(0.2, 0.0)
+    now, served, allowance = 0.0, 0.0, TimeBudget(0.2, 0.0)
     while now < 2000:
         now += step
         deadline = now + allowance.open(now)
@@ -137,7 +137,7 @@ def test_visitors_who_never_stop_get_their_share_of_the_time(step, answer):
 
 
 def test_quiet_hours_do_not_add_up_to_a_long_pause():
-    allowance = Allowance(0.2, 0.0)
+    allowance = TimeBudget(0.2, 0.0)
     assert max(allowance.open(now / 10) for now in range(36_000)) == 0.25
 
 
@@ -154,7 +154,7 @@ def test_jobs_without_a_page_are_refused_before_the_first_step():
 
 
 def test_a_run_goes_on_where_no_port_is_free(monkeypatch):
-    monkeypatch.setattr("trainctl.serving.site._PORTS", 1)
+    monkeypatch.setattr("trainctl.serving.model_side.server_process._PORTS", 1)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         err = cli("fit", *jobs.images(), *SERVE, f"callback.serve.port={port}", "output_dir=run").err

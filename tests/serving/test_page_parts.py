@@ -18,24 +18,24 @@ import trainctl
 from tests.inference.conftest import number_run, pair_run, text_run  # noqa: F401
 from tests.inference.samples import photo
 from tests.serving.visitor import file_at
-from trainctl.core.errors import InputError, RunError
 from trainctl.core.info import DataInfo
-from trainctl.data import decode
-from trainctl.serving import views
-from trainctl.serving.answers import Answers
-from trainctl.serving.gate import Gate
-from trainctl.serving.history import History
-from trainctl.serving.messages import Form, Question, Setup, Status
+from trainctl.data.image import decode
+from trainctl.serving.messages import Form, Request, Setup, Status
+from trainctl.serving.model_side.handler import ModelHandler
+from trainctl.serving.model_side.history import History
+from trainctl.serving.model_side.parser import RequestParser
 from trainctl.serving.options import Options
-from trainctl.serving.questions import Questions
-from trainctl.serving.uploads import Uploads
+from trainctl.serving.web import views
+from trainctl.serving.web.access import AccessMiddleware
+from trainctl.serving.web.uploads import Uploads
+from trainctl.utils.errors import InputError, RunError
 
 JOIN = "/gradio_api/queue/join"
 
 
 @pytest.fixture
 def uploads(project, monkeypatch):
-    monkeypatch.setattr(decode, "MAX_PIXELS", decode.MAX_PIXELS)  # `Questions` lowers it for its process
+    monkeypatch.setattr(decode, "MAX_PIXELS", decode.MAX_PIXELS)  # `RequestParser` lowers it for its process
     return Uploads(project / "uploads", max_mb=0.01)
 
 
@@ -48,7 +48,7 @@ def call(uploads):
         await send({"type": "http.response.body"})
 
     async def request(method, path, password="", options=None, **more):
-        transport = httpx.ASGITransport(Gate(behind, options or Options(), password, uploads))
+        transport = httpx.ASGITransport(AccessMiddleware(behind, options or Options(), password, uploads))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:7860") as client:
             return (await client.request(method, path, **more)).status_code
 
@@ -116,12 +116,12 @@ class Page:
 
     def __init__(self, run, uploads):
         self.trained = trainctl.load(run)
-        self.answers = Answers(self.trained.task, self.trained.info, self.trained.device)
-        self.questions = Questions(Setup(Options(), "", "run", self.answers.form, self.trained.info), uploads)
+        self.answers = ModelHandler(self.trained.task, self.trained.info, self.trained.device)
+        self.questions = RequestParser(Setup(Options(), "", "run", self.answers.form, self.trained.info), uploads)
 
     @torch.no_grad()
     def __call__(self, **raw):
-        (row,) = self.answers.to(Question(0, self.questions.sample(**raw)))
+        (row,) = self.answers.to(Request(0, self.questions.sample(**raw)))
         return views.prediction(row, self.answers.form, self.trained.info)
 
 
@@ -169,7 +169,7 @@ def test_a_bad_image_is_explained_without_its_path(pair_run, uploads):  # noqa: 
 
 def test_prompts_and_generation_are_bounded(uploads):
     info = DataInfo(preprocessing={"type": "characters", "vocabulary": "ab"})
-    questions = Questions(Setup(Options(max_new_tokens=9), "", "run", Form("text", ("text",), ""), info), uploads)
+    questions = RequestParser(Setup(Options(max_new_tokens=9), "", "run", Form("text", ("text",), ""), info), uploads)
     assert questions.prompt("ba\ud800") == [1, 0, 2]
     with pytest.raises(InputError, match="1,025 tokens"):
         questions.prompt("a" * 1025)

@@ -26,7 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("guard")]
 
 MARKUP = "<img src=x onerror=document.title=1>${1+1}"
 FAKE_TUNNEL = """
-if "trainctl.serving.server" in " ".join(sys.orig_argv):
+if "trainctl.serving.web.server" in " ".join(sys.orig_argv):
     import gradio.networking
     gradio.networking.setup_tunnel = lambda host, port, *rest: f"http://{host}-{port}.invalid"
 """
@@ -38,7 +38,7 @@ def page_of(process):
     def found():
         with suppress(psutil.Error):
             children = psutil.Process(process.pid).children(recursive=True)
-            return [child for child in children if "trainctl.serving.server" in " ".join(child.cmdline())]
+            return [child for child in children if "trainctl.serving.web.server" in " ".join(child.cmdline())]
 
     process.until(found)
     (page,) = found()

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from trainctl.core.errors import InputError
 from trainctl.storage.provenance import provenance
 from trainctl.storage.run import RunFolder
+from trainctl.utils.errors import InputError
 
 _AT_ONCE = """
 import multiprocessing, pathlib, time

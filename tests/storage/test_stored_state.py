@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
-from trainctl.core.errors import InputError
 from trainctl.storage import tensors
 from trainctl.storage.files import from_yaml, to_yaml
+from trainctl.utils.errors import InputError
 
 keys = st.sampled_from(["a", "$tensor", "$dict", "a/b", ""]) | st.integers() | st.tuples(st.integers())
 trees = st.recursive(

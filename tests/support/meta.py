@@ -9,22 +9,22 @@ from trainctl.config.compose import compose
 from trainctl.config.imports import use_project
 from trainctl.config.validate import validate
 from trainctl.core.hooks import Algorithm, Callback, overriding
-from trainctl.engine.rig import rigged
+from trainctl.distributed.strategy import Strategy
+from trainctl.engine.setup import prepare_job
 from trainctl.engine.step import Step
-from trainctl.runtime.parallel import Parallel
 
 
 def meta_steps(overrides, steps=2):
     """Returns the state, whose logged values are all still unread."""
     use_project(Path.cwd())
-    config, parallel = compose(overrides).config, Parallel(torch.device("meta"))
-    job = build_job(config, validate(config), parallel)
-    with rigged(job, parallel) as rig:
-        state = rig.state
+    config, strategy = compose(overrides).config, Strategy(torch.device("meta"))
+    job = build_job(config, validate(config), strategy)
+    with prepare_job(job, strategy) as prepared:
+        state = prepared.state
         state.optimizers = job.optimizers(state.task)
         for algorithm in job.algorithms.values():
             algorithm.start(state)
-        step, shares = Step(rig), rig.feeds.training(state.clock)
+        step, shares = Step(prepared), prepared.loaders.training(state.clock)
         state.task.train()
 
         def emit(name):

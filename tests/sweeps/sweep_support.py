@@ -38,7 +38,7 @@ class Trouble(trainctl.Callback):
         if self.action == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         if self.action == "warn":
-            trainctl.core.messages.log.warning("Something is odd.")
+            trainctl.utils.messages.log.warning("Something is odd.")
         if self.action == "hang":
             time.sleep(600)
         if self.action == "meet":  # which only trials that run at once can

@@ -22,7 +22,7 @@ def gpus(monkeypatch):
     monkeypatch.setenv(VISIBLE, "4,5,6")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr("trainctl.runtime.topology.free_gpus", lambda: [1, 2])
+    monkeypatch.setattr("trainctl.distributed.topology.free_gpus", lambda: [1, 2])
     Path("sweep", LOGS).mkdir(parents=True)
 
 
@@ -48,7 +48,7 @@ def test_a_launcher_on_this_machine_shares_out_the_users_gpus(launcher, devices,
     monkeypatch.setattr(launcher_jobs, "make_launcher", without_submitting)
     monkeypatch.setattr(launcher_jobs, "print_to", lambda path: None)
     monkeypatch.setattr(launcher_jobs, "_follow_submitit", lambda *arguments: None)
-    launched = launcher_jobs.Job(Path("sweep").absolute(), launcher_jobs.Permit(Path("permit")), False, ())
+    launched = launcher_jobs.LauncherJob(Path("sweep").absolute(), launcher_jobs.Permit(Path("permit")), False, ())
     assert launcher_jobs.launch(launched, [trial.name for trial in trials]) == 0
     assert [launched.slots[trial.name].env[VISIBLE] for trial in trials] == expected
 

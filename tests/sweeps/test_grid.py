@@ -14,9 +14,9 @@ from tests.support import runs
 from tests.support.commands import cli, refused
 from tests.support.processes import Process
 from tests.sweeps.sweep_support import TINY, printed_command, results, starts, statuses, trouble
-from trainctl.core.errors import InputError
 from trainctl.storage.run import is_run
 from trainctl.sweeps.slots import divide
+from trainctl.utils.errors import InputError
 
 SWEEP = ["fit", "-m", *TINY, "output_dir=sweep"]
 

@@ -8,9 +8,9 @@ from torch import nn
 
 from tests.support import runs
 from tests.support.commands import cli, job, refused
-from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.tasks import Classification, MultiLabel, Regression, Supervised
+from trainctl.utils.errors import InputError
 
 RNG = np.random.default_rng(0)
 LOGITS = torch.tensor(RNG.normal(size=(23, 3)), dtype=torch.float32)
@@ -30,7 +30,7 @@ def scored(task, targets, inputs=LOGITS):
     for batch in zip(inputs.split([2, 14, 7]), targets.split([2, 14, 7]), strict=True):
         task.log("loss", *task.loss(task(batch), batch))
         task.measure(task(batch), batch, metrics)
-    task.averages.settle(lambda entries: [entries])
+    task.averages.sync(lambda entries: [entries])
     return task.averages.take() | {name: float(metric.compute()) for name, metric in metrics.items()}
 
 

@@ -71,3 +71,14 @@ def test_only_unsure_images_get_the_views_whatever_their_batch():
 def test_an_export_chooses_the_unsure_images_too(form):
     cli("fit", *PICTURES, "max_duration=1ba", "task.tta=mirror", "task.tta_below=0.9", "output_dir=run")
     assert "Checked" in cli("export", "run", "--format", form).err
+
+
+@pytest.mark.slow
+def test_ranks_that_share_a_model_make_the_same_passes():
+    overrides = [*PICTURES, "max_duration=3ba", "task.tta=mirror", "task.tta_below=0.999", "eval_batch_size=1"]
+    cli("fit", *overrides, "output_dir=one")
+    confidences = trainctl.load("one").model(toys.pictures(21, seed=1).tensors[0]).softmax(1).amax(1)
+    overrides.append(f"task.tta_below={confidences.sort().values[9:11].mean().item()}")
+    cli("fit", *overrides, "output_dir=single")
+    cli("fit", *overrides, "devices=2", "strategy=fsdp", "distributed.timeout=30s", "output_dir=sharded")
+    assert runs.column("sharded", "val/loss") == pytest.approx(runs.column("single", "val/loss"), abs=1e-5)

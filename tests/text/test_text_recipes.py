@@ -166,7 +166,7 @@ def test_the_cache_follows_content_and_pieces_tokenise_as_the_whole(monkeypatch,
     import numpy as np
     from transformers import AutoTokenizer
 
-    monkeypatch.setattr("trainctl.data.corpus_files._PIECE", 50)
+    monkeypatch.setattr("trainctl.data.text.corpus_files._PIECE", 50)
     assert "Tokenising" in cli("check", *GPT).err
     (cached,) = (tmp_path / "cache/tokens").iterdir()
     expected = [*AutoTokenizer.from_pretrained("gpt")(TEXT).input_ids, 0]

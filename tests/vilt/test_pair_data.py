@@ -12,11 +12,11 @@ from PIL import Image
 from tests.support.commands import cli, refused
 from tests.vilt.vilt_support import COLOURS, films, food, memes, pairs, read_csv, write_csv
 from trainctl.core.draws import Draws, seed_cpu
-from trainctl.core.errors import InputError
 from trainctl.data import HatefulMemes, ImageTextTable, MMIMDb, UPMCFood101
-from trainctl.data.pairs.missing import Missing, SplitMissing
-from trainctl.data.pairs.preprocess import fitted
-from trainctl.data.photos import PhotoAugment
+from trainctl.data.image.options import PhotoAugment
+from trainctl.data.image_text.missing import Missing, SplitMissing
+from trainctl.data.image_text.preprocessor import fitted
+from trainctl.utils.errors import InputError
 
 
 class Model(torch.nn.Module):

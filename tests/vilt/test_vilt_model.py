@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 from tests.vilt.vilt_support import info, inputs, stir
-from trainctl.core.errors import InputError
 from trainctl.models import Vilt
+from trainctl.utils.errors import InputError
 
 transformers = pytest.importorskip("transformers")
 CODES = torch.tensor([2, 0, 1])

@@ -15,8 +15,8 @@ from trainctl.core.draws import seed_cpu
 from trainctl.data import ImageTextTable
 from trainctl.models import Vilt
 from trainctl.tasks import ImageTextMatching, MaskedLanguage, Pretraining
-from trainctl.tasks.pretraining.alignment import transport_distance
-from trainctl.tasks.pretraining.pairs import PairBatch
+from trainctl.tasks.image_text_pretraining.alignment import transport_distance
+from trainctl.tasks.image_text_pretraining.pairs import PairBatch
 
 SPECIAL = {word: index for index, word in enumerate(WORDS[:5])}
 OWN = """

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from trainctl.core.batch import Batch, columns, map_columns
-from trainctl.core.errors import InputError
 from trainctl.core.state import State
 from trainctl.core.task import Task
+from trainctl.utils.errors import InputError
 
 
 def input_tensors(batch: Batch) -> list[torch.Tensor]:
@@ -44,7 +44,7 @@ def require_one_input(state: State, name: str) -> None:
         raise InputError(f"{name} needs samples (input, label) with a floating-point input, not token ids or a dict.")
 
 
-def require_company(state: State, name: str) -> None:
+def require_min_batch(state: State, name: str) -> None:
     """For an algorithm that works among the samples of one rank."""
     if largest_batch(state) <= state.ranks.size:
         raise InputError(f"{name} needs at least two samples on each device. Raise 'batch_size'.")
@@ -70,7 +70,7 @@ def with_images(batch: Batch, new: torch.Tensor) -> Batch:
     return map_columns(lambda column: new if column is images else column, batch)
 
 
-def beside(tensor: torch.Tensor, drawn: torch.Tensor | np.ndarray) -> torch.Tensor:
+def to_device_of(tensor: torch.Tensor, drawn: torch.Tensor | np.ndarray) -> torch.Tensor:
     """What was drawn on the CPU, on `tensor`'s device, without waiting for it."""
     return torch.as_tensor(drawn).to(tensor.device, non_blocking=tensor.is_cuda)
 

@@ -4,8 +4,8 @@ import math
 
 from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.state import State
+from trainctl.utils.errors import InputError
 
 EPOCH = Duration(1, "ep")
 

@@ -13,12 +13,12 @@ from trainctl.config import build
 from trainctl.core.batch import Batch
 from trainctl.core.data import DataModule
 from trainctl.core.draws import seed_cpu
-from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.settings import Loading, Settings
-from trainctl.data.torch_dataset import TorchDataset
+from trainctl.data.datasets.torch_dataset import TorchDataset
+from trainctl.distributed.strategy import Strategy
 from trainctl.loading.readers import tensors_of
-from trainctl.runtime.parallel import Parallel
+from trainctl.utils.errors import InputError
 
 Array = torch.Tensor | np.ndarray
 Data = Dataset[Any] | DataLoader[Any] | Iterable[Any] | tuple[Array, ...]
@@ -62,11 +62,11 @@ def as_dataset(given: Any, key: str) -> Any:
     return given
 
 
-def set_up(data: DataModule, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> None:
+def set_up(data: DataModule, seed: int, strategy: Strategy, trained: DataInfo | None = None) -> None:
     seed_cpu(seed)
     # Plain datasets say nothing of preprocessing that a data module could keep.
     told = isinstance(data, TorchDataset) or (trained and trained.preprocessing.get("type") != "tensor")
-    build.set_up(data, seed, parallel, trained if told else None)
+    build.set_up(data, seed, strategy, trained if told else None)
     if not isinstance(data, TorchDataset):
         return
     train = data.datasets.get("train")

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from trainctl.api.nodes import PYTHON, name_of, plain
+from trainctl.api.object_config import PYTHON, name_of, plain
 from trainctl.config.groups import Config
-from trainctl.core.errors import InputError, abridge
 from trainctl.core.hooks import Schedule
 from trainctl.core.task import Task
+from trainctl.utils.errors import InputError, abridge
 
 
 class ReadyOptimizers:

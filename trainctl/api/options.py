@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any, Literal, TypedDict
 
-from trainctl.api.nodes import plain
+from trainctl.api.object_config import plain
 from trainctl.config.finetuning import Finetuning
 from trainctl.config.foreign.translate import in_config
 from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import Config
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.settings import Settings
+from trainctl.utils.errors import InputError, suggest
 
 Auto = Literal["auto"]
 

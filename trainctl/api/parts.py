@@ -11,16 +11,16 @@ import yaml
 from torch import nn
 from torch.optim import Optimizer
 
-from trainctl.api.blueprint import loss_node
-from trainctl.api.nodes import PYTHON, name_of, object_node, plain, rebuildable
+from trainctl.api.model_config import loss_node
+from trainctl.api.object_config import PYTHON, name_of, object_node, plain, rebuildable
 from trainctl.api.optimizers import ReadyOptimizers
 from trainctl.config import targets
 from trainctl.config.groups import TARGET, Config, bundled
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Logger, Schedule
 from trainctl.core.task import Task
-from trainctl.tasks.classification import Classification
-from trainctl.tasks.supervised import Supervised
+from trainctl.tasks.supervised.base import Supervised
+from trainctl.tasks.supervised.classification import Classification
+from trainctl.utils.errors import InputError
 
 
 def as_task(model: Any, loss: Callable[..., torch.Tensor] | None, metrics: Any) -> Task:

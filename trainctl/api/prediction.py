@@ -9,12 +9,12 @@ from trainctl.api.data import as_dataset
 from trainctl.core.batch import Batch, one_row_per_sample, to_device
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws
-from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
 from trainctl.core.task import Task
-from trainctl.data.torch_dataset import TorchDataset
-from trainctl.engine.rig import Rig
+from trainctl.data.datasets.torch_dataset import TorchDataset
+from trainctl.engine.setup import PreparedJob
+from trainctl.utils.errors import InputError
 
 
 class Unlabelled(DataModule):
@@ -40,25 +40,25 @@ class Unlabelled(DataModule):
         return batch if len(parts) >= self._width else (*parts, *[None] * (self._width - len(parts)))
 
 
-def predict(rig: Rig, split: str, top_k: int) -> list[dict[str, Any]]:
+def predict(prepared: PreparedJob, split: str, top_k: int) -> list[dict[str, Any]]:
     """A row for each sample of `split`, in order, on every rank."""
-    state, parallel, rows = rig.state, rig.parallel, []
-    if (answers := type(state.task).answer is not Task.answer) and parallel.sharded:
+    state, strategy, rows = prepared.state, prepared.strategy, []
+    if (answers := type(state.task).answer is not Task.answer) and strategy.sharded:
         raise InputError(
             f"{type(state.task).__name__} takes several passes for a prediction, which ranks that share a model "
             "cannot do apart. Use trainctl.load(RUN).predict."
         )
     state.task.eval()
-    for number, share in enumerate(rig.feeds.evaluation(split)):
-        rig.reseed("predict", number)
+    for number, share in enumerate(prepared.loaders.evaluation(split)):
+        prepared.reseed("predict", number)
         own: list[dict[str, Any]] = []
         if share.batch is not None:
-            batch = rig.job.data.transform(to_device(share.batch, state.device), None)
+            batch = prepared.job.data.transform(to_device(share.batch, state.device), None)
             with torch.no_grad():
                 own = _answer(state, batch, top_k) if answers else state.task.predict(state.try_forward(batch), top_k)
-        elif parallel.sharded:
+        elif strategy.sharded:
             state.try_forward(state.example)  # the other ranks need this one's shards
-        rows += [row for rank in parallel.gather(own) for row in rank]
+        rows += [row for rank in strategy.gather(own) for row in rank]
     return rows
 
 

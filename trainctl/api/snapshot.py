@@ -9,15 +9,15 @@ from pathlib import Path
 
 import torch
 
-from trainctl.core.errors import InputError
 from trainctl.core.task import Task
-from trainctl.engine.capture import Capture
-from trainctl.engine.rig import Rig
+from trainctl.distributed.strategy import Strategy
+from trainctl.engine.checkpoint.state import CheckpointState
+from trainctl.engine.setup import PreparedJob
 from trainctl.engine.step import Step
-from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, seal
 from trainctl.storage.files import cause
 from trainctl.storage.run import is_run
+from trainctl.utils.errors import InputError
 
 
 def holds(task: Task, checkpoint: Checkpoint) -> bool:
@@ -28,20 +28,20 @@ def holds(task: Task, checkpoint: Checkpoint) -> bool:
     )
 
 
-def save_copy(checkpoint: Checkpoint, path: Path, parallel: Parallel) -> None:
+def save_copy(checkpoint: Checkpoint, path: Path, strategy: Strategy) -> None:
     def write(folder: Path) -> None:
-        for name in checkpoint.files if parallel.rank == 0 else ():
+        for name in checkpoint.files if strategy.rank == 0 else ():
             shutil.copyfile(checkpoint.path / name, folder / name)
 
-    _publish(write, checkpoint.run_id, path, parallel)
+    _publish(write, checkpoint.run_id, path, strategy)
 
 
-def save_weights(rig: Rig, path: Path) -> None:
+def save_weights(prepared: PreparedJob, path: Path) -> None:
     """The model as it stands, with no training state."""
-    _publish(Capture(rig, Step(rig)).files(full=False).write, _new_id(), path, rig.parallel)
+    _publish(CheckpointState(prepared, Step(prepared)).files(full=False).write, _new_id(), path, prepared.strategy)
 
 
-def _publish(write: Callable[[Path], None], run_id: str, path: Path, parallel: Parallel) -> None:
+def _publish(write: Callable[[Path], None], run_id: str, path: Path, strategy: Strategy) -> None:
     """It is written beside `path` and then renamed, so a failure leaves what was there."""
 
     def stage() -> Path:
@@ -57,11 +57,11 @@ def _publish(write: Callable[[Path], None], run_id: str, path: Path, parallel: P
             shutil.rmtree(old)
 
     try:
-        staged = parallel.from_first(stage)
+        staged = strategy.run_on_rank_zero(stage)
         try:
             write(staged)
-            parallel.exchange()
-            parallel.from_first(finish)
+            strategy.all_gather_scalars()
+            strategy.run_on_rank_zero(finish)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
     except OSError as error:

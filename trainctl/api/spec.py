@@ -12,9 +12,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from trainctl.algorithms.freeze import Freeze
-from trainctl.api import blueprint, parts
-from trainctl.api.nodes import function_node, object_node
+from trainctl.algorithms.weights.freeze import Freeze
+from trainctl.api import model_config, parts
+from trainctl.api.object_config import function_node, object_node
 from trainctl.api.optimizers import ReadyOptimizers
 from trainctl.api.options import defaults, with_options
 from trainctl.config.finetuning import Finetuning
@@ -23,13 +23,13 @@ from trainctl.config.optimization import optimization
 from trainctl.config.validate import section
 from trainctl.core.averages import Averages
 from trainctl.core.data import DataModule
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger, Schedule, overriding
-from trainctl.core.secrets import conceal
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 from trainctl.engine.job import Job, in_rank_order
-from trainctl.engine.weights import operate
+from trainctl.engine.weights import apply_model_surgery
+from trainctl.utils.errors import InputError
+from trainctl.utils.secrets import conceal
 
 _OWN_ARGUMENTS = ("train_data", "eval_data", "test_data", "loss", "optimizer", "scheduler", "algorithms", "callbacks")
 _GROUPING = ("param_groups", "layer_decay", "decay_norm_and_bias")
@@ -76,7 +76,7 @@ class Spec:
             **self._keys,
             **{key: path and str(path) for key, path in paths.items()},
             "task": parts.task_node(self.task),
-            "model": blueprint.model_node(self.task.model, self._surgery()),
+            "model": model_config.model_node(self.task.model, self._surgery()),
             "data": self.data_node,
             "optimizer": self.optimizer.node() if ready else function_node(self.optimizer),  # type: ignore[union-attr]
             "scheduler": object_node(self.schedule),
@@ -96,10 +96,10 @@ class Spec:
         plan, implied, initialise = optimization(config | finetuning, fresh, unbuilt, self.schedule)  # type: ignore[arg-type]
         task.averages = Averages()
         with ExitStack() as stack:
-            stack.callback(blueprint.remember, task.model, config["model"], self._surgery())
+            stack.callback(model_config.remember, task.model, config["model"], self._surgery())
             stack.callback(task.zero_grad)
             if self.settings.strategy == "fsdp":  # sharding cannot be undone, so it is done to a copy
-                operate(task.model, in_rank_order(self.algorithms), self.settings.seed)
+                apply_model_surgery(task.model, in_rank_order(self.algorithms), self.settings.seed)
                 task = copy.deepcopy(task)
             settings = replace(self.settings, **changes)
             job = Job(settings, task, data, ready or plan, self.algorithms, initialise=initialise, config=config)

@@ -1,20 +1,20 @@
 """Observers of a run."""
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
 __getattr__, __all__ = exports(
     __name__,
     {
-        "CPUMemoryMonitor": "memory",
-        "DiskMonitor": "traffic",
+        "CPUMemoryMonitor": "monitors.memory",
+        "DiskMonitor": "monitors.io",
         "EarlyStopping": "early_stopping",
-        "GPUMemoryMonitor": "memory",
-        "GradNormMonitor": "grad_norm",
-        "LearningRateMonitor": "learning_rate",
-        "ModelSummary": "model_summary",
-        "NetworkMonitor": "traffic",
+        "GPUMemoryMonitor": "monitors.memory",
+        "GradNormMonitor": "monitors.grad_norm",
+        "LearningRateMonitor": "monitors.learning_rate",
+        "ModelSummary": "monitors.model_summary",
+        "NetworkMonitor": "monitors.io",
         "Predictions": "predictions",
-        "Profiler": "profiler",
-        "SpeedMonitor": "speed",
+        "Profiler": "profiler.callback",
+        "SpeedMonitor": "monitors.speed",
     },
 )

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Callback
 from trainctl.core.schema import NonNegative, PositiveInt
 from trainctl.core.state import State
+from trainctl.utils.errors import InputError
 
 
 class EarlyStopping(Callback):

@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from trainctl.callbacks.specimens import Specimen, Specimens
 from trainctl.core.batch import Batch, length, rows
-from trainctl.core.errors import InputError, describe
 from trainctl.core.hooks import Callback
 from trainctl.core.schema import Range
 from trainctl.core.state import State
-from trainctl.tasks.completions import BETWEEN_TEXTS, completions
-from trainctl.tasks.generation import tokens_in
+from trainctl.tasks.language_modeling.completions import BETWEEN_TEXTS, completions
+from trainctl.tasks.language_modeling.generation import tokens_in
+from trainctl.utils.errors import InputError, describe
 
 _NAME, _IGNORED = "predictions", -100
 _PROMPT = 16  # tokens, of plain text

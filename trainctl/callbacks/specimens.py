@@ -7,9 +7,9 @@ import torch
 from PIL.Image import Image
 
 from trainctl.core.batch import Batch
-from trainctl.core.extras import require
 from trainctl.core.info import DataInfo
-from trainctl.data.sheet import label_text, visible
+from trainctl.data.image.grid import label_text, visible
+from trainctl.utils.extras import require
 
 _MOST_CHARACTERS, _MOST_VALUES = 500, 8
 

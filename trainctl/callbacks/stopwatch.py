@@ -3,7 +3,7 @@
 import time
 from typing import NamedTuple
 
-from trainctl.callbacks.timeline import Timeline
+from trainctl.callbacks.profiler.timeline import Timeline
 from trainctl.core.hooks import Callback
 from trainctl.core.state import State
 

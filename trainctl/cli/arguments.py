@@ -4,7 +4,7 @@ import argparse
 from importlib import import_module
 from typing import NoReturn
 
-from trainctl.core.errors import InputError, suggest
+from trainctl.utils.errors import InputError, suggest
 
 _DESCRIBE = ["\0"]  # no real argument can hold this
 

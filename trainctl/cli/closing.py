@@ -7,10 +7,10 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from trainctl.core.commands import command
-from trainctl.core.messages import human_time
 from trainctl.loggers.viewing import tensorboard_command, wandb_pointer
 from trainctl.serving.offer import has_page
+from trainctl.utils.commands import command
+from trainctl.utils.messages import human_time
 
 
 def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None:

@@ -56,9 +56,9 @@ def run(arguments: list[str]) -> int:
 
 
 def _write(target: str, text: str) -> None:
-    from trainctl.core.messages import log
     from trainctl.core.schema import absolute
     from trainctl.inference.destination import opened, writing
+    from trainctl.utils.messages import log
 
     with opened(None if target == _STDOUT else absolute(target)) as file, writing(target):
         file.write(text)

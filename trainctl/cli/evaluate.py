@@ -5,7 +5,7 @@ import math
 import shutil
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _EXAMPLES = """\
   trainctl eval RUN
@@ -25,7 +25,7 @@ def run(arguments: list[str]) -> int:
     options = parser.parse(arguments)
 
     from trainctl.inference.class_report import aligned
-    from trainctl.inference.rows import choose_format, write_rows
+    from trainctl.inference.predict.rows import choose_format, write_rows
     from trainctl.storage.files import reachable
 
     output = options.output and reachable(options.output)

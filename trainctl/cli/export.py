@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _SUFFIXES = {"onnx": ".onnx", "pt2": ".pt2", "torchscript": ".pt", "safetensors": ".safetensors", "hf": ""}
 _EXAMPLES = """\
@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> int:
     options = parser.parse(arguments)
     form = _format(options.format, options.output)
 
-    from trainctl.inference.export import export
+    from trainctl.inference.export.command import export
     from trainctl.inference.protected import refuse_overwriting
     from trainctl.runner.restore import restore
     from trainctl.runtime import signals

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError, RunError
-from trainctl.core.messages import log
+from trainctl.utils.errors import InputError, RunError
+from trainctl.utils.messages import log
 
 if TYPE_CHECKING:
     from trainctl.optim.range_test import RangeTest

@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.files import cause
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 _STARTER = Path(__file__).with_name("starter")
 _COMMANDS = ("trainctl fit +recipe=my_recipe output_dir=runs/first", "trainctl eval runs/first")

@@ -11,8 +11,8 @@ from trainctl.config.interpolation import resolve
 from trainctl.config.layers import Library
 from trainctl.config.search import PRIMARY
 from trainctl.config.validate import check_settings
-from trainctl.core.errors import InputError, suggest
 from trainctl.storage.files import to_yaml
+from trainctl.utils.errors import InputError, suggest
 
 
 def show(options: argparse.Namespace) -> int:

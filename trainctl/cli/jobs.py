@@ -11,10 +11,10 @@ from trainctl.config.compose import Composed, compose
 from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.imports import locate, use_project
 from trainctl.config.validate import validate
-from trainctl.core.errors import InputError
-from trainctl.core.lazy import importing
-from trainctl.core.messages import log
 from trainctl.runtime.signals import heeded
+from trainctl.utils.errors import InputError
+from trainctl.utils.lazy import importing
+from trainctl.utils.messages import log
 
 
 def checked_config(overrides: list[str], composed: Composed | None = None) -> Config:

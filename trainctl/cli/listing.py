@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from trainctl.cli.arguments import Parser
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS
-from trainctl.core.errors import InputError, suggest
+from trainctl.utils.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from trainctl.config.layers import Library

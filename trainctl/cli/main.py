@@ -66,7 +66,7 @@ def _main(arguments: list[str]) -> int:
 def _run(command: str, arguments: list[str]) -> int:
     from importlib import import_module
 
-    from trainctl.core.errors import InputError, Stopped, TrainctlError, suggest
+    from trainctl.utils.errors import InputError, Stopped, TrainctlError, suggest
 
     try:
         if command not in COMMANDS:

@@ -6,8 +6,8 @@ import re
 from typing import Any
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 _EXAMPLES = """\
   trainctl predict RUN new_photos/ --output labels.csv
@@ -38,8 +38,8 @@ def run(arguments: list[str]) -> int:
     if options.top_k < 1 or options.batch_size < 1:
         raise InputError(f"{'--top-k' if options.top_k < 1 else '--batch-size'} must be at least 1.")
 
+    from trainctl.inference.predict.rows import choose_format
     from trainctl.inference.protected import refuse_overwriting
-    from trainctl.inference.rows import choose_format
     from trainctl.storage.files import reachable
     from trainctl.storage.locate import best_checkpoint, origin_of
 
@@ -49,8 +49,8 @@ def run(arguments: list[str]) -> int:
         refuse_overwriting(output, [checkpoint.config])
     inputs, table = _take_keys(options.inputs, checkpoint.config)
 
-    from trainctl.inference.labelling import Request, label
-    from trainctl.inference.rows import write_rows
+    from trainctl.inference.predict.command import Request, label
+    from trainctl.inference.predict.rows import write_rows
     from trainctl.runner.restore import restore
     from trainctl.runtime import signals
 

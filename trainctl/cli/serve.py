@@ -1,7 +1,7 @@
 """`trainctl serve`."""
 
 from trainctl.cli.arguments import Parser
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _EXAMPLES = """\
   trainctl serve RUN
@@ -27,8 +27,8 @@ def run(arguments: list[str]) -> int:
     given = parser.parse(arguments)
 
     from trainctl.core.schema import load
+    from trainctl.serving.model_side.server_process import listen
     from trainctl.serving.options import Options
-    from trainctl.serving.site import listen
     from trainctl.storage.locate import best_checkpoint, origin_of
 
     options = Options(host=given.host, share=given.share, require_password=not given.no_password)
@@ -43,7 +43,7 @@ def run(arguments: list[str]) -> int:
 
     with listen(options.host, options.port, exact=options.port is not None) as listener:
         from trainctl.runner.restore import restore
-        from trainctl.serving.standalone import serve
+        from trainctl.serving.model_side.standalone import serve
 
         trained = restore(checkpoint, origin, device=given.device, trust=given.trust)
         serve(trained, checkpoint, origin, listener, options)

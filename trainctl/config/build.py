@@ -12,27 +12,27 @@ from trainctl.config.imports import locate
 from trainctl.config.optimization import optimization
 from trainctl.core.data import DataModule
 from trainctl.core.draws import seed_cpu
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger
 from trainctl.core.info import DataInfo
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
-from trainctl.data.dataset_contents import describe_contents
+from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.distributed.strategy import Strategy
 from trainctl.engine.job import Job
 from trainctl.models.published_preprocessing import attach_preprocessing
-from trainctl.runtime.parallel import Parallel
 from trainctl.storage.run import sweep_split_by
+from trainctl.utils.errors import InputError
 
 
-def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: DataInfo | None = None) -> Job:
+def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: DataInfo | None = None) -> Job:
     """For training. `resumed` is the data's description in the checkpoint that will supply the weights."""
     algorithms = build_entries(config, "algorithm", Algorithm)
     callbacks, loggers = build_entries(config, "callback", Callback), build_entries(config, "logger", Logger)
     optimizers, extra_algorithms, initialise = optimization(config, fresh=resumed is None)
     if settings.distributed.comm_hook:
-        parallel.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
+        strategy.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
 
-    data = build_data(config, settings.seed, parallel, resumed=resumed)
+    data = build_data(config, settings.seed, strategy, resumed=resumed)
     if data.info.num_classes is None and targets.needs(config["model"], "model", "num_classes"):
         data.info.num_classes = data.count_classes()
     data.info.architecture = resumed.architecture if resumed else None
@@ -50,7 +50,7 @@ def build_job(config: Config, settings: Settings, parallel: Parallel, resumed: D
 
 
 def build_data(
-    config: Config, seed: int, parallel: Parallel, trained: DataInfo | None = None, resumed: DataInfo | None = None
+    config: Config, seed: int, strategy: Strategy, trained: DataInfo | None = None, resumed: DataInfo | None = None
 ) -> DataModule:
     seed_cpu(seed)
     task = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
@@ -59,16 +59,16 @@ def build_data(
     data.resumed = resumed
     if config.get("output_dir"):
         data.split_by = sweep_split_by(Path(config["output_dir"]).parent)
-    set_up(data, seed, parallel, trained)
+    set_up(data, seed, strategy, trained)
     return data
 
 
-def set_up(data: DataModule, seed: int, parallel: Parallel, trained: DataInfo | None = None) -> None:
+def set_up(data: DataModule, seed: int, strategy: Strategy, trained: DataInfo | None = None) -> None:
     """Prepare and set up the data. `trained` describes the data of a model that is to be scored."""
     if known := trained or data.resumed:
         data.split_by = known.split_by
     data.copies = {}
-    parallel.once_per_node(data.prepare)
+    strategy.once_per_node(data.prepare)
     seed_cpu(seed)
     data.setup(seed, trained)
     # A user's module may have passed on `trained`, whose fingerprints are of the run's data and not of this.

@@ -8,8 +8,8 @@ from typing import Any
 
 from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.imports import locate
-from trainctl.core.calling import parameters
-from trainctl.core.errors import InputError
+from trainctl.utils.calling import parameters
+from trainctl.utils.errors import InputError
 
 _ABSENT = "(not set)"
 _PLACES = ("output_dir", "project_dir")  # a run may be moved

@@ -10,9 +10,9 @@ from trainctl.config.dependent_keys import refuse_idle_keys
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, flatten
 from trainctl.config.layers import Library, merge
 from trainctl.config.overrides import Override
-from trainctl.core import secrets
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.schema import absolute
+from trainctl.utils import secrets
+from trainctl.utils.errors import InputError, suggest
 
 
 @dataclass

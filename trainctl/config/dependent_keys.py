@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainctl.config.groups import LIST_GROUPS, TARGET, Config
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _ABSENT = object()
 _VARIES = object()  # the options' files give different defaults, so the key counts as set only when it is typed

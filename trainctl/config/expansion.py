@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainctl.config.groups import Config
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 MAX_INTERPOLATIONS = 10_000
 MAX_CHARACTERS = 10_000_000

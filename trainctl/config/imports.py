@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trainctl.core.errors import InputError, suggest
+from trainctl.utils.errors import InputError, suggest
 
 
 def use_project(folder: Path) -> None:

@@ -12,8 +12,8 @@ from omegaconf.resolvers import oc
 
 from trainctl.config.expansion import refuse_vast_expansion
 from trainctl.config.groups import Config
-from trainctl.core import secrets
-from trainctl.core.errors import InputError
+from trainctl.utils import secrets
+from trainctl.utils.errors import InputError
 
 _REFERENCE = re.compile(r"\$\{\s*oc\.env\s*:")
 _PASSWORD_REFERENCE = re.compile(r"(?<=:)\$\{\s*oc\.env\s*:(?=[^{}]*\}@)")

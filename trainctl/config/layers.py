@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, bundled
 from trainctl.config.search import LISTS, PRIMARY, ProjectSource, TorchvisionSource, make_hydra
-from trainctl.core.errors import InputError, suggest
+from trainctl.utils.errors import InputError, suggest
 
 
 @dataclass

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from torch.optim import Optimizer
 
-from trainctl.algorithms.freeze import Freeze
+from trainctl.algorithms.weights.freeze import Freeze
 from trainctl.config import targets
 from trainctl.config.finetuning import Finetuning, WeightSource, finetuning, group_scheduler
 from trainctl.config.groups import TARGET, Config
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Schedule
 from trainctl.models.starting_weights import LoadWeights
+from trainctl.optim.builder import OptimizerPlan
 from trainctl.optim.param_group import ParamGroup, patterns
-from trainctl.optim.plan import OptimizerPlan
+from trainctl.utils.errors import InputError
 
 
 def optimization(

@@ -11,8 +11,8 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 
 from trainctl.config.groups import TEXT_KEYS
-from trainctl.core import secrets
-from trainctl.core.errors import InputError
+from trainctl.utils import secrets
+from trainctl.utils.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
 

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, bundled
 from trainctl.config.yaml_file import read_yaml
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 PRIMARY = "trainctl"
 LISTS = "_lists_"

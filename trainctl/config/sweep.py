@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.schema import Range
+from trainctl.utils.errors import InputError
 
 MAX_TRIALS = 1000
 TrialCount = Annotated[int, Range(1, MAX_TRIALS)]

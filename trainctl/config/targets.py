@@ -16,9 +16,9 @@ from trainctl.config.foreign.wording import sentence
 from trainctl.config.groups import SINGLE_GROUPS, TARGET, Config
 from trainctl.config.imports import locate
 from trainctl.config.interpolation import reveal, secrets_in
-from trainctl.core.calling import Deferred, call_with_offers, parameters
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.schema import YES_NO, absolute, coerce, respelled
+from trainctl.utils.calling import Deferred, call_with_offers, parameters
+from trainctl.utils.errors import InputError, suggest
 
 _SPECIAL = (TARGET, "_partial_", "_args_", "_convert_", "_recursive_")
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -12,9 +12,9 @@ from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import use_project
 from trainctl.config.interpolation import escape, resolve, secrets_in
 from trainctl.config.project import Project
-from trainctl.core.errors import InputError
-from trainctl.core.secrets import OWN_PREFIX
-from trainctl.core.text import printable
+from trainctl.utils.errors import InputError
+from trainctl.utils.secrets import OWN_PREFIX
+from trainctl.utils.text import printable
 
 _OUR_PACKAGES = ("tasks", "models", "data", "optim", "algorithms", "callbacks", "loggers", "serving")
 _LIBRARIES = ("torch", "torchvision", "torchmetrics", "timm")

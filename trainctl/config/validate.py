@@ -11,8 +11,8 @@ from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, flatten
 from trainctl.config.sweep import Sweeping
 from trainctl.core import schema
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.settings import Settings
+from trainctl.utils.errors import InputError, suggest
 
 SECTIONS: tuple[type, ...] = (Settings, Finetuning, Sweeping)
 """Dataclasses whose fields are the top-level keys outside the groups."""

@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainctl.config.groups import TEXT_KEYS
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 MAX_BYTES = 1_000_000
 _MAX_NODES = 100_000

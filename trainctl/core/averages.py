@@ -13,7 +13,7 @@ Entry = tuple[int, str, Any, Any]  # step, name, sum, count
 
 
 class Averages:
-    """Sums and counts on a device stay tensors until `settle`. They are added up in one order whenever that happens."""
+    """Sums and counts on a device stay tensors until `sync`. They are added up in one order whenever that happens."""
 
     def __init__(self) -> None:
         self.step = 0  # the step that new entries belong to
@@ -32,7 +32,7 @@ class Averages:
         finally:
             del self.pending[logged:]
 
-    def settle(self, gather: Callable[[list[Entry]], list[list[Entry]]]) -> list[Entry]:
+    def sync(self, gather: Callable[[list[Entry]], list[list[Entry]]]) -> list[Entry]:
         """Read the pending entries of all ranks, with one wait for the device, and return them as numbers."""
         by_rank, self.pending = gather(_read(self.pending)), []
         entries = by_rank[0] if len(by_rank) == 1 else sorted(chain(*by_rank), key=lambda entry: entry[0])

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 import torch
 
-from trainctl.core.errors import InputError
-from trainctl.core.tree import map_leaves
+from trainctl.utils.errors import InputError
+from trainctl.utils.tree import map_leaves
 
 Batch = Any
 Arguments = ParamSpec("Arguments")

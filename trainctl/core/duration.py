@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 Unit = Literal["ep", "ba", "sp", "tok", "dur", "sec"]
 

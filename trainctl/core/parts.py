@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator, Mapping
 
 from trainctl.core.hooks import Algorithm, Callback, Logger
-from trainctl.core.messages import log
+from trainctl.utils.messages import log
 
 _SAVING = ("state_dict", "load_state_dict")
 

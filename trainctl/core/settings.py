@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.schema import Count, Positive, PositiveInt, Range, coerce
+from trainctl.utils.errors import InputError
 
 Auto = Literal["auto"]
-Share = Annotated[float, Range(0, 1, above=True)]
+LocalBatch = Annotated[float, Range(0, 1, above=True)]
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,9 @@ class Distributed:
 @dataclass(frozen=True)
 class Debug:
     fast_dev_run: bool = False
-    limit_train_batches: int | Share | None = None
-    limit_val_batches: int | Share | None = None
-    limit_test_batches: int | Share | None = None
+    limit_train_batches: int | LocalBatch | None = None
+    limit_val_batches: int | LocalBatch | None = None
+    limit_test_batches: int | LocalBatch | None = None
     overfit_batches: PositiveInt | None = None
     sanity_batches: Count = 0
     detect_anomaly: bool = False

@@ -13,12 +13,12 @@ from torch import nn
 from trainctl.core.batch import Batch
 from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.modes import evaluation_mode
 from trainctl.core.ranking import Ranking, Score
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
+from trainctl.utils.errors import InputError, suggest
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,24 +1,24 @@
 """Data modules."""
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
 __getattr__, __all__ = exports(
     __name__,
     {
-        "CIFAR10": "cifar",
-        "CIFAR100": "cifar",
-        "FashionMNIST": "fashion",
-        "FashionSample": "fashion",
-        "Food101": "food101",
-        "HFDataset": "hf_dataset",
-        "ImageFolder": "image_folder",
-        "ImageTable": "table_data",
-        "ImageTextTable": "pairs.table",
-        "text_corpus": "corpus",
-        "TextTable": "table_data",
-        "TorchDataset": "torch_dataset",
-        "HatefulMemes": "pairs.memes",
-        "MMIMDb": "pairs.mmimdb",
-        "UPMCFood101": "pairs.food",
+        "CIFAR10": "datasets.cifar",
+        "CIFAR100": "datasets.cifar",
+        "FashionMNIST": "datasets.fashion_mnist",
+        "FashionSample": "datasets.fashion_mnist",
+        "Food101": "datasets.food101",
+        "HFDataset": "datasets.hf_dataset",
+        "ImageFolder": "datasets.image_folder",
+        "ImageTable": "datasets.table",
+        "ImageTextTable": "image_text.table",
+        "text_corpus": "text.corpus",
+        "TextTable": "datasets.table",
+        "TorchDataset": "datasets.torch_dataset",
+        "HatefulMemes": "image_text.hateful_memes",
+        "MMIMDb": "image_text.mmimdb",
+        "UPMCFood101": "image_text.upmc_food101",
     },
 )

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainctl.core.errors import InputError
-from trainctl.data.augment import Normalise
-from trainctl.data.decode import ImageSource, PixelRanges, decode
-from trainctl.data.tables import Column
-from trainctl.data.tokens import Tokenizer
+from trainctl.data.image.batch_transforms import Normalise
+from trainctl.data.image.decode import ImageSource, PixelRanges, decode
+from trainctl.data.io.tables import Column
+from trainctl.data.text.tokenizer import Tokenizer
+from trainctl.utils.errors import InputError
 
 Sample = dict[str, Any]
 Inputs = torch.Tensor | dict[str, torch.Tensor]

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from trainctl.core.settings import GradClip
-from trainctl.runtime.shards import local, whole
+from trainctl.distributed.shards import local, whole
 
 # From the paper on adaptive clipping (arXiv 2102.06171). Without it, a unit that starts at zero could never move.
 _LEAST_WEIGHT_NORM = 1e-3

@@ -11,7 +11,7 @@ import torch
 
 from trainctl.core.batch import Batch
 from trainctl.core.task import Loss, Task
-from trainctl.engine.rig import Rig
+from trainctl.engine.setup import PreparedJob
 from trainctl.runtime.compilation import Compiled, CompiledNetworks
 
 _EAGER = nullcontext()
@@ -20,9 +20,9 @@ _EAGER = nullcontext()
 class Compiler:
     """Compiles the forward pass and the loss as one graph where the task allows that, and otherwise the model."""
 
-    def __init__(self, rig: Rig, plain_loss: bool) -> None:
+    def __init__(self, prepared: PreparedJob, plain_loss: bool) -> None:
         """`plain_loss` says that each pass is the task's `forward` and then its `loss`, with nothing between."""
-        self._state = state = rig.state
+        self._state = state = prepared.state
         self._enabled = bool(state.settings.compile)
         self._short_step = False
         self._whole: Compiled | None = None
@@ -32,8 +32,11 @@ class Compiler:
             return
         torch.compiler.reset()  # the graphs of an earlier job in this process would count against the limits
         mode = None if state.settings.compile is True else str(state.settings.compile)
-        dynamic = any(each.varies_shapes for each in rig.job.algorithms.values()) or not rig.samples_have_one_shape()
-        if plain_loss and state.task.compiles_with_loss and not rig.parallel.sharded:
+        dynamic = (
+            any(each.varies_shapes for each in prepared.job.algorithms.values())
+            or not prepared.samples_have_one_shape()
+        )
+        if plain_loss and state.task.compiles_with_loss and not prepared.strategy.sharded:
             self._whole = Compiled(_forward_and_loss, mode, dynamic)
         else:
             self._networks = CompiledNetworks(state.task.networks(), mode, dynamic)

@@ -7,12 +7,12 @@ says how in its attribute `differs_from_format_1`.
 
 from collections.abc import Iterator
 
-from trainctl.core.messages import log
-from trainctl.engine.rig import Rig
+from trainctl.engine.setup import PreparedJob
 from trainctl.storage.checkpoint import Checkpoint
+from trainctl.utils.messages import log
 
 
-def announce_corrections(checkpoint: Checkpoint, rig: Rig, coupled: bool, resuming: bool) -> None:
+def announce_corrections(checkpoint: Checkpoint, prepared: PreparedJob, coupled: bool, resuming: bool) -> None:
     """Log a line for each fault that touched the run.
 
     Args:
@@ -23,27 +23,27 @@ def announce_corrections(checkpoint: Checkpoint, rig: Rig, coupled: bool, resumi
     """
     if checkpoint.format > 1:
         return
-    differences = list(_in_scoring(rig, coupled))
+    differences = list(_in_scoring(prepared, coupled))
     if resuming:
-        differences += _in_training(rig, coupled)
+        differences += _in_training(prepared, coupled)
     for difference in differences:
         log.warning(f"This run was made by an earlier trainctl. {difference}")
 
 
-def _in_training(rig: Rig, coupled: bool) -> Iterator[str]:
-    state = rig.state
-    if coupled and (state.microbatch_size is not None or rig.parallel.size > 1):
+def _in_training(prepared: PreparedJob, coupled: bool) -> Iterator[str]:
+    state = prepared.state
+    if coupled and (state.microbatch_size is not None or prepared.strategy.size > 1):
         yield "It took the loss of each microbatch and device apart. From here on the loss is that of the whole step."
     if not state.stacked_batches and state.microbatch_size is not None:
         yield "It cut batches into microbatches by guessing. From here on each sample keeps its own targets."
-    if rig.held_in_eval:
+    if prepared.held_in_eval:
         yield "It trained with every module in training mode. From here on those in evaluation mode stay in it."
-    for algorithm in rig.job.algorithms.values():
+    for algorithm in prepared.job.algorithms.values():
         yield from filter(None, [getattr(algorithm, "differs_from_format_1", None)])
 
 
-def _in_scoring(rig: Rig, coupled: bool) -> Iterator[str]:
-    state = rig.state
-    if coupled and (state.settings.eval_batch_size or state.microbatch_size or rig.parallel.size > 1):
+def _in_scoring(prepared: PreparedJob, coupled: bool) -> Iterator[str]:
+    state = prepared.state
+    if coupled and (state.settings.eval_batch_size or state.microbatch_size or prepared.strategy.size > 1):
         yield "Its validation loss depended on the size of a pass. It is now taken on groups of 'batch_size' samples."
     yield from filter(None, [getattr(state.task, "differs_from_format_1", None)])

@@ -10,42 +10,42 @@ import torch
 
 from trainctl.core.averages import Averages
 from trainctl.core.batch import Batch, Microbatch
-from trainctl.core.errors import RunError, Stopped
 from trainctl.core.hooks import Callback, overriding
 from trainctl.core.modes import evaluation_mode
+from trainctl.distributed.strategy import Strategy
 from trainctl.engine.corrections import announce_corrections
-from trainctl.engine.coupling import find_coupling
+from trainctl.engine.coupled_loss.detection import find_coupling
+from trainctl.engine.coupled_loss.outputs import join_outputs
+from trainctl.engine.device_batch import DeviceBatch, split_stacked
 from trainctl.engine.job import Job
-from trainctl.engine.local_batch import LocalBatch, split_stacked
 from trainctl.engine.metrics import MetricSet
-from trainctl.engine.outputs import join_outputs
-from trainctl.engine.rig import Rig, rigged
+from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.weights import load_trained, swapped
-from trainctl.loading.sampler import Share
+from trainctl.loading.sampler import LocalBatch
 from trainctl.runtime import signals
 from trainctl.runtime.device import is_out_of_memory, release_memory
-from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
+from trainctl.utils.errors import RunError, Stopped
 
 
-def evaluate(job: Job, parallel: Parallel, splits: list[str], checkpoint: Checkpoint | None = None) -> dict[str, float]:
+def evaluate(job: Job, strategy: Strategy, splits: list[str], checkpoint: Checkpoint | None = None) -> dict[str, float]:
     """Score the job's model, or `checkpoint`'s weights in it, outside a training run."""
-    with rigged(job, parallel, splits[0], fresh=checkpoint is None) as rig:
+    with prepare_job(job, strategy, splits[0], fresh=checkpoint is None) as prepared:
         if checkpoint:
             load_trained(job.task, checkpoint)
-        evaluator = Evaluator(rig)
+        evaluator = Evaluator(prepared)
         if checkpoint:
-            announce_corrections(checkpoint, rig, evaluator.coupling is not None, resuming=False)
+            announce_corrections(checkpoint, prepared, evaluator.coupling is not None, resuming=False)
         return evaluator(splits)
 
 
 class Evaluator:
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self._state = rig, rig.state
-        self._on_batch = overriding(rig.job.callbacks.values(), Callback, "on_eval_batch")
+    def __init__(self, prepared: PreparedJob) -> None:
+        self._prepared, self._state = prepared, prepared.state
+        self._on_batch = overriding(prepared.job.callbacks.values(), Callback, "on_eval_batch")
         self._most: int | None = None  # samples per pass, once memory has run out
-        scores = rig.split != "train" or rig.feeds.splits("val") or rig.feeds.splits("test")
-        self.coupling = find_coupling(rig, training=False) if scores else None
+        scores = prepared.split != "train" or prepared.loaders.splits("val") or prepared.loaders.splits("test")
+        self.coupling = find_coupling(prepared, training=False) if scores else None
         """Set if the loss is not a sum over samples. It is then taken on each run of `batch_size` samples."""
 
     def __call__(
@@ -64,8 +64,8 @@ class Evaluator:
         """For each split that shares inputs with training: how many it shares, and its scores on the others."""
         report = {}
         with swapped(self._state.model, weights):
-            for split, copies in self._rig.job.data.copies.items():
-                if split in self._rig.feeds.splits(split):
+            for split, copies in self._prepared.job.data.copies.items():
+                if split in self._prepared.loaders.splits(split):
                     scores = {} if copies.all() else self._scores(split, only=np.flatnonzero(~copies))
                     report[split] = {"samples": len(copies), "copies": int(copies.sum()), "scores": scores}
         return report
@@ -74,15 +74,17 @@ class Evaluator:
         """Callbacks are not shown a pass over `only` some samples, which would repeat them."""
         hooks = self._on_batch if only is None else []
         with self._scoring() as metrics:
-            shares = self._rig.feeds.evaluation(split, batches, self._pass_size(), self.coupling is not None, only)
+            shares = self._prepared.loaders.evaluation(
+                split, batches, self._pass_size(), self.coupling is not None, only
+            )
             for number, share in enumerate(shares):
-                self._rig.reseed("eval", split, number)
+                self._prepared.reseed("eval", split, number)
                 for outputs, batch in self._score(share):
                     metrics.update(outputs, batch)
                     for hook in hooks:
                         hook(self._state, split, batch, outputs)
             averages = self._state.task.averages
-            averages.settle(self._rig.parallel.gather)
+            averages.sync(self._prepared.strategy.gather)
             means = averages.take() | metrics.take()
             means |= self._state.task.derived(means)
         return {f"{split}/{name}": value for name, value in means.items()}
@@ -103,7 +105,7 @@ class Evaluator:
         task.averages = Averages()
         try:
             with evaluation_mode(task), torch.no_grad():
-                yield MetricSet(task, self._rig.parallel)
+                yield MetricSet(task, self._prepared.strategy)
         finally:
             task.averages = averages
 
@@ -116,16 +118,16 @@ class Evaluator:
             return None
         return self._most or state.settings.eval_batch_size or state.microbatch_size
 
-    def _score(self, share: Share) -> Iterable[tuple[Any, Batch]]:
+    def _score(self, share: LocalBatch) -> Iterable[tuple[Any, Batch]]:
         """Make the passes for a share and log their loss. Gives their outputs, each with its batch."""
-        state, parallel = self._state, self._rig.parallel
+        state, strategy = self._state, self._prepared.strategy
         may_split = self._pass_size() is not None or state.settings.microbatch_size == "auto"
-        batch = LocalBatch(share, self._rig.prepare_for_evaluation, state.stacked_batches, may_split)
+        batch = DeviceBatch(share, self._prepared.prepare_for_evaluation, state.stacked_batches, may_split)
         passes = 0 if share.batch is None else len(batch.parts(self._pass_size()))
-        agreed = parallel.exchange(signals.received(), passes)
+        agreed = strategy.all_gather_scalars(signals.received(), passes)
         if signum := max(signum for signum, _ in agreed):
             raise Stopped(int(signum))
-        if parallel.sharded:
+        if strategy.sharded:
             self._lend_shards(int(max(most for _, most in agreed)) - passes, has_samples=bool(passes))
         if not passes:
             return ()
@@ -143,7 +145,7 @@ class Evaluator:
             if self._joins and not has_samples:
                 self._run(lambda: None)  # for the loss
 
-    def _passes_by_rows(self, batch: LocalBatch) -> Iterator[tuple[Any, Batch]]:
+    def _passes_by_rows(self, batch: DeviceBatch) -> Iterator[tuple[Any, Batch]]:
         """Yield outputs and their batch pass by pass. One that runs out of memory is cut in two."""
         parts = list(batch.parts(self._pass_size()))
         while parts:
@@ -158,7 +160,7 @@ class Evaluator:
                 continue
             yield outputs, part.batch
 
-    def _passes(self, batch: LocalBatch) -> list[tuple[Any, Batch]]:
+    def _passes(self, batch: DeviceBatch) -> list[tuple[Any, Batch]]:
         """Return outputs and their batches. If memory runs out, the whole share is split anew."""
         pending = self._state.task.averages.pending
         logged = len(pending)
@@ -172,7 +174,7 @@ class Evaluator:
                 self._halve(max(part.size for part in parts), error)
                 del pending[logged:]
 
-    def _joined_outputs(self, batch: LocalBatch, parts: list[Microbatch]) -> Any:
+    def _joined_outputs(self, batch: DeviceBatch, parts: list[Microbatch]) -> Any:
         assert self.coupling is not None
         task = self._state.task
         separate = [self._run(partial(task, part.batch)) for part in parts]
@@ -197,7 +199,7 @@ class Evaluator:
 
     def _run(self, compute: Callable[[], Any]) -> Any:
         with self._state.autocast():
-            return self._rig.parallel.forward(compute)
+            return self._prepared.strategy.forward(compute)
 
     def _forward(self, batch: Batch) -> Any:
         return self._run(partial(self._outputs, batch))

@@ -6,18 +6,18 @@ from contextlib import ExitStack, closing
 from trainctl.core.clock import Every
 from trainctl.core.state import State
 from trainctl.engine.job import Job
-from trainctl.engine.rig import rigged
-from trainctl.engine.session import Session
+from trainctl.engine.run_context import RunContext
+from trainctl.engine.setup import prepare_job
 from trainctl.engine.training import Training
 from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint
 
 
-def fit(job: Job, session: Session, checkpoint: Checkpoint | None = None) -> State:
+def fit(job: Job, context: RunContext, checkpoint: Checkpoint | None = None) -> State:
     """Train to the end, from `checkpoint` if there is one. A stop signal saves the run and raises `Stopped`."""
-    with rigged(job, session.parallel, fresh=checkpoint is None) as rig, ExitStack() as stack:
-        run = Training(rig, session)
-        stack.callback(run.saver.close)
+    with prepare_job(job, context.strategy, fresh=checkpoint is None) as prepared, ExitStack() as stack:
+        run = Training(prepared, context)
+        stack.callback(run.checkpoint_writer.close)
         if checkpoint:
             run.restore(checkpoint)
         stack.enter_context(signals.deferred())
@@ -25,7 +25,7 @@ def fit(job: Job, session: Session, checkpoint: Checkpoint | None = None) -> Sta
         run.begin()
         _loop(run)
         run.finish()
-        return rig.state
+        return prepared.state
 
 
 def _loop(run: Training) -> None:
@@ -42,10 +42,12 @@ def _loop(run: Training) -> None:
             run.emit("on_step_start")
             own_tokens = run.step(share)
 
-            tokens, seconds = zip(*run.rig.parallel.exchange(own_tokens, time.monotonic() - started), strict=True)
+            tokens, seconds = zip(
+                *run.prepared.strategy.all_gather_scalars(own_tokens, time.monotonic() - started), strict=True
+            )
             clock.advance(share.total, int(sum(tokens)), share.ends_epoch)
             clock.seconds = seconds[0]
-            run.journal.after_step()
+            run.recorder.after_step()
             for hook in run.after_step:
                 hook(state)
             run.emit("on_step_end")
@@ -61,7 +63,7 @@ def _conclude_step(run: Training, log_due: bool, eval_due: bool, save_due: bool)
         save_due |= run.evaluate()
         run.agree()
     elif log_due:
-        run.journal.write(run.journal.training_row())
+        run.recorder.write(run.recorder.training_row())
     if save_due or run.done or run.state.save_requested:
         run.save()
     run.tend_saves()

@@ -8,34 +8,34 @@ import torch
 
 from trainctl.core.averages import Number
 from trainctl.core.batch import Batch, Microbatch
-from trainctl.core.errors import RunError
-from trainctl.core.messages import log
 from trainctl.core.task import Loss
+from trainctl.distributed.shards import local
 from trainctl.engine.compiler import Compiler
-from trainctl.engine.gradient_cache import GradientCache
-from trainctl.engine.local_batch import LocalBatch
-from trainctl.engine.microbatch import BatchNormGuard, PeerOutOfMemory, Undo, checked_loss
-from trainctl.engine.rig import Rig
+from trainctl.engine.coupled_loss.gradient_cache import GradientCache
+from trainctl.engine.device_batch import DeviceBatch
+from trainctl.engine.microbatch import BatchNormGuard, ForwardRollback, PeerOutOfMemory, checked_loss
+from trainctl.engine.setup import PreparedJob
 from trainctl.runtime.device import is_out_of_memory, release_memory
-from trainctl.runtime.shards import local
+from trainctl.utils.errors import RunError
+from trainctl.utils.messages import log
 
 
 class Gradients:
     """Accumulates over microbatches, and with `microbatch_size=auto` halves them until they fit."""
 
-    def __init__(self, rig: Rig, compiler: Compiler) -> None:
-        self._rig = rig
+    def __init__(self, prepared: PreparedJob, compiler: Compiler) -> None:
+        self._prepared = prepared
         self._compiler = compiler
-        self._parameters = list(rig.state.task.parameters())
-        self._guard = BatchNormGuard(rig.state.task, rig.parallel.shares_batchnorm)
-        self._auto = rig.state.settings.microbatch_size == "auto"
-        self._undo = Undo(rig.state.task)
+        self._parameters = list(prepared.state.task.parameters())
+        self._guard = BatchNormGuard(prepared.state.task, prepared.strategy.shares_batchnorm)
+        self._auto = prepared.state.settings.microbatch_size == "auto"
+        self._rollback = ForwardRollback(prepared.state.task)
         self.measured: list[tuple[Any, Batch]] = []
         """Outputs and batches for the training metrics. A loss function may add to it; padding is taken out."""
 
     def compute(
         self,
-        batch: LocalBatch,
+        batch: DeviceBatch,
         real: bool,
         total: int,
         loss: Callable[[Batch], Loss],
@@ -54,22 +54,22 @@ class Gradients:
             optimizer: The name of the parameter set.
             restart: Called before each attempt, of which running out of memory can make several.
         """
-        state, parallel = self._rig.state, self._rig.parallel
+        state, strategy = self._prepared.state, self._prepared.strategy
         name = f"loss_{optimizer}" if optimizer else "loss"
-        parallel.prepare(optimizer)
+        strategy.prepare(optimizer)
         if self._auto:
-            self._undo.mark()
+            self._rollback.mark()
         # A rank that may yet run out of memory begins an exchange only if it could then finish it for the others.
-        overlaps = not self._auto or (parallel.finishes_broken_exchange and cache is None)
+        overlaps = not self._auto or (strategy.finishes_broken_exchange and cache is None)
         while True:
             count = None
             failed_size = 0
             reported = False
             try:
                 self._reset(restart)
-                if cache and (parallel.size > 1 or len(batch.parts(state.microbatch_size)) > 1):
+                if cache and (strategy.size > 1 or len(batch.parts(state.microbatch_size)) > 1):
                     measured = cache.accumulate(batch, real, name)
-                    self.measured = [measured] if measured and parallel.rank == 0 else []
+                    self.measured = [measured] if measured and strategy.rank == 0 else []
                 else:
                     count = self._accumulate(batch, real, total, loss, name, overlaps)
             except PeerOutOfMemory as failure:
@@ -80,15 +80,15 @@ class Gradients:
                     raise
                 failed_size = self._failed_size(batch, error)
             # Out here the exception is gone, and with it the references to the failed pass's activations.
-            if overlaps and (failed_size or not (real or parallel.lockstep or cache)):
-                parallel.exchange_gradients()
+            if overlaps and (failed_size or not (real or strategy.forward_is_collective or cache)):
+                strategy.exchange_gradients()
             if self._auto and not reported:
-                failed_size = int(max(parallel.exchange(failed_size))[0])
+                failed_size = int(max(strategy.all_gather_scalars(failed_size))[0])
             if not failed_size:
                 break
             self._halve(failed_size)
         if not overlaps:
-            parallel.exchange_gradients()
+            strategy.exchange_gradients()
         if count is not None:
             self._rescale(total, count)
 
@@ -98,50 +98,50 @@ class Gradients:
         for parameter in self._parameters:
             parameter.grad = None
 
-    def _failed_size(self, batch: LocalBatch, error: Exception) -> int:
+    def _failed_size(self, batch: DeviceBatch, error: Exception) -> int:
         """The size of the microbatch that did not fit. Raises if no smaller one will be tried."""
-        state = self._rig.state
+        state = self._prepared.state
         size = min(batch.size, state.microbatch_size or batch.size)
         if self._auto and size > 1:
             return size
-        smaller = (size + 1) // 2 if self._rig.parallel.lockstep else "auto"
+        smaller = (size + 1) // 2 if self._prepared.strategy.forward_is_collective else "auto"
         advice = "even with one sample per pass" if size == 1 else f"so try microbatch_size={smaller}"
         raise RunError(f"Out of memory at step {state.clock.step + 1}, {advice}. {error}") from error
 
     def _halve(self, failed_size: int) -> None:
-        state = self._rig.state
+        state = self._prepared.state
         state.microbatch_size = (failed_size + 1) // 2
         log.info(f"Out of memory: repeating step {state.clock.step + 1} with microbatch_size={state.microbatch_size}.")
-        self._undo.revert()
+        self._rollback.revert()
         release_memory(state.device)
 
     def _accumulate(
-        self, batch: LocalBatch, real: bool, total: int, loss: Callable[[Batch], Loss], name: str, overlaps: bool
+        self, batch: DeviceBatch, real: bool, total: int, loss: Callable[[Batch], Loss], name: str, overlaps: bool
     ) -> Number | None:
         """Returns this rank's count, or None if the gradient has been divided by the right one already.
 
         With `overlaps` the ranks exchange their gradients during the last backward pass.
         """
-        rig, parallel, averages = self._rig, self._rig.parallel, self._rig.state.task.averages
-        loaded = batch.parts(rig.state.microbatch_size)
+        prepared, strategy, averages = self._prepared, self._prepared.strategy, self._prepared.state.task.averages
+        loaded = batch.parts(prepared.state.microbatch_size)
         parts = loaded if real else []
-        passes = int(max(parallel.exchange(len(parts)))[0]) if parallel.lockstep else len(parts)
-        alone, phase = passes == parallel.size == 1, rig.state.phase
+        passes = int(max(strategy.all_gather_scalars(len(parts)))[0]) if strategy.forward_is_collective else len(parts)
+        alone, phase = passes == strategy.size == 1, prepared.state.phase
         count: Number = 0
         for index in range(passes):
             padding = index >= len(parts)
             logged = len(averages.pending)
             part = Microbatch(loaded[-1].batch, 0) if padding else parts[index]
-            with self._guard(part), parallel.training_pass(exchange=overlaps and index == passes - 1) as run:
+            with self._guard(part), strategy.training_pass(exchange=overlaps and index == passes - 1) as run:
                 if phase:
                     phase("forward")
-                with rig.precision.autocast(), self._compiler.for_pass(part.size):
+                with prepared.precision.autocast(), self._compiler.for_pass(part.size):
                     result = checked_loss(run(partial(loss, part.batch)))
                 if phase:
                     phase("backward")
                 # The step's count is not known yet, so the number of samples stands in for it and keeps fp16 in range.
-                divisor = _nonzero(result.count) if alone else total / parallel.size
-                rig.precision.backward(result.sum * 0 if padding else result.sum, divisor)
+                divisor = _nonzero(result.count) if alone else total / strategy.size
+                prepared.precision.backward(result.sum * 0 if padding else result.sum, divisor)
             if padding:
                 del averages.pending[logged:]
                 del self.measured[len(parts) :]
@@ -151,9 +151,9 @@ class Gradients:
         return None if alone else count
 
     def _rescale(self, total: int, count: Number) -> None:
-        parallel = self._rig.parallel
-        if parallel.size > 1:
-            count = parallel.sum(_on(parallel.device, count))
+        strategy = self._prepared.strategy
+        if strategy.size > 1:
+            count = strategy.sum(_on(strategy.device, count))
         elif not isinstance(count, torch.Tensor) and count == total:
             return
         gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]

@@ -8,14 +8,14 @@ from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.task import Task
-from trainctl.runtime.parallel import Parallel
+from trainctl.distributed.strategy import Strategy
 
 
 class MetricSet:
     """It merges the ranks' states itself: torchmetrics' own way fails when ranks have had unequally many batches."""
 
-    def __init__(self, task: Task, parallel: Parallel) -> None:
-        self._task, self._parallel = task, parallel
+    def __init__(self, task: Task, strategy: Strategy) -> None:
+        self._task, self._strategy = task, strategy
         self.metrics: dict[str, Any] = {}
         for name, given in task.metrics().items():
             members = (
@@ -23,7 +23,7 @@ class MetricSet:
                 if isinstance(given, nn.ModuleDict)
                 else {name: given}
             )
-            self.metrics |= {key: copy.deepcopy(each).to(parallel.device) for key, each in members.items()}
+            self.metrics |= {key: copy.deepcopy(each).to(strategy.device) for key, each in members.items()}
         for name, metric in self.metrics.items():
             for part in self._parts(name).values():
                 part.sync_on_compute = part._to_sync = False
@@ -36,8 +36,8 @@ class MetricSet:
     def take(self) -> dict[str, float]:
         """Compute and reset. A metric that gives a dict or a vector yields `name_key` or `name_0`, `name_1`, ..."""
         values: dict[str, float] = {}
-        if self.metrics and self._parallel.size > 1:
-            self._merge(self._parallel.gather(_moved(self.state_dict(), torch.device("cpu"))))
+        if self.metrics and self._strategy.size > 1:
+            self._merge(self._strategy.gather(_moved(self.state_dict(), torch.device("cpu"))))
         for name, metric in self.metrics.items():
             if any(part.update_called for part in self._parts(name).values()):
                 values |= _flatten(name, metric.compute())
@@ -49,7 +49,7 @@ class MetricSet:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for key, part in self._all_parts().items():
-            for name, value in _moved(saved.get(key, {}), self._parallel.device).items():
+            for name, value in _moved(saved.get(key, {}), self._strategy.device).items():
                 setattr(part, name, value)
                 part._update_count = 1
 

@@ -11,9 +11,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainctl.core.averages import cheap
 from trainctl.core.batch import Microbatch
-from trainctl.core.errors import InputError
 from trainctl.core.task import Loss, Task
 from trainctl.runtime.device import copy_all
+from trainctl.utils.errors import InputError
 
 _NOTHING = nullcontext()
 
@@ -92,7 +92,7 @@ def _without_samples(layers: list[_BatchNorm]) -> Iterator[None]:
         yield
 
 
-class Undo:
+class ForwardRollback:
     """What forward passes change besides gradients: buffers, a task's carried state, and logged values."""
 
     def __init__(self, task: Task) -> None:

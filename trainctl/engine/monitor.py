@@ -2,17 +2,17 @@
 
 import re
 
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.ranking import Ranking
 from trainctl.engine.evaluate import Evaluator
-from trainctl.engine.rig import Rig
+from trainctl.engine.setup import PreparedJob
+from trainctl.utils.errors import InputError, suggest
 
 _LOWER = re.compile(r"loss|error|perplexity|(?<![a-z])(mse|rmse|mae|ppl|wer|cer|fid)(?![a-z])")
 _HIGHER = re.compile(r"acc|auc|auroc|precision|recall|(?<![a-z])(f1|r2|iou|map|bleu|dice)(?![a-z])")
 
 
-def ranking_for(rig: Rig, evaluator: Evaluator) -> Ranking:
-    settings, task, splits = rig.state.settings, rig.state.task, rig.feeds.splits("val")
+def ranking_for(prepared: PreparedJob, evaluator: Evaluator) -> Ranking:
+    settings, task, splits = prepared.state.settings, prepared.state.task, prepared.loaders.splits("val")
     metric, mode, top_k = settings.monitor.metric, settings.monitor.mode, settings.checkpoint.top_k
     if metric is None:
         if not splits:

@@ -11,32 +11,32 @@ from torch import nn
 
 from trainctl.core.batch import Batch, to_device
 from trainctl.core.draws import Draws
-from trainctl.core.errors import InputError, RunError, suggest
 from trainctl.core.hooks import Algorithm, Callback, overriding
-from trainctl.core.messages import log
 from trainctl.core.task import Loss, Task
-from trainctl.core.tree import map_tensors
+from trainctl.distributed.shards import local
 from trainctl.engine.clipping import clip
 from trainctl.engine.compiler import Compiler
-from trainctl.engine.coupling import Coupling, TaskLoss, find_coupling, require_decomposing
-from trainctl.engine.gradient_cache import GradientCache
+from trainctl.engine.coupled_loss.detection import Coupling, TaskLoss, find_coupling, require_decomposing
+from trainctl.engine.coupled_loss.gradient_cache import GradientCache
+from trainctl.engine.device_batch import DeviceBatch
 from trainctl.engine.gradients import Gradients
-from trainctl.engine.local_batch import LocalBatch
 from trainctl.engine.metrics import MetricSet
-from trainctl.engine.microbatch import Undo
-from trainctl.engine.rig import Rig
-from trainctl.loading.sampler import Share
-from trainctl.runtime.shards import local
+from trainctl.engine.microbatch import ForwardRollback
+from trainctl.engine.setup import PreparedJob
+from trainctl.loading.sampler import LocalBatch
+from trainctl.utils.errors import InputError, RunError, suggest
+from trainctl.utils.messages import log
+from trainctl.utils.tree import map_tensors
 
 MAX_SKIPS_IN_A_ROW = 50
 
 
 class Step:
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self._state = rig, rig.state
-        state, algorithms = rig.state, rig.job.algorithms
+    def __init__(self, prepared: PreparedJob) -> None:
+        self._prepared, self._state = prepared, prepared.state
+        state, algorithms = prepared.state, prepared.job.algorithms
         self.groups = [group for optimizer in state.optimizers.values() for group in optimizer.param_groups]
-        self.metrics = MetricSet(state.task, rig.parallel) if state.task.train_metrics else None
+        self.metrics = MetricSet(state.task, prepared.strategy) if state.task.train_metrics else None
         self._parameters = {
             name: [parameter for group in optimizer.param_groups for parameter in group["params"]]
             for name, optimizer in state.optimizers.items()
@@ -46,40 +46,40 @@ class Step:
             (name, hook) for name in algorithms for hook in overriding([algorithms[name]], Algorithm, "transform_batch")
         ]
         self._around_gradients = overriding(algorithms.values(), Algorithm, "gradients")
-        self._on_gradients = overriding(rig.job.callbacks.values(), Callback, "on_gradients")
+        self._on_gradients = overriding(prepared.job.callbacks.values(), Callback, "on_gradients")
         self._task_loss: TaskLoss = state.task.loss
         wrappers = overriding(algorithms.values(), Algorithm, "loss")
         for wrapper in wrappers:
             self._task_loss = partial(wrapper, self._task_loss)
         self._plain = type(state.task).train_step is Task.train_step
         has_microbatches = state.settings.microbatch_size is not None
-        several_passes = has_microbatches or rig.parallel.size > 1
+        several_passes = has_microbatches or prepared.strategy.size > 1
         coupling = self._coupling(wrapped=bool(wrappers)) if several_passes else None
-        self._compiler = Compiler(rig, plain_loss=self._plain and not wrappers and coupling is None)
-        self._gradients = Gradients(rig, self._compiler)
+        self._compiler = Compiler(prepared, plain_loss=self._plain and not wrappers and coupling is None)
+        self._gradients = Gradients(prepared, self._compiler)
         self.cache: GradientCache | None = None
         """Set if the loss is coupled and the step may take several passes."""
         if coupling:
-            self.cache = GradientCache(rig, coupling, self._task_loss, self._reseed_microbatch, self._compiler)
+            self.cache = GradientCache(prepared, coupling, self._task_loss, self._reseed_microbatch, self._compiler)
         self._loads_whole = self.cache is not None and self.cache.loads_whole_batch
         self._may_split = has_microbatches or self._loads_whole
         self._tested_losses: set[str] = set()  # by optimizer
-        self._undo = Undo(state.task) if state.settings.on_nonfinite == "skip" else None
+        self._rollback = ForwardRollback(state.task) if state.settings.on_nonfinite == "skip" else None
         self._measured: list[tuple[Any, Batch]] = []
         self.skipped = self._skipped_in_a_row = 0
 
-    def shares(self) -> Generator[Share, None, None]:
+    def shares(self) -> Generator[LocalBatch, None, None]:
         """Yield the batches for this rank's steps, without end. The caller advances the clock after each."""
         state = self._state
         microbatch_size = self.cache.microbatch_size if self.cache else lambda total: state.microbatch_size
-        return self._rig.feeds.training(state.clock, microbatch_size, self._loads_whole)
+        return self._prepared.loaders.training(state.clock, microbatch_size, self._loads_whole)
 
-    def __call__(self, share: Share) -> int:
+    def __call__(self, share: LocalBatch) -> int:
         """Train on this rank's share of a batch. Returns its number of tokens."""
         state, clock = self._state, self._state.clock
         self._real, self._total, self._updates = share.batch is not None, share.total, 0
         # Where every rank holds the whole batch, the first counts it.
-        self._counts = self._real and not (self._loads_whole and self._rig.parallel.rank)
+        self._counts = self._real and not (self._loads_whole and self._prepared.strategy.rank)
         state.task.averages.step = clock.step + 1
         self._compiler.begin_step(share.total)
         self._reseed()
@@ -90,41 +90,43 @@ class Step:
 
         if state.phase:
             state.phase("transform")
-        self._share = share if self._real else self._rig.filler._replace(total=share.total, indices=share.indices)
-        self._batch = LocalBatch(self._share, self._prepare, state.stacked_batches, self._may_split)
+        self._share = (
+            share if self._real else self._prepared.dummy_batch._replace(total=share.total, indices=share.indices)
+        )
+        self._batch = DeviceBatch(self._share, self._prepare, state.stacked_batches, self._may_split)
         if self._plain:
             self._batch.parts(state.microbatch_size)  # the transforms run now, before the passes are seeded
             self._update(self._batch, None, "")
         else:
             self.draws = self._draws(self._share.start, self._share.stop).named("task")
             state.task.train_step(self, self._batch.whole)
-        self._rig.parallel.share_buffers()
+        self._prepared.strategy.share_buffers()
         return int(state.task.count_tokens(share.batch)) if self._counts else 0
 
     def optimize(self, batch: Batch, loss: Callable[[Batch], Loss] | None = None, optimizer: str = "") -> None:
         """See `Stepper.optimize`."""
         given = self._batch
-        own = given if batch is given.whole else LocalBatch.ready(batch, given.size, self._state.stacked_batches)
-        splits = self._rig.parallel.size > 1 or own.size > (self._state.microbatch_size or own.size)
+        own = given if batch is given.whole else DeviceBatch.ready(batch, given.size, self._state.stacked_batches)
+        splits = self._prepared.strategy.size > 1 or own.size > (self._state.microbatch_size or own.size)
         if loss is not None and splits and self._real and optimizer not in self._tested_losses:
             self._tested_losses.add(optimizer)
-            require_decomposing(self._rig, batch, loss)
+            require_decomposing(self._prepared, batch, loss)
         self._update(own, loss, optimizer)
 
-    def _update(self, batch: LocalBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
-        state, precision = self._state, self._rig.precision
+    def _update(self, batch: DeviceBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
+        state, precision = self._state, self._prepared.precision
         if optimizer not in state.optimizers:
             raise InputError(f"The task has no parameter set '{optimizer}'. {suggest(optimizer, state.optimizers)}")
         logged = len(state.task.averages.pending)
-        if self._undo:
-            self._undo.mark()
+        if self._rollback:
+            self._rollback.mark()
         with self._only(optimizer) if len(self._parameters) > 1 else nullcontext():
             self._backward(batch, loss, optimizer)
         self._updates += 1
         if state.phase:
             state.phase("optimizer")
-        if self._undo and self._skip(optimizer, logged):
-            self._undo.revert()
+        if self._rollback and self._skip(optimizer, logged):
+            self._rollback.revert()
             return
         if self._on_gradients or state.settings.grad_clip.threshold is not None:
             precision.unscale(state.optimizers[optimizer])
@@ -139,7 +141,7 @@ class Step:
                 self.metrics.update(outputs, part)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._rig.parallel.sum(tensor if self._counts else torch.zeros_like(tensor))
+        return self._prepared.strategy.sum(tensor if self._counts else torch.zeros_like(tensor))
 
     def state_dict(self) -> dict[str, Any]:
         rates = [group["lr"] for group in self.groups]  # still to be logged if the step is saved unscored
@@ -155,13 +157,13 @@ class Step:
 
     def _coupling(self, wrapped: bool) -> Coupling | None:
         """Test whether the loss is coupled, and refuse at once a job that cannot be split as it asks."""
-        rig, state = self._rig, self._state
-        coupling = find_coupling(rig, training=True, wrapped_loss=self._task_loss if wrapped else None)
+        prepared, state = self._prepared, self._state
+        coupling = find_coupling(prepared, training=True, wrapped_loss=self._task_loss if wrapped else None)
         if coupling is None:
             return None
-        if rig.parallel.size > 1 or (state.microbatch_size or math.inf) < state.clock.batch_size:
+        if prepared.strategy.size > 1 or (state.microbatch_size or math.inf) < state.clock.batch_size:
             coupling.require_layout()
-        for name, algorithm in rig.job.algorithms.items():
+        for name, algorithm in prepared.job.algorithms.items():
             if algorithm.needs_decomposing_loss:
                 raise InputError(
                     f"'{name}' works on each pass by itself, but this loss is not a sum over samples and must be "
@@ -174,7 +176,7 @@ class Step:
         """Move samples `start` to `stop` of the step to the device, and apply the data's and algorithms' transforms."""
         state = self._state
         draws = self._draws(start, stop)
-        batch = self._rig.job.data.transform(to_device(batch, state.device), draws)
+        batch = self._prepared.job.data.transform(to_device(batch, state.device), draws)
         for name, transform in self._transforms:
             if (batch := transform(state, batch, draws.named(name))) is None:
                 raise InputError(f"algorithm.{name}: transform_batch must return the batch, but returned None.")
@@ -185,7 +187,7 @@ class Step:
         indices = None if share.indices is None else share.indices[start - share.start : stop - share.start]
         return Draws((self._state.settings.seed, "batch", clock.step), start, stop, share.total, clock.epoch, indices)
 
-    def _backward(self, batch: LocalBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
+    def _backward(self, batch: DeviceBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
         """An algorithm such as SAM may take the gradient twice. Only the first time is logged and measured."""
         pending, first, attempts = self._state.task.averages.pending, None, 0
         cache = None if loss else self.cache
@@ -221,10 +223,10 @@ class Step:
         return loss
 
     def _reseed(self) -> None:
-        self._rig.reseed("step", self._state.clock.step, self._updates)
+        self._prepared.reseed("step", self._state.clock.step, self._updates)
 
     def _reseed_microbatch(self, index: int) -> None:
-        self._rig.reseed("step", self._state.clock.step, self._updates, "microbatch", index)
+        self._prepared.reseed("step", self._state.clock.step, self._updates, "microbatch", index)
 
     @contextmanager
     def _only(self, optimizer: str) -> Iterator[None]:
@@ -240,10 +242,10 @@ class Step:
     def _skip(self, optimizer: str, logged: int) -> bool:
         """Whether the loss or the gradient is non-finite on any rank. An fp16 overflow is the scaler's to skip."""
         values = [entry[2] for entry in self._state.task.averages.pending[logged:] if entry[1].startswith("loss")]
-        if not self._rig.precision.scaler:
+        if not self._prepared.precision.scaler:
             values += [local(p.grad).sum() for p in self._parameters[optimizer] if p.grad is not None]
         finite = all(bool(torch.as_tensor(value).isfinite()) for value in values)
-        if all(flag for (flag,) in self._rig.parallel.exchange(finite)):
+        if all(flag for (flag,) in self._prepared.strategy.all_gather_scalars(finite)):
             self._skipped_in_a_row = 0
             return False
         self.skipped += 1

@@ -10,14 +10,14 @@ from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.draws import address, seed_cpu
-from trainctl.core.errors import InputError, abridge
 from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.task import Task
-from trainctl.runtime.shards import is_sharded, like, whole
+from trainctl.distributed.shards import is_sharded, like, whole
 from trainctl.storage.checkpoint import Checkpoint
+from trainctl.utils.errors import InputError, abridge
 
 
-def operate(model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int) -> None:
+def apply_model_surgery(model: nn.Module, algorithms: Mapping[str, Algorithm], seed: int) -> None:
     """Model surgery, in the order given. A caller in Python may bring the same model again, so each is done once."""
     for name, algorithm in algorithms.items():
         if overriding([algorithm], Algorithm, "modify_model") and name not in vars(model).get("_surgeries", ()):

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
-from trainctl.core.text import printable
+from trainctl.utils.text import printable
 
 MOST_CLASSES = 30
 """Past this many, a terminal gets the weakest classes and the commonest mistakes."""

@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
-from trainctl.core.errors import InputError, RunError
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.files import cause, sync
 from trainctl.storage.run import CONFIG, HOLDOUT, SUMMARY, SWEEP, is_run
+from trainctl.utils.errors import InputError, RunError
 
 _RUN_FILES = (CONFIG, SUMMARY, HOLDOUT, "metrics.csv", "train.log")
 _SWEEP_FILES = (SWEEP, "study.db")  # the others are rewritten from these

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.core.task import Task
-from trainctl.data.character_corpus import encode
-from trainctl.data.pairs.preprocess import PairPreprocessor
+from trainctl.data.image_text.preprocessor import PairPreprocessor
+from trainctl.data.io.tables import Column
 from trainctl.data.preprocess import Preprocessor
-from trainctl.data.tables import Column
-from trainctl.data.tokens import PairIds
+from trainctl.data.text.character_corpus import encode
+from trainctl.data.text.tokenizer import PairIds
+from trainctl.utils.errors import InputError
 
 
 class Arrays:

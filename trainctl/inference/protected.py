@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainctl.core.errors import InputError
 from trainctl.inference.destination import refuse_run_file
+from trainctl.utils.errors import InputError
 
 _READING_KEYS = ("data", "model", "task", "algorithm", "load_weights")
 # In the folders of these data modules, only images are data.

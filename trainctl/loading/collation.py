@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from trainctl.core.batch import Batch, Microbatch, is_column, is_scalar, microbatch_ranges
-from trainctl.core.tree import children, clone, equal, rebuild
+from trainctl.utils.tree import children, clone, equal, rebuild
 
 Collate = Callable[[list[Any]], Batch]
 

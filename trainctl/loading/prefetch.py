@@ -12,7 +12,7 @@ import psutil
 import torch
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from trainctl.core.tree import tensors_in
+from trainctl.utils.tree import tensors_in
 
 SHARED_MEMORY = Path("/dev/shm")
 _MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import os
 import sys
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -16,9 +17,6 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from trainctl.core.batch import Batch, Microbatch, declares_rows
 from trainctl.core.draws import address, generators_kept, seed_cpu
-from trainctl.core.errors import TrainctlError
-from trainctl.core.messages import log
-from trainctl.core.tree import clone
 from trainctl.loading.ahead import reading_ahead
 from trainctl.loading.collation import Collate, split_collated
 from trainctl.loading.prefetch import (
@@ -30,13 +28,17 @@ from trainctl.loading.prefetch import (
     size_in_bytes,
     stack_in_private_memory,
 )
-from trainctl.loading.sampler import Share, Slot
+from trainctl.loading.sampler import BatchIndices, LocalBatch
 from trainctl.runtime import signals
 from trainctl.runtime.device import fits_on
 from trainctl.runtime.processes import die_with
+from trainctl.utils.errors import TrainctlError
+from trainctl.utils.messages import log
+from trainctl.utils.tree import clone
 
 _MOST_AHEAD, _BYTES_AHEAD = 31, 1 << 17
 _MEASURED_SAMPLES = 8
+_STOP_SECONDS = 10
 _SMALL = 64  # a list of datasets or a table of open files, as opposed to a list of samples
 
 
@@ -70,7 +72,7 @@ class MemoryReader:
         self._tensors, self._sample_bytes = tensors, sum(tensor[:1].nbytes for tensor in tensors)
         self._pin = device is not None and device.type == "cuda" and tensors[0].is_cpu
 
-    def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
+    def read(self, slots: Iterable[BatchIndices]) -> Iterator[LocalBatch]:
         """Small batches are taken several at a time, while the code for that is in the processor's cache."""
         slots = iter(slots)
         for first in slots:
@@ -80,7 +82,7 @@ class MemoryReader:
     def close(self) -> None:
         pass
 
-    def _take(self, slot: Slot) -> Share:
+    def _take(self, slot: BatchIndices) -> LocalBatch:
         indices = torch.from_numpy(slot.indices).to(self._tensors[0].device, non_blocking=True)
         batch = tuple(tensor.index_select(0, indices) for tensor in self._tensors)
         return _share(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
@@ -108,7 +110,7 @@ class SampleReader:
         self._slots = _Slots()
         self._loader: DataLoader[Any] | None = None
 
-    def read(self, slots: Iterable[Slot]) -> Iterator[Share]:
+    def read(self, slots: Iterable[BatchIndices]) -> Iterator[LocalBatch]:
         for loaded in self._in_workers(slots) if self._workers.number else map(self._here, slots):
             if isinstance(loaded, TrainctlError):
                 raise loaded
@@ -140,7 +142,7 @@ class SampleReader:
         indices = np.arange(count) * len(self._dataset) // max(1, count)
         samples = _Samples(disposable(self._dataset), self._collate, self._place)
         with generators_kept(), one_thread():
-            loaded = samples[Slot(0, 0, indices, 0, count, microbatch_size=count)]
+            loaded = samples[BatchIndices(0, 0, indices, 0, count, microbatch_size=count)]
         return size_in_bytes(loaded) // max(1, count)
 
     def close(self) -> None:
@@ -148,7 +150,10 @@ class SampleReader:
         iterator = getattr(self._loader, "_iterator", None)
         self._loader = None
         if iterator is not None:
-            iterator._shutdown_workers()
+            # A worker that was killed while it piped a batch leaves torch's pinning thread waiting for the rest.
+            stopping = threading.Thread(target=iterator._shutdown_workers, daemon=True)
+            stopping.start()
+            stopping.join(None if all(worker.is_alive() for worker in iterator._workers) else _STOP_SECONDS)
             for worker in iterator._workers:  # one that is stuck in a sample has ignored torch's SIGTERM
                 worker.kill()
 
@@ -163,11 +168,11 @@ class SampleReader:
             raise again
         return again.parts
 
-    def _here(self, slot: Slot) -> "_Loaded | TrainctlError":
+    def _here(self, slot: BatchIndices) -> "_Loaded | TrainctlError":
         with reading_ahead(self._dataset, slot.indices.tolist(), torch.get_num_threads()), one_thread():
             return self._samples[slot]
 
-    def _in_workers(self, slots: Iterable[Slot]) -> Iterator[Any]:
+    def _in_workers(self, slots: Iterable[BatchIndices]) -> Iterator[Any]:
         self._slots.slots = slots
         if self._loader is None:
             plan, piped = self._prefetch
@@ -202,7 +207,7 @@ def one_thread() -> Iterator[None]:
 class _Loaded(NamedTuple):
     """What a worker sends."""
 
-    slot: Slot
+    slot: BatchIndices
     batch: Batch
     parts: list[Microbatch] | None = None
     """What `split_collated` gives for the slot's `microbatch_size`."""
@@ -212,7 +217,7 @@ class _Samples(Dataset[Any]):
     def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...]) -> None:
         self._dataset, self._collate, self._place = dataset, collate, place
 
-    def __getitem__(self, slot: Slot) -> _Loaded | TrainctlError:
+    def __getitem__(self, slot: BatchIndices) -> _Loaded | TrainctlError:
         size = slot.microbatch_size
         try:
             samples = self._read(slot)
@@ -227,7 +232,7 @@ class _Samples(Dataset[Any]):
         except TrainctlError as error:  # raised in a worker, its message would be buried in a traceback
             return error
 
-    def _read(self, slot: Slot) -> list[Any]:
+    def _read(self, slot: BatchIndices) -> list[Any]:
         samples = []
         for position, index in enumerate(slot.indices.tolist(), start=slot.offset + slot.start):
             seed_cpu(address(*self._place, slot.epoch, position))
@@ -238,16 +243,16 @@ class _Samples(Dataset[Any]):
 class _Slots:
     """Lets lasting workers be handed new slots."""
 
-    slots: Iterable[Slot] = ()
+    slots: Iterable[BatchIndices] = ()
 
-    def __iter__(self) -> Iterator[Slot]:
+    def __iter__(self) -> Iterator[BatchIndices]:
         return iter(self.slots)
 
 
-def _share(slot: Slot, batch: Batch) -> Share:
+def _share(slot: BatchIndices, batch: Batch) -> LocalBatch:
     if not len(slot.indices):
-        return Share(None, slot.start, slot.start, slot.total)
-    return Share(batch, slot.start, slot.start + len(slot.indices), slot.total, False, slot.indices)
+        return LocalBatch(None, slot.start, slot.start, slot.total)
+    return LocalBatch(batch, slot.start, slot.start + len(slot.indices), slot.total, False, slot.indices)
 
 
 def _start_method() -> str | None:

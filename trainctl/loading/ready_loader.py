@@ -9,10 +9,10 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from trainctl.core.batch import Batch, declares_rows, is_stacked, length
 from trainctl.core.draws import generators_kept
-from trainctl.core.errors import InputError
-from trainctl.core.tree import clone
 from trainctl.loading.collation import split_collated
 from trainctl.loading.readers import disposable
+from trainctl.utils.errors import InputError
+from trainctl.utils.tree import clone
 
 _PROBED_SAMPLES = 16
 

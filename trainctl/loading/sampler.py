@@ -10,7 +10,7 @@ from trainctl.core.batch import Batch, Microbatch
 from trainctl.core.clock import Clock
 
 
-class Slot(NamedTuple):
+class BatchIndices(NamedTuple):
     """A rank's part of a batch, before it is loaded."""
 
     epoch: int
@@ -25,7 +25,7 @@ Split = Callable[[int], list[Microbatch] | None]
 """Splits a batch into microbatches of at most that size. It returns None if the batch is stacked, and may be cut."""
 
 
-class Share(NamedTuple):
+class LocalBatch(NamedTuple):
     """Samples `start` to `stop` of a batch of `total`. `batch` is None when that leaves this rank none."""
 
     batch: Batch
@@ -46,17 +46,19 @@ def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
 
 def training_slots(
     clock: Clock, order: Callable[[int], np.ndarray], rank: int, ranks: int, one_epoch: bool = False
-) -> Iterator[Slot]:
+) -> Iterator[BatchIndices]:
     """From where `clock` stands onward. It runs on a copy of the clock, since workers load ahead of training."""
     clock = copy.copy(clock)
 
-    def slots() -> Iterator[Slot]:
+    def slots() -> Iterator[BatchIndices]:
         while True:
             epoch, indices = clock.epoch, order(clock.epoch)
             while clock.epoch == epoch:
                 total = clock.next_batch()
                 start, stop = part_of(total, rank, ranks)
-                yield Slot(epoch, clock.offset, indices[clock.offset + start : clock.offset + stop], start, total)
+                yield BatchIndices(
+                    epoch, clock.offset, indices[clock.offset + start : clock.offset + stop], start, total
+                )
                 clock.advance(total)
             if one_epoch:
                 return
@@ -69,11 +71,11 @@ def group_of(total: int, rank: int, size: int) -> tuple[int, int]:
     return min(total, rank * size), min(total, (rank + 1) * size)
 
 
-def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int, grouped: bool = False) -> list[Slot]:
+def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int, grouped: bool = False) -> list[BatchIndices]:
     """Each sample once, in order. Every rank gets equally many slots. If `grouped`, they are cut by `group_of`."""
     slots = []
     for offset in range(0, samples, per_rank * ranks):
         total = min(per_rank * ranks, samples - offset)
         start, stop = group_of(total, rank, per_rank) if grouped else part_of(total, rank, ranks)
-        slots.append(Slot(0, offset, np.arange(offset + start, offset + stop), start, total))
+        slots.append(BatchIndices(0, offset, np.arange(offset + start, offset + stop), start, total))
     return slots

@@ -17,9 +17,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from trainctl.core.batch import one_row_per_sample
 from trainctl.core.draws import address, generators_kept, seed_cpu
-from trainctl.core.tree import leaves
 from trainctl.loading.readers import disposable, one_thread
 from trainctl.loading.streams import Stream, is_stream
+from trainctl.utils.tree import leaves
 
 _SAMPLES = 24
 _STREAM_SAMPLES = 8

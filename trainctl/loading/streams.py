@@ -16,12 +16,12 @@ from torch.utils.data import DataLoader, IterableDataset
 from trainctl.core.batch import Batch, Microbatch, declares_rows, rows
 from trainctl.core.clock import Clock
 from trainctl.core.draws import address, generators_kept, seed_cpu
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
-from trainctl.core.tree import clone
 from trainctl.loading.collation import Collate, split_collated
 from trainctl.loading.ready_loader import ReadyLoader, loader_size
-from trainctl.loading.sampler import Share, group_of, part_of
+from trainctl.loading.sampler import LocalBatch, group_of, part_of
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
+from trainctl.utils.tree import clone
 
 _END = object()
 # A source cannot be asked twice where it starts: many give the place last read, not the one last loaded.
@@ -51,7 +51,7 @@ class Stream:
         self._saved: dict[str, Any] = {}  # where the last batch of training left the source
         self._ahead: list[Any] = []  # read, and not yet handed out
 
-    def training(self, clock: Clock, refresh: Callable[[int], Any], whole: bool) -> Iterator[Share]:
+    def training(self, clock: Clock, refresh: Callable[[int], Any], whole: bool) -> Iterator[LocalBatch]:
         """Endless. `refresh` is called before each epoch, and may return another source.
 
         With `whole`, every rank keeps all of each batch.
@@ -72,7 +72,7 @@ class Stream:
                     break
             astray = not share.ends_epoch  # the clock ended the epoch, and what was read ahead is given back
 
-    def evaluation(self, per_rank: int, limit: int | None, grouped: bool = False) -> Iterator[Share]:
+    def evaluation(self, per_rank: int, limit: int | None, grouped: bool = False) -> Iterator[LocalBatch]:
         """From the start each time. The source is left at its start.
 
         If `grouped`, the shares do not depend on the number of ranks: each has `per_rank` samples, or is one of a
@@ -93,12 +93,12 @@ class Stream:
         finally:
             source.go_to(source.start, generators)
 
-    def first(self, count: int, batch_size: int, shrink: bool = False) -> Iterator[Share]:
+    def first(self, count: int, batch_size: int, shrink: bool = False) -> Iterator[LocalBatch]:
         """The first samples, whichever rank asks. With `shrink`, a ready loader's batches are cut down if possible."""
         loader = self._source.loader
         for share in Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(batch_size, count):
             if shrink and loader and share.total > batch_size and loader.can_cut(share.batch):
-                yield Share(rows(share.batch, 0, batch_size), 0, batch_size, batch_size)
+                yield LocalBatch(rows(share.batch, 0, batch_size), 0, batch_size, batch_size)
             else:
                 yield share
 
@@ -109,7 +109,7 @@ class Stream:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
-    def _training_epoch(self, clock: Clock, whole: bool) -> Iterator[Share]:
+    def _training_epoch(self, clock: Clock, whole: bool) -> Iterator[LocalBatch]:
         source, generators = self._source, self._source.generator_states()
         items = self._resumed(clock) if clock.offset else self._started(clock.epoch)
         # What is read ahead shows whether the epoch ends here. The next batch must be able to take all of it.
@@ -172,7 +172,7 @@ class Stream:
 
     def _loader_evaluation(
         self, loader: ReadyLoader, batches: Iterator[Batch], limit: int | None, grouped: bool
-    ) -> Iterator[Share]:
+    ) -> Iterator[LocalBatch]:
         """A batch that is not to be cut goes whole to one rank, and the ranks take turns."""
         seen = 0
         for number, batch in enumerate(batches):
@@ -180,29 +180,29 @@ class Stream:
             if self._ranks > 1 and not grouped and loader.can_cut(batch):
                 yield self._share([batch], *part_of(total, self._rank, self._ranks), total)
             elif number % self._ranks == self._rank:
-                yield Share(batch, 0, total, total, split=partial(_cut_or_keep, loader, Microbatch(batch, total)))
+                yield LocalBatch(batch, 0, total, total, split=partial(_cut_or_keep, loader, Microbatch(batch, total)))
             else:
-                yield Share(None, 0, 0, total)
+                yield LocalBatch(None, 0, 0, total)
             seen += total
             if limit is not None and seen >= limit:
                 return
 
-    def _share(self, taken: list[Any], start: int, stop: int, total: int) -> Share:
+    def _share(self, taken: list[Any], start: int, stop: int, total: int) -> LocalBatch:
         """Make samples `start` to `stop` of what was read into this rank's batch."""
         loader = self._source.loader
         if loader and stop - start < total:
             loader.require_cut(taken[0])
         if start == stop:
-            return Share(None, start, stop, total)
+            return LocalBatch(None, start, stop, total)
         if loader and stop - start < total:
-            return Share(rows(taken[0], start, stop), start, stop, total)
+            return LocalBatch(rows(taken[0], start, stop), start, stop, total)
         if loader:
-            return Share(taken[0], start, stop, total, split=lambda size: loader.require_cut(taken[0]))
+            return LocalBatch(taken[0], start, stop, total, split=lambda size: loader.require_cut(taken[0]))
         samples = taken[start:stop]
         if declares_rows(self._collate):
-            return Share(self._collate(samples), start, stop, total)
+            return LocalBatch(self._collate(samples), start, stop, total)
         batch = self._collate(clone(samples))
-        return Share(batch, start, stop, total, split=partial(self._split, batch, samples))
+        return LocalBatch(batch, start, stop, total, split=partial(self._split, batch, samples))
 
     def _split(self, batch: Batch, samples: list[Any], size: int) -> list[Microbatch] | None:
         with generators_kept():

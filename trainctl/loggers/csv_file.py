@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.core.hooks import Logger
-from trainctl.core.messages import log
 from trainctl.storage.files import append, retrying, sync, write_atomically
+from trainctl.utils.messages import log
 
 
 class CSVLogger(Logger):

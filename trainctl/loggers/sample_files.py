@@ -8,8 +8,8 @@ from typing import Any
 from PIL.Image import Image
 
 from trainctl.core.hooks import Logger
-from trainctl.core.secrets import redact
 from trainctl.storage.files import retrying
+from trainctl.utils.secrets import redact
 
 _OURS = re.compile(r"step-(\d{6,})\.(png|txt)")
 
@@ -24,7 +24,7 @@ class SampleFiles(Logger):
                 path.unlink()
 
     def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:
-        from trainctl.data.sheet import contact_sheet
+        from trainctl.data.image.grid import contact_sheet
 
         if images:
             picture = images[0] if len(images) == 1 and not captions[0] else contact_sheet(images, captions)

@@ -15,10 +15,10 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainctl.core.hooks import Logger
-from trainctl.core.messages import log
 from trainctl.loggers import tensorboard_summaries as summaries
 from trainctl.storage.files import append, cause, retrying, sync
 from trainctl.storage.run import read_summary
+from trainctl.utils.messages import log
 
 _HEADER, _FOOTER = 12, 4  # bytes around a record: its length and two checksums
 # TensorBoard keeps the first hyper-parameters that it reads, so they have a file that each resume replaces.

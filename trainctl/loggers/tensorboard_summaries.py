@@ -16,7 +16,7 @@ from tensorboard.compat.proto.types_pb2 import DT_FLOAT, DT_STRING
 from tensorboard.plugins.hparams import api_pb2
 from tensorboard.plugins.hparams.plugin_data_pb2 import HParamsPluginData
 
-from trainctl.core.secrets import redact
+from trainctl.utils.secrets import redact
 
 END_TAG = "_hparams_/session_end_info"
 _NOT_HYPERPARAMETERS = ("output_dir", "project_dir", "logger", "sweep", "display")
@@ -28,7 +28,7 @@ _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILUR
 
 def images_value(tag: str, images: Sequence[Image], captions: Sequence[str]) -> Summary.Value:
     """One picture, since TensorBoard has no captions and gives each picture a slider of its own."""
-    from trainctl.data.sheet import contact_sheet
+    from trainctl.data.image.grid import contact_sheet
 
     alone = len(images) == 1 and not captions[0]
     sheet = (images[0] if alone else contact_sheet(images, [redact(caption) for caption in captions])).convert("RGB")

@@ -15,9 +15,9 @@ from typing import Any
 
 import psutil
 
-from trainctl.core.secrets import redact
 from trainctl.loggers.wandb_spool import Line, Spool, Tail
 from trainctl.storage.store import open_store
+from trainctl.utils.secrets import redact
 
 _EXIT_CODES = {"finished": 0, "failed": 1, "stopped": 255}  # the last is what W&B itself gives a Ctrl-C
 _IMPORT_SECONDS = 300  # from a cluster's network disk

@@ -21,15 +21,15 @@ import torch
 from PIL.Image import Image
 
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Logger
-from trainctl.core.messages import log
-from trainctl.core.secrets import redact
 from trainctl.loggers.viewing import wandb_sync_command
 from trainctl.loggers.wandb_spool import Line, Spool
 from trainctl.runtime import signals
 from trainctl.storage.files import append, cause, sync
 from trainctl.storage.run import read_summary, same_folder
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
+from trainctl.utils.secrets import redact
 
 HURRIED_SECONDS = 10
 """The wait for a run that was stopped or has failed, which a scheduler or its other ranks are about to kill."""

@@ -14,12 +14,12 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from trainctl.core import secrets
-from trainctl.core.errors import describe
-from trainctl.core.messages import human_time
 from trainctl.loggers.wandb_delivery import Delivery, Trouble
 from trainctl.loggers.wandb_spool import Spool, Tail
 from trainctl.runtime import signals
+from trainctl.utils import secrets
+from trainctl.utils.errors import describe
+from trainctl.utils.messages import human_time
 
 # These would join other runs to this one, or have `wandb` act on a process that is not the run's.
 _IGNORED = ("RUN_ID", "RESUME", "RESUME_FROM", "FORK_FROM", "SERVICE", "DIR")

@@ -1,6 +1,6 @@
 """Functions and classes that make an `nn.Module`."""
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
 __getattr__, __all__ = exports(
     __name__,

@@ -6,8 +6,8 @@ from typing import Literal
 import torch
 from torch import nn
 
-from trainctl.core.errors import InputError
 from trainctl.core.schema import Count, Positive, PositiveInt
+from trainctl.utils.errors import InputError
 
 
 class Airbench(nn.Module):

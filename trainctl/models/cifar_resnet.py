@@ -4,8 +4,8 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from trainctl.core.errors import InputError
 from trainctl.core.schema import PositiveInt
+from trainctl.utils.errors import InputError
 
 
 class CifarResNet(nn.Module):

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import nn
 
-from trainctl.core.errors import InputError
 from trainctl.core.schema import PositiveInt
+from trainctl.utils.errors import InputError
 
 _SMALLEST_SIDE = 7  # the feature maps are halved until they are no larger
 _GROUPS = 8

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from trainctl.core.errors import InputError, abridge, suggest
 from trainctl.core.info import DataInfo
-from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt, absolute
 from trainctl.models.hub import hub_errors, transformers
 from trainctl.models.lora import LoRA, add_adapters
+from trainctl.utils.errors import InputError, abridge, suggest
+from trainctl.utils.messages import log
 
 _FROM_THE_DATA = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
 

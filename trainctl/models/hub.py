@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from trainctl.core.extras import require
 from trainctl.models.pretrained import explained
+from trainctl.utils.extras import require
 
 
 def transformers() -> Any:

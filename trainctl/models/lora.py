@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from trainctl.core.errors import InputError, suggest
-from trainctl.core.extras import require
 from trainctl.core.schema import Fraction, Positive, PositiveInt
+from trainctl.utils.errors import InputError, suggest
+from trainctl.utils.extras import require
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainctl.core.errors import abridge
 from trainctl.core.info import DataInfo
 from trainctl.models.parts import head
 from trainctl.models.weight_names import Weights
+from trainctl.utils.errors import abridge
 
 Names = Sequence[str | None]
 """What each row stands for. None is a row without a name."""

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
-from trainctl.core.errors import InputError, abridge, suggest
+from trainctl.utils.errors import InputError, abridge, suggest
 
 T = TypeVar("T")
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from trainctl.core.errors import InputError, describe
+from trainctl.utils.errors import InputError, describe
 
 
 def preprocessing(

@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from trainctl.core.messages import log
 from trainctl.models.hub import quietly, transformers
 from trainctl.models.pretrained import preprocessing
+from trainctl.utils.messages import log
 
 _RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
 

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from trainctl.core.errors import InputError
 from trainctl.core.schema import Fraction, PositiveInt
 from trainctl.models.small_cnn import SmallCNN
+from trainctl.utils.errors import InputError
 
 
 class SmallText(nn.Module):

@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import DataInfo
-from trainctl.core.messages import log
 from trainctl.models.named_rows import match_rows
 from trainctl.models.parts import head_parameters, require_matching
 from trainctl.models.weight_files import SavedWeights, read_weights
 from trainctl.models.weight_names import Weights, aligned, shape, summarised
+from trainctl.utils.errors import InputError, abridge
+from trainctl.utils.messages import log
 
 _LEAST_SHARE = 0.25
 

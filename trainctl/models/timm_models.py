@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import nn
 
-from trainctl.core.errors import InputError, suggest
-from trainctl.core.extras import require
 from trainctl.core.schema import PositiveInt
 from trainctl.models.pretrained import fetching
 from trainctl.models.published_preprocessing import of_timm
+from trainctl.utils.errors import InputError, suggest
+from trainctl.utils.extras import require
 
 _SOURCES = ("hf-hub:", "local-dir:")
 _OFFLINE = "Check the network, or copy the model into Hugging Face's cache (HF_HOME) and set HF_HUB_OFFLINE=1."

@@ -8,11 +8,11 @@ import torch
 import torchvision
 from torch import nn
 
-from trainctl.core.errors import InputError, abridge, suggest
-from trainctl.core.messages import log
 from trainctl.core.schema import PositiveInt
 from trainctl.models.pretrained import fetching
 from trainctl.models.published_preprocessing import of_torchvision
+from trainctl.utils.errors import InputError, abridge, suggest
+from trainctl.utils.messages import log
 
 
 def torchvision_model(

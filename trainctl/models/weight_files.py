@@ -12,12 +12,12 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from trainctl.core.errors import InputError, abridge, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.locate import best_checkpoint
 from trainctl.storage.run import is_run
+from trainctl.utils.errors import InputError, abridge, suggest
 
 _HUB_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")

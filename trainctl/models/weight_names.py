@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from trainctl.core.errors import InputError, abridge, suggest
+from trainctl.utils.errors import InputError, abridge, suggest
 
 Weights = dict[str, Any]
 

@@ -1,6 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
 __getattr__, __all__ = exports(
     __name__,

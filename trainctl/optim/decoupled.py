@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from trainctl.core.schema import Fraction, NonNegative, Positive
-from trainctl.runtime.shards import local
+from trainctl.distributed.shards import local
 
 
 class DecoupledSGDW(torch.optim.SGD):

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from trainctl.core.errors import InputError
 from trainctl.core.task import Task
 from trainctl.models.parts import require_matching
 from trainctl.optim.param_group import ParamGroup, patterns
+from trainctl.utils.errors import InputError
 
 REST = "rest"
 

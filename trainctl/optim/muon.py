@@ -9,8 +9,8 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from trainctl.core.schema import Fraction, NonNegative, PositiveInt
+from trainctl.distributed.shards import is_sharded, like, local, whole
 from trainctl.optim.orthogonalize import batches_of, matrix_shape, orthogonalized
-from trainctl.runtime.shards import is_sharded, like, local, whole
 
 
 class Muon(torch.optim.Optimizer):

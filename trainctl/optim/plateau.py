@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.core.schema import Count, Fraction, NonNegative, PositiveInt, Range
 from trainctl.core.state import State
 from trainctl.optim.schedules import WarmedUp
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 
 class PlateauSchedule(WarmedUp):

@@ -6,11 +6,11 @@ from typing import Annotated
 
 from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Schedule
-from trainctl.core.messages import log
 from trainctl.core.schema import NonNegative, Positive, Range
 from trainctl.core.state import State
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 _SLACK = 1e-9
 _WHOLE_RUN = Duration.parse("1dur")

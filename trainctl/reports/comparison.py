@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.groups import Config, flatten
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.reports.record import is_sweep, read_record
 from trainctl.reports.results import Result, columns_of, means, ranked, read_run, read_trial
@@ -16,6 +14,8 @@ from trainctl.reports.tables import MOST_KEY_COLUMNS, Table, means_table, rankin
 from trainctl.storage.files import reachable, to_json
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import is_run
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 MAX_RUNS = 5000
 _PLACES = ("output_dir", "project_dir", "checkpoint.dir", "sweep.")  # where a run is, and how it was started

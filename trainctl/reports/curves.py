@@ -8,8 +8,8 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from trainctl.core.messages import log
 from trainctl.storage.files import cause
+from trainctl.utils.messages import log
 
 _MOST_POINTS = 400
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 520, 300, 58, 16, 10, 42

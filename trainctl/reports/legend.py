@@ -3,9 +3,9 @@
 from html import escape
 from typing import NamedTuple
 
-from trainctl.core.text import printable
 from trainctl.reports.results import REPEATS, Result, columns_of, means
 from trainctl.reports.tables import MOST_KEY_COLUMNS, assignments
+from trainctl.utils.text import printable
 
 # The first seven are Okabe and Ito's, which most colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#cc79a7", "#56b4e9", "#b8a900", "#8a5cf0", "#a0522d")

@@ -2,13 +2,13 @@
 
 from html import escape
 
-from trainctl.core.text import printable
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.curves import Line, chart, read_curves
 from trainctl.reports.legend import legend, pens_for
 from trainctl.reports.results import ENDED, metrics_of
 from trainctl.reports.tables import Table, failures_table
 from trainctl.reports.verdict import verdict
+from trainctl.utils.text import printable
 
 MOST_CURVES, MOST_CHARTS = 100, 24
 

@@ -11,11 +11,11 @@ from typing import Any, Literal
 from trainctl import __version__
 from trainctl.config.groups import Config
 from trainctl.core import schema
-from trainctl.core.errors import InputError
 from trainctl.core.info import SplitBy
 from trainctl.storage.checkpoint import refuse_newer
 from trainctl.storage.files import FORMAT, cause, retrying, write_atomically
 from trainctl.storage.run import SWEEP, read_summary, sweep_split_by
+from trainctl.utils.errors import InputError
 
 LOGS = "logs"
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from trainctl.core.text import csv_line, printable
 from trainctl.reports.results import Mean, Result, columns_of, metrics_of
+from trainctl.utils.text import csv_line, printable
 
 MOST_KEY_COLUMNS = 4
 """More config keys than this do not read well in one row."""

@@ -9,10 +9,10 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from trainctl.core.text import printable
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.results import Result, columns_of, means
 from trainctl.reports.tables import Table, failures_table, means_table, ranking_table, shown
+from trainctl.utils.text import printable
 
 _UNSET = "(unset)"
 

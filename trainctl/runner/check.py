@@ -9,16 +9,16 @@ from trainctl.config.build import build_data, build_entries
 from trainctl.config.groups import Config
 from trainctl.config.optimization import optimization
 from trainctl.config.validate import check_settings
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, Callback, Logger
-from trainctl.core.messages import log
-from trainctl.data.dataset_contents import describe_contents
-from trainctl.data.labelled import Labelled
-from trainctl.data.labelled_split import SKIP_ADVICE
-from trainctl.data.preview import draw_batch, save_picture
-from trainctl.data.splits import copies_lines
-from trainctl.runtime.parallel import Parallel
+from trainctl.data.image.preview import draw_batch, save_picture
+from trainctl.data.labelled.dataset import SKIP_ADVICE
+from trainctl.data.labelled.module import LabelledData
+from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.data.splits.names import copies_lines
+from trainctl.distributed.strategy import Strategy
 from trainctl.storage.files import cause
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 
 def check(config: Config, picture: Path | None = None) -> Iterator[str]:
@@ -30,7 +30,7 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
     yield "The config is valid."
     if config["data"].get("fold") == "all":
         config["data"]["fold"] = 0  # every fold has the same files
-    data = build_data(config, settings.seed, Parallel(torch.device("cpu")))
+    data = build_data(config, settings.seed, Strategy(torch.device("cpu")))
     if data.info.input_shape:
         yield "Inputs have shape " + "x".join(map(str, data.info.input_shape)) + "."
     yield from data.report() or (f"{split}: {size} samples" for split, size in data.info.sizes.items())
@@ -41,6 +41,6 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
             yield f"An augmented batch is in {save_picture(sheet, picture)}."
         except OSError as error:
             log.warning(f"Could not write the picture of a batch: {cause(error)}. Name another place with --picture.")
-    if isinstance(data, Labelled) and (faults := data.damaged_images()):
+    if isinstance(data, LabelledData) and (faults := data.damaged_images()):
         lines = "".join(f"  {line}\n" for line in faults)
         raise InputError(f"Damaged images ({len(faults):,}):\n{lines}{SKIP_ADVICE}")

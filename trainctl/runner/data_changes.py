@@ -7,13 +7,13 @@ from typing import Any
 from trainctl.config.build import build_data, build_model
 from trainctl.config.groups import Config
 from trainctl.core.data import DataModule
-from trainctl.core.errors import InputError
-from trainctl.core.extras import require
 from trainctl.core.info import DataInfo
-from trainctl.core.messages import log
-from trainctl.data.dataset_contents import describe_contents
+from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.distributed.strategy import Strategy
 from trainctl.loading.signatures import same_signature
-from trainctl.runtime.parallel import Parallel
+from trainctl.utils.errors import InputError
+from trainctl.utils.extras import require
+from trainctl.utils.messages import log
 
 _NAMES = {"train": "training", "val": "validation"}
 _OF_FORMAT_1 = (
@@ -36,10 +36,10 @@ def require_same_data(before: DataInfo, now: DataInfo, finished: bool = False) -
     raise InputError(f"The data has changed since the checkpoint, so the run cannot go on:\n{listed}{advice}")
 
 
-def current_data(config: Config, seed: int, parallel: Parallel, resumed: DataInfo) -> DataInfo | None:
+def current_data(config: Config, seed: int, strategy: Strategy, resumed: DataInfo) -> DataInfo | None:
     """Describe a finished run's data as it is now. Returns None, with a warning, if it is no longer at hand."""
     try:
-        data = build_data(config, seed, parallel, resumed=resumed)
+        data = build_data(config, seed, strategy, resumed=resumed)
         if _needs_model(data):
             data.info.architecture = resumed.architecture
             data.adapt(build_model(config, seed, resumed, restored=True))

@@ -13,16 +13,16 @@ from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import locate
 from trainctl.config.validate import check_settings
 from trainctl.core.data import DataModule
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.hooks import Algorithm
 from trainctl.core.info import DataInfo
-from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.core.settings import Debug, Distributed, Settings
-from trainctl.data.dataset_contents import describe_contents
-from trainctl.data.image_folder import ImageFolder
-from trainctl.data.splits import copies_lines
-from trainctl.data.table_data import Table
+from trainctl.data.datasets.image_folder import ImageFolder
+from trainctl.data.datasets.table import Table
+from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.data.splits.names import copies_lines
+from trainctl.distributed.strategy import Strategy
+from trainctl.distributed.topology import own_places
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.job import Job
 from trainctl.inference.class_report import ClassReport
@@ -30,14 +30,14 @@ from trainctl.inference.confusion import Confusions
 from trainctl.inference.protected import refuse_overwriting
 from trainctl.loading.streams import size_of
 from trainctl.runner.data_changes import same_split
-from trainctl.runner.restore import admitted, made_in_python, rebuild_task
+from trainctl.runner.restore import made_in_python, rebuild_task, trusted_config
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.cuda import claim
 from trainctl.runtime.device import accelerator
-from trainctl.runtime.parallel import Parallel
-from trainctl.runtime.topology import own_places
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import best_checkpoint, origin_of
+from trainctl.utils.errors import InputError, suggest
+from trainctl.utils.messages import log
 
 _LIMITS = ("debug.limit_val_batches", "debug.limit_test_batches")
 _ACTING = (
@@ -75,7 +75,7 @@ def score(
     checkpoint = best_checkpoint(run)
     replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]
     groups = [group for group in ("data", "model", "task", "algorithm") if group not in replaced]
-    stored = checkpoint.config | admitted(checkpoint, groups, origin_of(run), trust)
+    stored = checkpoint.config | trusted_config(checkpoint, groups, origin_of(run), trust)
     stored.update({group: {} for group in replaced})
     composed = recompose(stored, arguments)
     config = composed.config
@@ -102,14 +102,14 @@ def score(
     if len(places) > 1:
         return on_ranks(config, settings, places, work)
     claim(places[0].device)
-    return work(config, Parallel(places[0].device))
+    return work(config, Strategy(places[0].device))
 
 
 def _score_rank(
-    config: Config, parallel: Parallel, settings: Settings, checkpoint: Checkpoint, split: str | None, keys: list[str]
+    config: Config, strategy: Strategy, settings: Settings, checkpoint: Checkpoint, split: str | None, keys: list[str]
 ) -> Scores:
     trained = checkpoint.info
-    data = build_data(config, settings.seed, parallel, trained)
+    data = build_data(config, settings.seed, strategy, trained)
     splits = _choose_splits(data, split, _typed_splits(keys))
     describe_contents(data)
     _compare_with_training(trained, data.info, splits, keys)
@@ -121,8 +121,8 @@ def _score_rank(
     algorithms = build_entries(config, "algorithm", Algorithm)
     job = Job(settings, task, data, algorithms=algorithms, callbacks={"confusions": confusions}, config=config)
     _announce(checkpoint, data, splits, settings)
-    metrics = evaluate(job, parallel, splits, checkpoint)
-    confusions.pool(parallel)
+    metrics = evaluate(job, strategy, splits, checkpoint)
+    confusions.pool(strategy)
     return Scores(metrics, confusions.reports())
 
 

@@ -12,18 +12,18 @@ from trainctl.config.build import build_job
 from trainctl.config.groups import TARGET, Config
 from trainctl.config.validate import check_settings
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
-from trainctl.core.extras import require
 from trainctl.core.hooks import Algorithm, Schedule, overriding
-from trainctl.core.messages import log
 from trainctl.core.modes import set_training_mode
 from trainctl.core.settings import Debug
-from trainctl.engine.rig import Rig, rigged
+from trainctl.distributed.strategy import Strategy
+from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.step import Step
 from trainctl.optim.range_test import RangeTest
 from trainctl.runtime.cuda import claim
 from trainctl.runtime.device import accelerator
-from trainctl.runtime.parallel import Parallel
+from trainctl.utils.errors import InputError
+from trainctl.utils.extras import require
+from trainctl.utils.messages import log
 
 
 def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
@@ -39,28 +39,28 @@ def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
         debug=Debug(overfit_batches=settings.debug.overfit_batches),
     )
     kind, index = accelerator(settings), settings.devices[0] if isinstance(settings.devices, list) else 0
-    parallel = Parallel(torch.device(kind, index) if kind == "cuda" else torch.device(kind))
-    claim(parallel.device)
+    strategy = Strategy(torch.device(kind, index) if kind == "cuda" else torch.device(kind))
+    claim(strategy.device)
     plain = {"callback": {}, "logger": {}, "scheduler": {TARGET: "trainctl.optim.ConstantSchedule"}}
-    job = build_job(config | plain | {"param_groups": _unscheduled(config)}, settings, parallel)
+    job = build_job(config | plain | {"param_groups": _unscheduled(config)}, settings, strategy)
     if len(job.task.parameter_sets()) > 1:
         raise InputError("find-lr needs one loss that training lowers, and this task has several optimizers.")
-    with rigged(job, parallel) as rig:
-        return _sweep(rig, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])
+    with prepare_job(job, strategy) as prepared:
+        return _sweep(prepared, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])
 
 
 def _unscheduled(config: Config) -> Config:
     return {name: {**group, "scheduler": None} for name, group in (config.get("param_groups") or {}).items() if group}
 
 
-def _sweep(rig: Rig, rates: list[float], base: float) -> RangeTest:
-    state, algorithms, test = rig.state, rig.job.algorithms.values(), RangeTest()
-    state.optimizers = rig.job.optimizers(state.task)
+def _sweep(prepared: PreparedJob, rates: list[float], base: float) -> RangeTest:
+    state, algorithms, test = prepared.state, prepared.job.algorithms.values(), RangeTest()
+    state.optimizers = prepared.job.optimizers(state.task)
     for algorithm in algorithms:
         algorithm.start(state)
-    step = Step(rig)
+    step = Step(prepared)
     ratios = [group["initial_lr"] / base for group in step.groups]
-    set_training_mode(state.task, rig.held_in_eval)
+    set_training_mode(state.task, prepared.held_in_eval)
     log.info(f"Trying {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}, one step each.")
     with closing(step.shares()) as shares:
         for rate in rates:
@@ -71,7 +71,7 @@ def _sweep(rig: Rig, rates: list[float], base: float) -> RangeTest:
             state.clock.advance(share.total, step(share), share.ends_epoch)
             for hook in overriding(algorithms, Algorithm, "after_step"):
                 hook(state)
-            state.task.averages.settle(rig.parallel.gather)
+            state.task.averages.sync(prepared.strategy.gather)
             test.add(rate, state.task.averages.take().get("loss", math.nan))
             if test.diverged:
                 break

@@ -7,10 +7,10 @@ from typing import Any
 from trainctl.config.groups import Config
 from trainctl.config.validate import check_settings
 from trainctl.core.hooks import Callback
+from trainctl.distributed.process_group import joined, refuse_impossible
+from trainctl.distributed.topology import outside_place, own_places
 from trainctl.runner.supervise import supervise
 from trainctl.runner.train import train_rank
-from trainctl.runtime.strategy import joined, refuse_impossible
-from trainctl.runtime.topology import outside_place, own_places
 
 
 def train(
@@ -28,6 +28,6 @@ def train(
         if place.size > 1 or settings.max_restarts:
             refuse_impossible(settings, place)
             return supervise(config, settings, places, work)
-    with joined(settings, place) as parallel:
-        summary = work(config, parallel)
+    with joined(settings, place) as strategy:
+        summary = work(config, strategy)
     return {} if place.rank else summary

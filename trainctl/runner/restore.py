@@ -14,18 +14,18 @@ from trainctl.config.build import build_entries, build_model, build_task
 from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.trust import admit
 from trainctl.core.draws import generators_kept
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.info import DataInfo
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 from trainctl.engine.job import in_rank_order
-from trainctl.engine.weights import load_trained, operate
-from trainctl.inference.trained import TrainedModel
+from trainctl.engine.weights import apply_model_surgery, load_trained
+from trainctl.inference.model import TrainedModel
 from trainctl.runtime.cuda import require_driver, try_kernel
 from trainctl.runtime.device import accelerator
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import best_checkpoint, origin_of
+from trainctl.utils.errors import InputError
 
 
 def load(
@@ -58,7 +58,7 @@ def restore(
     chosen, info = find_device(device), checkpoint.info
     supplied = ("model", "task") if isinstance(model, Task) else ("model",) if model is not None else ()
     groups = [group for group in ("model", "task", "algorithm") if group not in supplied]
-    config = admitted(checkpoint, groups, origin, trust)
+    config = trusted_config(checkpoint, groups, origin, trust)
     seed, source = checkpoint.config.get("seed", 0), checkpoint
     for key in made_in_python(config.get("task") or {}):
         if key not in ("loss", "metrics"):
@@ -71,13 +71,13 @@ def restore(
         task = rebuild_task(config, seed, info, model)
         algorithms = in_rank_order(build_entries(config, "algorithm", Algorithm))
         surgery = {name: each for name, each in algorithms.items() if overriding([each], Algorithm, "modify_model")}
-        operate(task.model, surgery, seed)
+        apply_model_surgery(task.model, surgery, seed)
         task.setup(info, None)
     load_trained(task, source)
     return TrainedModel(task, info, chosen, surgery)
 
 
-def admitted(checkpoint: Checkpoint, groups: Collection[str], origin: Path | None, trust: bool) -> Config:
+def trusted_config(checkpoint: Checkpoint, groups: Collection[str], origin: Path | None, trust: bool) -> Config:
     """The stored `groups`, safe to build. What a command does not build needs neither trust nor its code."""
     stored = copy.deepcopy(checkpoint.config)
     config: Config = {group: stored.get(group) for group in groups}

@@ -7,13 +7,13 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
 from trainctl.config.trust import admit
 from trainctl.config.validate import validate
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import find, origin_of, read_config
 from trainctl.storage.run import is_run, read_summary, same_folder, store_of
 from trainctl.storage.store import Store, open_store
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 
 def resumed_config(run: str, arguments: list[str], trust: bool) -> tuple[Config, str | None]:

@@ -16,18 +16,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainctl.config.groups import Config
-from trainctl.core.errors import InputError, RunError, Stopped, TrainctlError, describe
-from trainctl.core.messages import log
-from trainctl.core.secrets import redact
 from trainctl.core.settings import Settings
+from trainctl.distributed.process_group import joined
+from trainctl.distributed.strategy import Strategy
+from trainctl.distributed.topology import RankInfo
 from trainctl.runtime import processes, signals
 from trainctl.runtime.device import cores
-from trainctl.runtime.parallel import Parallel
-from trainctl.runtime.strategy import joined
-from trainctl.runtime.topology import Place
 from trainctl.storage.run import RunFolder, default_parent, new_folder, read_summary
+from trainctl.utils.errors import InputError, RunError, Stopped, TrainctlError, describe
+from trainctl.utils.messages import log
+from trainctl.utils.secrets import redact
 
-Work = Callable[[Config, Parallel], object]
+Work = Callable[[Config, Strategy], object]
 """What each rank does. It must be picklable."""
 
 GRACE_SECONDS = 15
@@ -41,7 +41,7 @@ class Failure(NamedTuple):
     trace: str = ""
 
 
-def supervise(config: Config, settings: Settings, places: list[Place], work: Work) -> dict[str, Any]:
+def supervise(config: Config, settings: Settings, places: list[RankInfo], work: Work) -> dict[str, Any]:
     """The job has been composed once, here. The ranks get the result."""
     leads = places[0].rank == 0
     made = new_folder(default_parent(settings.name)) if leads and not config["output_dir"] else None
@@ -63,7 +63,7 @@ def supervise(config: Config, settings: Settings, places: list[Place], work: Wor
     raise failure.error
 
 
-def on_ranks(config: Config, settings: Settings, places: list[Place], work: Work) -> Any:
+def on_ranks(config: Config, settings: Settings, places: list[RankInfo], work: Work) -> Any:
     """Rank 0's result of work that has no run folder and is not restarted."""
     failure, result = _attempt(config, settings, places, work)
     if failure:
@@ -72,7 +72,7 @@ def on_ranks(config: Config, settings: Settings, places: list[Place], work: Work
     return result
 
 
-def _attempt(config: Config, settings: Settings, places: list[Place], work: Work) -> tuple[Failure | None, Any]:
+def _attempt(config: Config, settings: Settings, places: list[RankInfo], work: Work) -> tuple[Failure | None, Any]:
     env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // len(places)))}
     ranks: dict[int, BaseProcess] = {}
     with tempfile.TemporaryDirectory(prefix="trainctl-ranks-") as scratch, _passing_signals(ranks) as received:
@@ -148,14 +148,14 @@ def _record(folder: Path, error: BaseException) -> None:
             run.update(retries=0, status="failed", error=str(error))
 
 
-def _rank(config: Config, settings: Settings, place: Place, work: Work, scratch: Path) -> int:
+def _rank(config: Config, settings: Settings, place: RankInfo, work: Work, scratch: Path) -> int:
     """A rank's process. Only the parent shows an error, and only the first."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with ExitStack() as stack:
         try:
-            parallel = stack.enter_context(joined(settings, place))
+            strategy = stack.enter_context(joined(settings, place))
             stack.enter_context(signals.watching(quiet=place.rank > 0))  # still on while the failure is written down
-            result = work(config, parallel)
+            result = work(config, strategy)
             if place.rank == 0:
                 (scratch / "result").write_bytes(pickle.dumps(result))
             return 0

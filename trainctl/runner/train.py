@@ -11,41 +11,41 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import Config, flatten
 from trainctl.config.trust import untrusted
 from trainctl.config.validate import check_settings
-from trainctl.core.commands import command
-from trainctl.core.errors import RunError, Stopped, abridge
 from trainctl.core.hooks import Callback
-from trainctl.core.messages import log
-from trainctl.core.secrets import OWN_PREFIX
+from trainctl.distributed.strategy import Strategy
 from trainctl.engine.fit import fit
-from trainctl.engine.session import Session, opened
+from trainctl.engine.run_context import RunContext, opened
 from trainctl.runner.data_changes import current_data
 from trainctl.runner.observers import add_observers
-from trainctl.runner.review import review, review_data, review_restart
+from trainctl.runner.resume_checks import review, review_data, review_restart
 from trainctl.runtime import signals
-from trainctl.runtime.parallel import Parallel
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import read_summary
+from trainctl.utils.commands import command
+from trainctl.utils.errors import RunError, Stopped, abridge
+from trainctl.utils.messages import log
+from trainctl.utils.secrets import OWN_PREFIX
 
 
 def train_rank(
-    config: Config, parallel: Parallel, branch_from: str | None = None, callbacks: Mapping[str, Callback] | None = None
+    config: Config, strategy: Strategy, branch_from: str | None = None, callbacks: Mapping[str, Callback] | None = None
 ) -> dict[str, Any]:
     """This process's part in a validated job. Returns the run's summary, and fills in `config["output_dir"]`.
 
     `callbacks` are objects that are no part of the config, such as a search's pruner.
     """
-    with signals.watching(quiet=parallel.rank > 0):
+    with signals.watching(quiet=strategy.rank > 0):
         with ExitStack() as stack:
             # A signal waits for the review, since only settings that have passed it may be kept for the resume.
             with signals.deferred():
-                session = stack.enter_context(opened(config, parallel, branch_from))
-                checkpoint = session.resume_point()
-                work_left = _review(config, session, checkpoint)
-                stack.push(lambda kind, error, traceback: _on_stop(config, session, error))
+                context = stack.enter_context(opened(config, strategy, branch_from))
+                checkpoint = context.resume_point()
+                work_left = _review(config, context, checkpoint)
+                stack.push(lambda kind, error, traceback: _on_stop(config, context, error))
             if work_left:
-                _train(config, session, checkpoint, callbacks or {})
-        return parallel.from_first(lambda: read_summary(session.folder) or {})
+                _train(config, context, checkpoint, callbacks or {})
+        return strategy.run_on_rank_zero(lambda: read_summary(context.folder) or {})
 
 
 def resume_command(config: Config) -> str:
@@ -53,36 +53,38 @@ def resume_command(config: Config) -> str:
     return command("resume", folder, *(["--trust"] if untrusted(config, folder) else []))
 
 
-def _review(config: Config, session: Session, checkpoint: Checkpoint | None) -> bool:
+def _review(config: Config, context: RunContext, checkpoint: Checkpoint | None) -> bool:
     if checkpoint is not None:
         settings = check_settings(config)
-        data = partial(current_data, config, settings.seed, session.parallel, checkpoint.info)
-        return review(config, settings, session, checkpoint, recompose(checkpoint.config, []).config, data)
-    if session.run and session.status:
-        review_restart(config, recompose(read_config(session.folder), []).config)
+        data = partial(current_data, config, settings.seed, context.strategy, checkpoint.info)
+        return review(config, settings, context, checkpoint, recompose(checkpoint.config, []).config, data)
+    if context.run and context.status:
+        review_restart(config, recompose(read_config(context.folder), []).config)
     return True
 
 
-def _train(config: Config, session: Session, checkpoint: Checkpoint | None, callbacks: Mapping[str, Callback]) -> None:
+def _train(
+    config: Config, context: RunContext, checkpoint: Checkpoint | None, callbacks: Mapping[str, Callback]
+) -> None:
     try:
-        session.stop_if_signalled()
-        job = build_job(config, check_settings(config), session.parallel, checkpoint.info if checkpoint else None)
+        context.stop_if_signalled()
+        job = build_job(config, check_settings(config), context.strategy, checkpoint.info if checkpoint else None)
         review_data(checkpoint.info if checkpoint else None, job.data.info)
         job.callbacks |= callbacks
-        add_observers(job, session.parallel)
-        fit(job, session, checkpoint)
+        add_observers(job, context.strategy)
+        fit(job, context, checkpoint)
     except Exception:
         # At start-up a signal cuts into whatever is running, and a library may report that as an error of its own.
-        if signals.received() and not session.begun:
+        if signals.received() and not context.begun:
             raise Stopped(signals.received()) from None
         raise
 
 
-def _on_stop(config: Config, session: Session, error: BaseException | None) -> None:
-    if isinstance(error, Stopped) and session.run:
-        if not session.begun:
+def _on_stop(config: Config, context: RunContext, error: BaseException | None) -> None:
+    if isinstance(error, Stopped) and context.run:
+        if not context.begun:
             with suppress(RunError):
-                session.run.write_config(config)
+                context.run.write_config(config)
         log.info(f"Stopped. To go on:\n  {resume_command(config)}")
         if typed := [key for key, value in flatten(config).items() if OWN_PREFIX in str(value)]:
             log.info(f"No secret is stored, so add {abridge(f'{key}=...' for key in typed)} to that.")

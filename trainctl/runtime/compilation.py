@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainctl.core.tree import map_tensors, tensors_in
+from trainctl.utils.tree import map_tensors, tensors_in
 
 _MOST_STATIC_SHAPES = 8
 _MOST_GRAPHS = 64  # of one function; past its limit torch falls back to eager mode

@@ -4,11 +4,10 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
 
 import torch
 
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
 _ON_THE_CPU = "To use the CPU instead, set accelerator=cpu (for predict and serve: --device cpu)."
@@ -52,21 +51,23 @@ def try_kernel(device: torch.device) -> None:
 @contextmanager
 def library_switches(tf32: bool, benchmark: bool) -> Iterator[None]:
     """Set cuDNN's and cuBLAS's process-wide switches, and put them back afterwards."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    precision = "tf32" if tf32 else "ieee"
-    # Torch has an old and a new switch for TF32, and raises if the old one is read while they disagree. Both are set,
-    # so that code which reads either goes on working.
-    switches: list[tuple[Any, str, Any]] = [
-        (cudnn, "benchmark", benchmark),
-        *((owner, "allow_tf32", tf32) for owner in (cudnn, matmul)),
-        *((owner, "fp32_precision", precision) for owner in (cudnn.conv, cudnn.rnn, matmul)),  # type: ignore[attr-defined]
-    ]
+    cudnn = torch.backends.cudnn
+    new_switches = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     with ExitStack() as restore:
-        for owner, name, _ in reversed(switches):
-            with suppress(RuntimeError):
-                restore.callback(setattr, owner, name, getattr(owner, name))
-        for owner, name, value in switches:
-            setattr(owner, name, value)
+        restore.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+        cudnn.benchmark = benchmark
+        # Torch has old and new switches for TF32, and raises if an old one is read while they disagree. All are set,
+        # so that code which reads any of them goes on working. Setting an old one changes the new ones too.
+        for owner in (*new_switches, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
+            restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        with suppress(RuntimeError):
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+        with suppress(RuntimeError):
+            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        cudnn.allow_tf32 = tf32
+        torch.set_float32_matmul_precision("high" if tf32 else "highest")
+        for owner in new_switches:
+            owner.fp32_precision = "tf32" if tf32 else "ieee"
         with without_cudnn_attention():
             yield
 

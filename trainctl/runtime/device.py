@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from trainctl.core.errors import InputError
 from trainctl.core.settings import Settings
 from trainctl.runtime.allocator import keeping_memory
 from trainctl.runtime.cuda import library_switches, require_driver
+from trainctl.utils.errors import InputError
 
 _OUT_OF_MEMORY = (
     *("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "_allocation_failed"),

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from trainctl.core.errors import InputError, RunError
 from trainctl.runtime.update import update
+from trainctl.utils.errors import InputError, RunError
 
 _LEAST_SCALE = 2.0**-14  # 30 halvings from the start; below it fp16 has hardly a gradient left
 _NOTHING = nullcontext()

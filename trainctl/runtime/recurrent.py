@@ -9,6 +9,7 @@ that state again, so here the layers run one at a time, with torch's own dropout
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -16,6 +17,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
+
+from trainctl.utils.tree import map_leaves
 
 
 @contextmanager
@@ -37,28 +40,29 @@ class _Forward:
     """It is bound as a method, so that a deep copy of the model uses the copy's own weights."""
 
     def __init__(self, layer: nn.RNNBase, singles: list[nn.RNNBase]) -> None:
+        self.__name__ = "forward"  # by which a bound method is pickled
         self._layer = layer
         self._singles = singles
 
-    def __call__(self, layer: nn.RNNBase, input: Any, hx: Any = None, *more: Any, **named: Any) -> Any:
+    def __call__(self, layer: nn.RNNBase, *arguments: Any, **named: Any) -> Any:
         weight = next(layer.parameters())
         device = weight.device.type
         in_bf16 = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) is torch.bfloat16
         if in_bf16:
-            input = _cast(input, weight.dtype)
-            hx = _cast(hx, weight.dtype)
+            arguments, named = map_leaves(partial(_cast, dtype=weight.dtype), (arguments, named))
         with torch.autocast(device, enabled=False) if in_bf16 else nullcontext():
             if self._singles and layer is self._layer:
-                return self._one_at_a_time(input, hx)
-            return type(layer).forward(layer, input, hx, *more, **named)
+                return self._one_at_a_time(*arguments, **named)
+            return type(layer).forward(layer, *arguments, **named)
 
-    def _one_at_a_time(self, features: Any, state: Any) -> tuple[Any, Any]:
+    def _one_at_a_time(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        features = input
         directions = 2 if self._layer.bidirectional else 1
         states = []
         for index, single in enumerate(self._singles):
             if index:
                 features = self._dropout(features)
-            features, after = single(features, _rows(state, slice(index * directions, (index + 1) * directions)))
+            features, after = single(features, _rows(hx, slice(index * directions, (index + 1) * directions)))
             states.append(after)
         if isinstance(self._layer, nn.LSTM):
             return features, tuple(torch.cat(parts) for parts in zip(*states, strict=True))
@@ -103,8 +107,5 @@ def _rows(state: Any, rows: slice) -> Any:
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    if value is None:
-        return None
-    if isinstance(value, torch.Tensor | PackedSequence):
-        return value.to(dtype)
-    return tuple(part.to(dtype) for part in value)
+    values = value.data if isinstance(value, PackedSequence) else value
+    return value.to(dtype) if isinstance(values, torch.Tensor) and values.is_floating_point() else value

@@ -1,9 +1,9 @@
 """A web page on which to try a model, while it trains or afterwards.
 
-The model's process runs `answers`, `desk` and `site`. Gradio runs in a child of it, which is `server`, `gate`, `page`,
-`exchange` and `views`, so that neither a visitor nor a bad file can hold the interpreter's lock or crash it.
+Gradio runs in a child of the model's process, so that neither a visitor nor a bad file can hold the interpreter's lock
+or crash the model. `model_side/` and `web/` hold the code of the two processes, and `messages` what they exchange.
 """
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
-__getattr__, __all__ = exports(__name__, {"Serve": "callback"})
+__getattr__, __all__ = exports(__name__, {"Serve": "model_side.callback"})

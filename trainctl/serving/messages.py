@@ -51,7 +51,7 @@ class Closing:
 
 
 @dataclass
-class Question:
+class Request:
     """Decoded, tokenized and checked by the page's process. `sample` is None once the visitor has left."""
 
     number: int
@@ -60,7 +60,7 @@ class Question:
 
 
 @dataclass
-class Reply:
+class Response:
     """A row, one token, or with neither the end of the answer."""
 
     number: int

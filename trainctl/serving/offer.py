@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from trainctl.core.errors import TrainctlError
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import store_of
+from trainctl.utils.errors import TrainctlError
 
 PAGE_INPUTS = ("image", "text", "image_text")
 """The types of preprocessing that a labelling page can feed."""

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from typing import Annotated
 
 from trainctl.config.trust import LOOPBACK
-from trainctl.core.errors import InputError
-from trainctl.core.extras import require
 from trainctl.core.schema import PositiveInt, Range
+from trainctl.utils.errors import InputError
+from trainctl.utils.extras import require
 
 PASSWORD = "TRAINCTL_PASSWORD"
 """The password has no key or flag, so it can reach neither a run's folder nor the list of processes."""

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.info import DataInfo
 from trainctl.storage.files import FORMAT, cause, from_yaml, sync, to_json
 from trainctl.storage.migration import migrate_data
+from trainctl.utils.errors import InputError
 
 MANIFEST = "manifest.json"
 _REQUIRED = ("config.yaml", "data.json", "progress.json")

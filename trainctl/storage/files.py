@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import yaml
 
-from trainctl.core.errors import InputError, RunError, TrainctlError
-from trainctl.core.messages import log
+from trainctl.utils.errors import InputError, RunError, TrainctlError
+from trainctl.utils.messages import log
 
 T = TypeVar("T")
 

@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from trainctl.core.commands import command
-from trainctl.core.errors import InputError, abridge
-from trainctl.core.messages import log
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
 from trainctl.storage.files import from_yaml, reachable
 from trainctl.storage.run import CONFIG, SWEEP, is_run, read_summary, store_of
 from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, open_store
+from trainctl.utils.commands import command
+from trainctl.utils.errors import InputError, abridge
+from trainctl.utils.messages import log
 
 
 def read_config(folder: Path) -> dict[str, Any]:

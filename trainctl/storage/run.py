@@ -18,14 +18,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import SplitBy
-from trainctl.core.messages import log
-from trainctl.core.text import csv_line
 from trainctl.storage.checkpoint import refuse_newer
 from trainctl.storage.files import FORMAT, cause, retrying, to_json, to_yaml, write_atomically
 from trainctl.storage.sources import CODE, copy_sources, digests
 from trainctl.storage.store import Store, checkpoint_name, clear_partial, open_store
+from trainctl.utils.errors import InputError, abridge
+from trainctl.utils.messages import log
+from trainctl.utils.text import csv_line
 
 SUMMARY, CONFIG, LOCK = "summary.json", "config.yaml", ".trainctl-lock"
 HOLDOUT = "holdout.csv"

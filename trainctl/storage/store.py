@@ -16,13 +16,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from trainctl.core.errors import InputError, RunError, TrainctlError
-from trainctl.core.extras import install_command
 from trainctl.core.info import DataInfo
-from trainctl.core.messages import log
-from trainctl.core.text import printable
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged, is_checkpoint_file, read_info
 from trainctl.storage.files import Unreachable, cause, sync, write_atomically
+from trainctl.utils.errors import InputError, RunError, TrainctlError
+from trainctl.utils.extras import install_command
+from trainctl.utils.messages import log
+from trainctl.utils.text import printable
 
 # A step is "unscored" when a signal came before or during its evaluation. It gives way to the scored one.
 _NAME = re.compile(r"step-(\d+)(-unscored)?")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
 

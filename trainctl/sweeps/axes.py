@@ -15,7 +15,7 @@ from hydra.errors import HydraException
 from trainctl.config import overrides
 from trainctl.config.layers import Library
 from trainctl.config.sweep import MAX_TRIALS
-from trainctl.core.errors import InputError, suggest
+from trainctl.utils.errors import InputError, suggest
 
 _FUNCTION = re.compile(r"(range|interval|choice|glob|tag|sort|shuffle)\(")
 _QUOTED = r"""(?:^|(?<=[,\[{(:]))\s*(?:'(?:\\.|[^\\'])*'|"(?:\\.|[^\\"])*")"""

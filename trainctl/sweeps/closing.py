@@ -4,10 +4,6 @@ import shlex
 from pathlib import Path
 
 from trainctl.config.trust import untrusted
-from trainctl.core.commands import command
-from trainctl.core.errors import abridge
-from trainctl.core.messages import log
-from trainctl.core.text import printable
 from trainctl.loggers.viewing import wandb_sweep_command
 from trainctl.reports.record import Record, Trial
 from trainctl.reports.results import ENDED, Result, means, metrics_of, read_trials
@@ -19,6 +15,10 @@ from trainctl.storage.files import retrying, write_atomically
 from trainctl.sweeps.launchers import untrusted_launcher
 from trainctl.sweeps.plan import described
 from trainctl.sweeps.progress import nearby
+from trainctl.utils.commands import command
+from trainctl.utils.errors import abridge
+from trainctl.utils.messages import log
+from trainctl.utils.text import printable
 
 RESULTS = "results.csv"
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainctl.core.errors import InputError, abridge
 from trainctl.reports.record import LOGS, Record, is_sweep, read_record
 from trainctl.runtime import signals
 from trainctl.storage.files import cause
 from trainctl.storage.run import LOCK, SWEEP_LOCK, FolderLock, default_parent, is_run, new_folder, refuse_links
+from trainctl.utils.errors import InputError, abridge
 
 _HARMLESS = {SWEEP_LOCK, ".sweep.json.partial", ".DS_Store", "Thumbs.db", "lost+found"}
 _COMMANDS = {"grid": "`trainctl fit -m`", "tune": "`trainctl tune`"}

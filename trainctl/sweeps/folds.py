@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from trainctl.config import targets
 from trainctl.config.compose import Composed
 from trainctl.config.groups import TARGET, Config
-from trainctl.core.errors import InputError
 from trainctl.reports.record import Trial
 from trainctl.reports.results import HELD_OUT
 from trainctl.sweeps.axes import Axis, refuse_many
 from trainctl.sweeps.plan import Plan
+from trainctl.utils.errors import InputError
 
 KEY = "data.fold"
 

@@ -10,8 +10,6 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import flatten
 from trainctl.config.imports import use_project
 from trainctl.config.layers import merge
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.reports.record import Record, Trial
 from trainctl.reports.results import ENDED, Result, read_trial
 from trainctl.reports.tables import shown
@@ -27,6 +25,8 @@ from trainctl.sweeps.progress import Progress, nearby
 from trainctl.sweeps.slots import prepare_slots
 from trainctl.sweeps.staleness import refuse_stale_trials
 from trainctl.sweeps.trial import Slot
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 
 def run_grid(arguments: list[str], with_space: bool) -> int:

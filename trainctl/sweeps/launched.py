@@ -9,15 +9,15 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from trainctl.core.messages import log
 from trainctl.reports.record import LOGS, Record, log_file, read_note, write_note
 from trainctl.reports.results import read_trial
 from trainctl.runtime import processes, signals
 from trainctl.storage.files import write_atomically
-from trainctl.sweeps.launcher_jobs import POLL_SECONDS, Job, Permit, launch
+from trainctl.sweeps.launcher_jobs import POLL_SECONDS, LauncherJob, Permit, launch
 from trainctl.sweeps.pool import Queue
 from trainctl.sweeps.progress import Progress, nearby
 from trainctl.sweeps.trial import record_death
+from trainctl.utils.messages import log
 
 _LAST_WORD_SECONDS = 300  # for jobs to save once they must stop, and for a network file system to show it
 _EXIT_SECONDS = 30
@@ -30,7 +30,7 @@ def run_launched(folder: Path, record: Record, queue: Queue, progress: Progress,
     for name in waiting:
         write_note(folder, name, "pending")
     projects = {str(Path.cwd()), *(str(trial.config.get("project_dir")) for trial in waiting.values())}
-    job = Job(folder, permit, fail_fast, tuple(entry for entry in sys.path if entry in projects))
+    job = LauncherJob(folder, permit, fail_fast, tuple(entry for entry in sys.path if entry in projects))
     # In a process of its own, since a Ctrl-C that reached the launcher would kill its jobs before they had saved.
     launcher = processes.start(launch, job, list(waiting))
     deadline, running = math.inf, []

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.imports import use_project
-from trainctl.core.errors import describe
 from trainctl.reports.record import LOGS, job_of, log_file, read_note, read_record
 from trainctl.reports.results import read_trial
 from trainctl.runtime import signals
@@ -21,6 +20,7 @@ from trainctl.storage.files import write_atomically
 from trainctl.sweeps.launchers import SUBMITIT, make_launcher
 from trainctl.sweeps.slots import gpu_slots
 from trainctl.sweeps.trial import Slot, TrialProcess, print_to, record_death
+from trainctl.utils.errors import describe
 
 POLL_SECONDS = 0.25
 _LOCAL_LAUNCHERS = ("LocalLauncher", "JoblibLauncher")
@@ -40,7 +40,7 @@ class Permit:
 
 
 @dataclass(frozen=True)
-class Job:
+class LauncherJob:
     """What a launcher's job does. It is pickled, and called with a config that names the trial."""
 
     folder: Path
@@ -88,7 +88,7 @@ def _requeue_signal() -> signal.Signals | None:
     return signal.Signals[f"SIG{submitit.JobEnvironment.USR_SIG}"]
 
 
-def launch(job: Job, names: list[str]) -> int:
+def launch(job: LauncherJob, names: list[str]) -> int:
     """Submit a job for each of the trials, and wait for them."""
     print_to(log_file(job.folder, "launcher"))
     try:
@@ -112,7 +112,7 @@ def launch(job: Job, names: list[str]) -> int:
     return 0
 
 
-def _follow_submitit(job: Job, names: list[str]) -> None:
+def _follow_submitit(job: LauncherJob, names: list[str]) -> None:
     """Hydra's plugin keeps its jobs to itself and gives up at the first that is lost, so we watch them for it."""
     import submitit
 
@@ -124,7 +124,7 @@ def _follow_submitit(job: Job, names: list[str]) -> None:
     submitit.AutoExecutor = Followed  # type: ignore[misc]  # this process does nothing else
 
 
-def _follow(job: Job, submitted: dict[str, Any]) -> None:
+def _follow(job: LauncherJob, submitted: dict[str, Any]) -> None:
     while submitted and job.permit:
         time.sleep(POLL_SECONDS)
         for name in [name for name, each in submitted.items() if each.done()]:

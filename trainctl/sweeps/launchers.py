@@ -16,9 +16,9 @@ from trainctl.config.compose import hydra_choices
 from trainctl.config.groups import TARGET, Config, flatten
 from trainctl.config.layers import Library
 from trainctl.config.search import PRIMARY
-from trainctl.core.errors import InputError, suggest
-from trainctl.core.extras import require
 from trainctl.sweeps.axes import spelled
+from trainctl.utils.errors import InputError, suggest
+from trainctl.utils.extras import require
 
 _GROUP = "hydra/launcher"
 SUBMITIT = "hydra_plugins.hydra_submitit_launcher"

@@ -11,12 +11,12 @@ from trainctl.config.groups import LIST_GROUPS, Config, flatten
 from trainctl.config.layers import Library
 from trainctl.config.sweep import Sweep, Sweeping
 from trainctl.config.validate import section, validate
-from trainctl.core.errors import InputError
 from trainctl.core.schema import absolute
 from trainctl.reports.record import Trial
 from trainctl.reports.tables import shown
 from trainctl.sweeps.axes import Axis, read_axis, spelled
 from trainctl.sweeps.launchers import chosen_launcher
+from trainctl.utils.errors import InputError
 
 
 class RememberingLibrary(Library):

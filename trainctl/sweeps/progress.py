@@ -11,12 +11,12 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from trainctl.core.messages import log
-from trainctl.core.text import printable
 from trainctl.reports.record import log_file
 from trainctl.reports.results import Result
 from trainctl.reports.tables import score
 from trainctl.sweeps.plan import described
+from trainctl.utils.messages import log
+from trainctl.utils.text import printable
 
 _REFRESH_SECONDS = 0.5
 _TAIL_BYTES = 1 << 20

@@ -7,12 +7,12 @@ import json
 import time
 from pathlib import Path
 
-from trainctl.core.errors import InputError
 from trainctl.core.hooks import Callback
 from trainctl.core.state import State
 from trainctl.reports.results import PRUNED
 from trainctl.runtime import signals
 from trainctl.storage.files import write_atomically
+from trainctl.utils.errors import InputError
 
 GRACE = 0.2
 """The share of a run in which it is not pruned, since a slow start says little while the learning rate warms up."""

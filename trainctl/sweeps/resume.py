@@ -10,8 +10,6 @@ from trainctl.config.interpolation import secrets_in
 from trainctl.config.layers import merge
 from trainctl.config.trust import admit
 from trainctl.config.validate import check_settings, validate
-from trainctl.core.errors import InputError
-from trainctl.core.text import printable
 from trainctl.reports.record import Record, Trial, read_record, write_note
 from trainctl.sweeps.axes import read_axis
 from trainctl.sweeps.folder import opened
@@ -19,6 +17,8 @@ from trainctl.sweeps.grid import carry_out, resources
 from trainctl.sweeps.launchers import launcher_named, typed_launcher, untrusted_launcher
 from trainctl.sweeps.plan import Plan, RememberingLibrary, is_the_sweeps, sweep_settings
 from trainctl.sweeps.slots import prepare_slots
+from trainctl.utils.errors import InputError
+from trainctl.utils.text import printable
 
 
 def resume_sweep(folder: Path, arguments: list[str], trust: bool) -> int:

@@ -7,10 +7,10 @@ import psutil
 
 from trainctl.config.groups import Config
 from trainctl.config.validate import check_settings
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.runtime import processes
 from trainctl.sweeps.trial import Slot
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 _VISIBLE = "CUDA_VISIBLE_DEVICES"
 _LIBRARIES = ("trainctl", "torchvision", "torchmetrics", "timm")
@@ -41,8 +41,8 @@ def _gpus_for(configs: list[Config]) -> list[str]:
     """The GPUs to share out, as CUDA_VISIBLE_DEVICES names them. `devices=auto` takes only those that are idle now."""
     import torch
 
+    from trainctl.distributed.topology import free_gpus
     from trainctl.runtime.device import accelerator
-    from trainctl.runtime.topology import free_gpus
 
     settings = [check_settings(dict(config)) for config in configs]
     if not any(accelerator(each) == "cuda" for each in settings):

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from trainctl.config.compose import recompose
 from trainctl.config.groups import TARGET
-from trainctl.core.errors import InputError, abridge
 from trainctl.core.info import DataInfo
-from trainctl.core.messages import log, only_warnings
 from trainctl.reports.record import Trial, job_of
 from trainctl.storage.run import is_run, read_summary, store_of
 from trainctl.storage.sources import changed_sources
+from trainctl.utils.errors import InputError, abridge
+from trainctl.utils.messages import log, only_warnings
 
 
 def refuse_stale_trials(folder: Path, trials: list[Trial], project: Path) -> None:
@@ -22,8 +22,8 @@ def refuse_stale_trials(folder: Path, trials: list[Trial], project: Path) -> Non
 
     import torch
 
+    from trainctl.distributed.strategy import Strategy
     from trainctl.runner.data_changes import current_data, require_same_data
-    from trainctl.runtime.parallel import Parallel
 
     described: dict[str, DataInfo | None] = {}
     for trial in finished:
@@ -34,7 +34,7 @@ def refuse_stale_trials(folder: Path, trials: list[Trial], project: Path) -> Non
         same_data = repr([config["data"], config["task"].get(TARGET), config["seed"], before.preprocessing])
         if same_data not in described:
             with only_warnings():
-                described[same_data] = current_data(config, config["seed"], Parallel(torch.device("cpu")), before)
+                described[same_data] = current_data(config, config["seed"], Strategy(torch.device("cpu")), before)
         if (now := described[same_data]) is not None:
             try:
                 require_same_data(before, now, finished=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.sweep import Sweep
-from trainctl.core.errors import InputError, RunError
-from trainctl.core.extras import require
 from trainctl.reports.results import Result
 from trainctl.sweeps.axes import Axis
+from trainctl.utils.errors import InputError, RunError
+from trainctl.utils.extras import require
 
 optuna = require("optuna", "tune")
 

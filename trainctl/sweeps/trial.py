@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.groups import Config
-from trainctl.core.errors import Stopped, TrainctlError, describe
-from trainctl.core.secrets import redact
 from trainctl.reports.record import log_file, read_note, write_note
 from trainctl.runtime import processes
 from trainctl.storage.run import RunFolder, read_summary
+from trainctl.utils.errors import Stopped, TrainctlError, describe
+from trainctl.utils.secrets import redact
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,6 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import locate, use_project
 from trainctl.config.sweep import MAX_TRIALS
-from trainctl.core.errors import InputError
-from trainctl.core.messages import log
 from trainctl.reports.record import Record, Trial, is_sweep, log_file, read_record
 from trainctl.reports.results import ENDED, REPEATS, Result, read_trial
 from trainctl.reports.tables import score
@@ -31,6 +29,8 @@ from trainctl.sweeps.slots import prepare_slots
 from trainctl.sweeps.staleness import refuse_stale_trials
 from trainctl.sweeps.study import Study
 from trainctl.sweeps.trial import Slot
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
 
 RECIPE = "best.yaml"
 _DEFAULT_TRIALS = 20

@@ -1,21 +1,21 @@
 """What to compute from a batch: the loss, the metrics and the prediction."""
 
-from trainctl.core.lazy import exports
+from trainctl.utils.lazy import exports
 
 __getattr__, __all__ = exports(
     __name__,
     {
-        "Classification": "classification",
-        "GAN": "gan",
-        "LanguageModeling": "language_modeling",
-        "MultiLabel": "multilabel",
-        "RecurrentLanguageModeling": "recurrent",
-        "Regression": "regression",
-        "Supervised": "supervised",
-        "ImageTextMatching": "pretraining.objectives",
-        "MaskedLanguage": "pretraining.objectives",
-        "Objective": "pretraining.objectives",
-        "Pretraining": "pretraining.task",
-        "SamplesF1": "samples_f1",
+        "Classification": "supervised.classification",
+        "GAN": "gan.task",
+        "LanguageModeling": "language_modeling.causal",
+        "MultiLabel": "supervised.multilabel",
+        "RecurrentLanguageModeling": "language_modeling.recurrent",
+        "Regression": "supervised.regression",
+        "Supervised": "supervised.base",
+        "ImageTextMatching": "image_text_pretraining.objectives",
+        "MaskedLanguage": "image_text_pretraining.objectives",
+        "Objective": "image_text_pretraining.objectives",
+        "Pretraining": "image_text_pretraining.task",
+        "SamplesF1": "supervised.samples_f1",
     },
 )

@@ -3,7 +3,7 @@
 import os
 
 from trainctl.cli.completion.shells import SHELLS, replies
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 
 def run(arguments: list[str]) -> int:

@@ -13,7 +13,7 @@ from trainctl.config.overrides import parse
 from trainctl.config.search import TorchvisionSource
 from trainctl.config.validate import SECTIONS
 from trainctl.config.yaml_file import read_yaml
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 
 def groups() -> list[str]:

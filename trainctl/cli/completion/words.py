@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from trainctl.cli.arguments import parser_of
 from trainctl.cli.main import COMMANDS
-from trainctl.core.errors import TrainctlError
+from trainctl.utils.errors import TrainctlError
 
 
 def candidates(before: list[str], word: str) -> list[str]:

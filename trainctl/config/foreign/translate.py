@@ -9,9 +9,9 @@ from trainctl.config.foreign.table import KEYS, VALUES, Rule
 from trainctl.config.foreign.values import Spelling, Swept
 from trainctl.config.groups import SINGLE_GROUPS, Config
 from trainctl.core.duration import Duration
-from trainctl.core.errors import InputError
 from trainctl.core.schema import Fraction, NonNegative, coerce, load
 from trainctl.core.settings import Settings
+from trainctl.utils.errors import InputError
 
 _SETTINGS = get_type_hints(Settings, include_extras=True)
 _UNPRINTABLE = re.compile(r"://.*[@?]|[\\\n]|\$\{")  # a URL with a password, and what quotes do not protect

@@ -11,7 +11,7 @@ from trainctl.config.foreign.table import KEYS
 from trainctl.config.foreign.translate import advise, own
 from trainctl.config.foreign.values import PASSES, Swept
 from trainctl.config.foreign.wording import refuse
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _FLAG = re.compile(r"(--[A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 _OVERRIDE = re.compile(r"\+{0,2}([\w.]+)=(.*)", re.DOTALL)

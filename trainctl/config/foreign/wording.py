@@ -11,7 +11,7 @@ from trainctl.config.foreign.table import VALUES
 from trainctl.config.foreign.translate import Advice
 from trainctl.config.foreign.values import Spelling, Swept
 from trainctl.config.groups import TARGET, bundled
-from trainctl.core.errors import InputError
+from trainctl.utils.errors import InputError
 
 _DEFAULT_OPTIONS = {"optimizer": "adamw", "scheduler": "cosine"}
 

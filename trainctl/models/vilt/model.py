@@ -6,12 +6,12 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor, nn
 
-from trainctl.core.errors import InputError, suggest
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Fraction, PositiveInt, Range, coerce
 from trainctl.models.hub import transformers
 from trainctl.models.vilt.backbone import Backbone, Tokens
 from trainctl.models.vilt.sources import SHAPE, Weights, fill, read_start
+from trainctl.utils.errors import InputError, suggest
 
 _FROM_DATA = ("vocab_size", "max_position_embeddings", "num_channels")
 _MARKED = (0, 2, 1)  # by missing code, the prompt token that starts at one

@@ -9,8 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from trainctl.core.errors import InputError, abridge
-from trainctl.core.extras import require
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import absolute
 from trainctl.models.named_rows import token_names
@@ -19,6 +17,8 @@ from trainctl.models.weight_files import read_weights
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.locate import best_checkpoint
 from trainctl.storage.run import is_run
+from trainctl.utils.errors import InputError, abridge
+from trainctl.utils.extras import require
 
 Weights = dict[str, torch.Tensor]
 

@@ -1,0 +1,1 @@
+"""Algorithms that change a batch's inputs or targets."""

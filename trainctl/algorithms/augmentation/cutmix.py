@@ -1,0 +1,51 @@
+"""CutMix (arXiv 1905.04899)."""
+
+import math
+
+import torch
+
+from trainctl.algorithms.augmentation.boxes import draw_span
+from trainctl.algorithms.augmentation.positions import require_movable
+from trainctl.algorithms.augmentation.targets import SoftTargets
+from trainctl.algorithms.batches import is_aligned, require_images, require_min_batch, require_one_input, to_device_of
+from trainctl.core.batch import Batch
+from trainctl.core.draws import Draws
+from trainctl.core.hooks import Algorithm
+from trainctl.core.schema import NonNegative
+from trainctl.core.state import State
+
+
+class CutMix(Algorithm):
+    """Pastes a box from another image of the batch into each image, and mixes the labels by the box's area."""
+
+    rank = 610
+
+    def __init__(self, alpha: NonNegative = 1.0, uniform_sampling: bool = False) -> None:
+        self.alpha, self.uniform_sampling = alpha, uniform_sampling
+
+    def start(self, state: State) -> None:
+        require_images(state, "cutmix")
+        require_one_input(state, "cutmix")
+        require_min_batch(state, "cutmix")
+        self._soft = SoftTargets(state, "cutmix")
+        require_movable(state, "cutmix")
+
+    def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
+        if not self.alpha:
+            return batch
+        images, rng = batch[0], draws.shared
+        height, width = images.shape[2:]
+        scale = math.sqrt(1 - rng.beta(self.alpha, self.alpha))
+        rows, columns = (draw_span(rng, size, int(size * scale), self.uniform_sampling) for size in (height, width))
+        partners = to_device_of(images, rng.permutation(len(images)))
+
+        def paste(pixels: torch.Tensor) -> torch.Tensor:
+            mixed = pixels.clone()
+            mixed[..., rows, columns] = pixels[..., rows, columns][partners]
+            return mixed
+
+        if is_aligned(batch[1], images):
+            return paste(images), paste(batch[1])
+        targets = self._soft(batch[1])
+        share = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+        return paste(images), targets.lerp(targets[partners], share)

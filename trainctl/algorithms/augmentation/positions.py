@@ -1,0 +1,54 @@
+"""Checking that an algorithm which moves pixels leaves nothing behind that refers to their places."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from trainctl import tasks
+from trainctl.algorithms.batches import images_in, is_aligned
+from trainctl.core.state import State
+from trainctl.utils.errors import InputError
+from trainctl.utils.tree import children
+
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids")
+
+
+def require_movable(state: State, name: str, fixed_targets: bool | None = None) -> None:
+    """Refuse a batch that may hold boxes, points or a coarser mask. A mask of the images' size moves with them.
+
+    Args:
+        state: The run.
+        name: The algorithm's.
+        fixed_targets: The user's word that nothing in the batch depends on where the pixels are. None if the algorithm
+            has no such option.
+    """
+    if fixed_targets:
+        return
+    batch = state.example
+    images = images_in(batch)
+    class_scores = batch[1] if isinstance(state.task, tasks.Classification | tasks.MultiLabel) else None
+    for place, values in _arrays(batch, "batch"):
+        if values is images or (values.ndim <= 2 and values is class_scores):
+            continue
+        if state.stacked_batches and (is_aligned(values, images) or math.prod(values.shape[1:]) == 1):
+            continue
+        way_on = f" If it does not depend on them, set algorithm.{name}.fixed_targets=true."
+        raise InputError(
+            f"{name} moves pixels, but cannot move {place}, of shape {list(values.shape)}, which may hold boxes, "
+            f"points or a mask.{'' if fixed_targets is None else way_on}"
+        )
+
+
+def _arrays(node: Any, place: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(node, torch.Tensor | np.ndarray):
+        if node.ndim:
+            yield place, node
+        return
+    if isinstance(node, list | tuple) and node and all(isinstance(item, int | float) for item in node):
+        yield place, np.asarray(node)
+    for key, child in (children(node) or {}).items():
+        if not (isinstance(node, Mapping) and key in _TEXT_INPUTS):
+            yield from _arrays(child, f"{place}[{key!r}]")

@@ -1,0 +1,117 @@
+"""RandAugment (arXiv 1909.13719), with the operations and strengths of Composer."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import torch
+
+from trainctl.algorithms.augmentation import image_operations
+from trainctl.algorithms.augmentation.positions import require_movable
+from trainctl.algorithms.batches import images_in, is_aligned, require_images, to_device_of, with_images
+from trainctl.core.batch import Batch, columns
+from trainctl.core.draws import Draws
+from trainctl.core.hooks import Algorithm
+from trainctl.core.schema import Positive, PositiveInt, Range
+from trainctl.core.state import State
+from trainctl.utils.errors import InputError
+
+WARPS = ("rotate", "shear_x", "shear_y", "translate_x", "translate_y")
+SAFE = ("autocontrast", "equalize", "posterize", "solarize", *WARPS)
+ENHANCEMENTS = ("color", "contrast", "brightness", "sharpness")
+
+
+class RandAugment(Algorithm):
+    """Gives each image `depth` operations of its own, each at a strength of its own.
+
+    All draws are made on the CPU, which can then sort the images by operation without asking the device.
+    """
+
+    rank = 200
+
+    def __init__(
+        self,
+        severity: Annotated[float, Range(0, 10)] = 9,
+        depth: PositiveInt = 2,
+        augmentation_set: Literal["all", "original", "safe"] = "all",
+        mean: float | Sequence[float] | None = None,
+        std: Positive | Sequence[Positive] | None = None,
+        fixed_targets: bool = False,
+    ) -> None:
+        if (mean is None) != (std is None):
+            raise InputError("randaugment: give both 'mean' and 'std', or neither.")
+        self.severity, self.depth, self.augmentation_set = severity, depth, augmentation_set
+        self.mean, self.std = mean, std
+        self.fixed_targets = fixed_targets
+        self._operations = SAFE if augmentation_set == "safe" else SAFE + ENHANCEMENTS
+
+    def start(self, state: State) -> None:
+        images = require_images(state, "randaugment")
+        if (channels := images.shape[1]) not in (1, 3):
+            raise InputError(f"randaugment needs grey or RGB images, but these have {channels} channels.")
+        if sum(is_aligned(column, images) for column in columns(state.example)) > 1:
+            raise InputError(
+                "randaugment cannot work with a label for each pixel, which would not move with the image."
+            )
+        require_movable(state, "randaugment", self.fixed_targets)
+        known = state.info.preprocessing
+        mean, std = (known.get("mean"), known.get("std")) if self.mean is None else (self.mean, self.std)
+        if mean is None or std is None:
+            if not images.is_meta and (images.min() < 0 or images.max() > 1):
+                raise InputError(
+                    "randaugment has to undo the images' normalisation, which the data does not state. Set "
+                    "'algorithm.randaugment.mean' and 'std' to what was applied to pixels in [0, 1]."
+                )
+            mean, std = 0.0, 1.0
+        self._offset, self._scale = (
+            to_device_of(images, 255 * torch.tensor(values, dtype=torch.float32).view(-1, 1, 1))
+            for values in (mean, std)
+        )
+        if {len(self._offset), len(self._scale)} - {1, channels}:
+            raise InputError(f"randaugment: 'mean' and 'std' need one number, or one for each of {channels} channels.")
+
+    def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
+        images = images_in(batch)
+        pixels = (images.float() * self._scale + self._offset).round_().clamp_(0, 255)
+        for drawn in draws.uniform(self.depth, 3).unbind(1):
+            pixels = self.augment(pixels, drawn)
+        return with_images(batch, ((pixels - self._offset) / self._scale).to(images.dtype))
+
+    def augment(self, pixels: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
+        """One operation for each image. Its three numbers in [0, 1) choose it, its strength and its direction."""
+        names = self._operations
+        chosen = (drawn[:, 0] * len(names)).long().clamp_(max=len(names) - 1)
+        order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=len(names)).tolist()
+        groups = zip(names, pixels[to_device_of(pixels, order)].split(counts), drawn[order].split(counts), strict=True)
+        done = [self._apply(name, part, own[:, 1], own[:, 2] < 0.5) for name, part, own in groups if len(part)]
+        return torch.cat(done)[to_device_of(pixels, order.argsort())]
+
+    def _apply(self, name: str, pixels: torch.Tensor, amount: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+        level = (0.1 + amount * (self.severity - 0.1)) / 10
+        if name in WARPS:
+            matrices = _matrices(name, level, torch.where(down, -1.0, 1.0), *pixels.shape[2:])
+            return image_operations.warp(pixels, to_device_of(pixels, matrices))
+        if name == "posterize":
+            strength = 4 - (4 * level).floor()
+        elif name == "solarize":
+            strength = 256 - (256 * level).floor()
+        elif self.augmentation_set == "original":
+            strength = 0.1 + 1.8 * level
+        else:
+            up = (1 + amount * max(0, self.severity - 1)) * (0.75 if name == "brightness" else 1)
+            strength = torch.where(down, 1 - amount * 0.09 * self.severity, up)
+        return getattr(image_operations, name)(pixels, to_device_of(pixels, strength.view(-1, 1, 1, 1)))
+
+
+def _matrices(name: str, level: torch.Tensor, sign: torch.Tensor, height: int, width: int) -> torch.Tensor:
+    """A rotation is about the centre, and a shear about the top left corner."""
+    matrices = torch.eye(2, 3).repeat(len(level), 1, 1)
+    axis = int(name.endswith("_y"))
+    if name == "rotate":
+        angle = torch.deg2rad(sign * (30 * level).floor())
+        cos, sin, x, y = angle.cos(), angle.sin(), width / 2, height / 2
+        return torch.stack([cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y], 1).view(-1, 2, 3)
+    if name.startswith("shear"):
+        matrices[:, axis, 1 - axis] = sign * 0.3 * level
+    else:
+        matrices[:, axis, 2] = sign * (level * (width, height)[axis] / 3).floor()
+    return matrices

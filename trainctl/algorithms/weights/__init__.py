@@ -1,0 +1,1 @@
+"""Algorithms that initialise, freeze or average the weights."""

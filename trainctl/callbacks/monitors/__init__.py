@@ -1,0 +1,1 @@
+"""Callbacks that add measurements to the logged metrics."""

@@ -1,0 +1,60 @@
+"""Throughput, the wait for data, and the time left."""
+
+from collections import deque
+
+from trainctl.callbacks.monitors.rows import is_training_row
+from trainctl.callbacks.progress.eta import Pace
+from trainctl.callbacks.stopwatch import Lap, Timed
+from trainctl.core.duration import Duration
+from trainctl.core.state import State
+from trainctl.utils.errors import InputError
+
+
+class SpeedMonitor(Timed):
+    """Logs `speed/...` over the latest logged rows that together span `window`.
+
+    Evaluating, logging and saving count only in the time left, since they will come again.
+    """
+
+    def __init__(self, window: Duration | str = "100ba") -> None:
+        self.window = Duration.parse(window)
+
+    def on_fit_start(self, state: State) -> None:
+        if why := state.cannot_count(self.window):
+            raise InputError(f"The speed monitor's 'window' is {self.window}, but {why}.")
+        super().on_fit_start(state)
+        self.watch_device()
+        self._pace, self._first_step = Pace(state, self.lap), state.clock.step + 1
+        self._marks: deque[tuple[float, Lap]] = deque()
+        self._mark(state)
+
+    def on_step_end(self, state: State) -> None:
+        super().on_step_end(state)
+        if state.clock.step == self._first_step:
+            self._mark(state)
+
+    def on_log(self, state: State, metrics: dict[str, float]) -> None:
+        super().on_log(state, metrics)
+        if not is_training_row(metrics) or state.clock.step < self._first_step:
+            return
+        if state.clock.step > self._first_step:
+            self._mark(state)
+            marks = self._marks
+            # The first step starts workers and compiles, so it counts only until there is another.
+            while len(marks) > 2 and (
+                marks[0][1].steps < self._first_step or marks[-1][0] - marks[1][0] + 1e-9 >= self.window.value
+            ):
+                marks.popleft()
+        lap = self._marks[-1][1].since(self._marks[0][1])
+        seconds = max(lap.seconds, 1e-9)
+        metrics["speed/samples_per_second"] = lap.samples / seconds
+        if state.clock.tokens:
+            metrics["speed/tokens_per_second_per_device"] = lap.tokens / seconds / state.ranks.size
+        metrics["speed/step_seconds"] = seconds / lap.steps
+        metrics["speed/data_wait"] = max(state.ranks.gather(lap.data_share))  # the others wait for the slowest
+        metrics["speed/seconds_left"] = 0.0 if state.stop_reason else self._pace.seconds_left()
+
+    def _mark(self, state: State) -> None:
+        if self._marks:
+            self._pace.mark()
+        self._marks.append((state.clock.elapsed(self.window.unit), self.lap()))

@@ -1,0 +1,1 @@
+"""The profiler callback: time by phase, and traces."""

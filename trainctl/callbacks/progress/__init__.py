@@ -1,0 +1,1 @@
+"""What every run shows on the terminal."""

@@ -1,0 +1,1 @@
+"""Images: decoding, caching, augmentation and preprocessing."""

@@ -1,0 +1,49 @@
+"""Hateful Memes (Kiela et al., 2020)."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trainctl.core.schema import PositiveInt
+from trainctl.data.image_text.published import Collector, PublishedPairs
+from trainctl.data.io.tables import read_table
+from trainctl.data.labelled.samples import Samples, Source
+from trainctl.utils.errors import InputError
+
+_CLASSES = {"0": "not_hateful", "1": "hateful"}
+_LAYOUT = "img/, train.jsonl, dev.jsonl and test.jsonl"
+_FILES = {
+    "train": ("train",),
+    "val": ("dev", "dev_seen"),
+    "test": ("test_seen", "test"),  # the first release's test.jsonl has no labels
+    "test_unseen": ("test_unseen",),
+}
+
+
+@dataclass(kw_only=True, eq=False)
+class HatefulMemes(PublishedPairs):
+    max_length: PositiveInt = 128
+    image_place = ".."
+
+    def columns(self) -> dict[str, Any]:
+        return {"image": "img", "text": "text"}
+
+    def sources(self, scoring: bool) -> dict[str, Source]:
+        folder = self.folder_with("train.jsonl", _LAYOUT)
+        images = folder if (folder / "img").is_dir() else Path(self.root)
+        tables = {split: [folder / f"{stem}.jsonl" for stem in stems] for split, stems in _FILES.items()}
+        present = {split: next(filter(Path.exists, paths), None) for split, paths in tables.items()}
+        return {split: partial(self._read, split, table, images) for split, table in present.items() if table}
+
+    def _read(self, split: str, table: Path, images: Path) -> Samples | None:
+        is_test, found = split.startswith("test"), Collector(table, images, self)
+        rows = list(read_table(table, self.columns() | {"label": "label"}, ["label"] * is_test))
+        if is_test and rows and not any(row.cells.get("label") for row in rows):
+            return None
+        for row in rows:
+            image, text, label = (str(row.cells.get(key, "")) for key in ("image", "text", "label"))
+            if label not in _CLASSES:
+                raise InputError(f"{row.place}: the label must be 0 or 1, not '{label[:40]}'.")
+            found.add(_CLASSES[label], [image] if image else [], text, row.place, row.line)
+        return found.finish(list(_CLASSES.values()))

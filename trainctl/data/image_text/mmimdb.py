@@ -1,0 +1,68 @@
+"""MM-IMDb (Arevalo et al., 2017): a poster, plots and genres for each film."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trainctl.core.info import DataInfo
+from trainctl.core.schema import PositiveInt
+from trainctl.data.image_text.json_files import read_json, read_splits
+from trainctl.data.image_text.published import Collector, PublishedPairs
+from trainctl.data.labelled.labels import Labels, SeveralClasses
+from trainctl.data.labelled.module import LabelledDataset
+from trainctl.data.labelled.samples import Samples, Source
+from trainctl.utils.errors import InputError
+
+GENRES = [
+    *("Drama", "Comedy", "Romance", "Thriller", "Crime", "Action", "Adventure", "Horror", "Documentary", "Mystery"),
+    *("Sci-Fi", "Fantasy", "Family", "Biography", "War", "History", "Music", "Animation", "Musical", "Western"),
+    *("Sport", "Short", "Film-Noir"),
+]
+_LAYOUT = "split.json, images/ID.jpeg and labels/ID.json"
+
+
+@dataclass(kw_only=True, eq=False)
+class MMIMDb(PublishedPairs):
+    """Each plot is a sample. The plots of a film lack the same half, and stay on one side of a hold-out."""
+
+    max_length: PositiveInt = 1024
+
+    def columns(self) -> dict[str, Any]:
+        return {"image": "image", "text": "text"}
+
+    def labels(self, train: Samples | None, trained: DataInfo | None) -> Labels:
+        return super().labels(train, trained) if trained else SeveralClasses(list(GENRES), None, False)
+
+    def records(self, split: LabelledDataset) -> np.ndarray:
+        return split.samples.groups.codes[split.indices]
+
+    def sources(self, scoring: bool) -> dict[str, Source]:
+        root = self.folder_with("split.json", _LAYOUT)
+        return {name: partial(self._read, root, films) for name, films in read_splits(root / "split.json").items()}
+
+    def _read(self, root: Path, films: list[str]) -> Samples:
+        # The authors' own archive has both kinds of file in one folder.
+        labels, images = ("labels", "images") if (root / "labels").is_dir() else ("dataset", "dataset")
+        if not (root / labels).is_dir():
+            raise InputError(f"'data.root': {root} has no labels. It should hold {_LAYOUT}.")
+        found = Collector(root / images, root / images, self)
+        for film in films:
+            path = root / labels / f"{film}.json"
+            content = read_json(path)
+            genres = tuple(genre for genre in _strings(content, "genres", path) if genre in GENRES)
+            for plot in _strings(content, "plot", path) or [""]:
+                found.add(genres, [f"{film}.jpeg", film], plot.strip(), f"film {film}", group=film)
+        return found.finish()
+
+
+def _strings(content: dict[str, Any], key: str, path: Path) -> list[str]:
+    if key == "genres" and key not in content:
+        raise InputError(f"{path} has no 'genres'.")
+    values = content.get(key) or []
+    values = [values] if isinstance(values, str) else values
+    if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
+        raise InputError(f"{path}: '{key}' must be a list of strings.")
+    return values

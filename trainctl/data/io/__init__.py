@@ -1,0 +1,1 @@
+"""Reading files: tables, folders, encodings, downloads and hashes of contents."""

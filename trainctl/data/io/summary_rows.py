@@ -1,0 +1,57 @@
+"""Recognising a spreadsheet's row of totals, which is no sample."""
+
+import math
+import re
+
+import numpy as np
+
+from trainctl.data.io.numerals import BadNumber, read_numbers
+from trainctl.data.labelled.label_text import cells_of
+from trainctl.data.labelled.samples import RawLabel, Samples
+
+_HEADING = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|sum|average|mean|summe|gesamt|totale|totaal|totaux|suma|razem"
+    r"|итого|всего|合计|总计|合計)\s*:?",
+    re.IGNORECASE,
+)
+_MOST_SUMS = 50  # each takes a pass over the labels, and a table may have many rows without a text
+
+
+class SummaryRows:
+    """Judges the rows of one table, in order."""
+
+    def __init__(self) -> None:
+        self._sums = 0
+
+    def includes(self, heading: str, has_input: bool, label: RawLabel, above: Samples) -> bool:
+        """Whether a row sums up those `above` it.
+
+        Args:
+            heading: The row's first cell that is not empty.
+            has_input: Whether it has an image or a text.
+            label: Its label.
+            above: The samples before it.
+        """
+        with_target = len(heading) < 20 and _HEADING.fullmatch(heading) is not None and heading not in cells_of(label)
+        if with_target and (not has_input or not any(cells_of(label))):
+            return True
+        if not with_target and (has_input or self._sums >= _MOST_SUMS):
+            return False
+        # "Total" may be a real text, and a real row may lack its text. The numbers decide.
+        self._sums += 1
+        return _adds_up(label, above, or_averages=with_target)
+
+
+def _adds_up(label: RawLabel, above: Samples, or_averages: bool) -> bool:
+    if len(above) < 3 or len(above.labels.values) < 3:
+        return False
+    texts = [(cells_of(raw) or ("",))[0] for raw in (*above.labels.values, label)]
+    try:
+        numbers = read_numbers(texts)
+    except BadNumber:
+        return False
+    *distinct, own = (numbers[text] for text in texts)
+    column = np.array(distinct)[above.labels.codes]
+    if math.isclose(own, column.sum(), rel_tol=1e-3):
+        return bool(abs(own) > np.abs(column).max())
+    return or_averages and own not in distinct and math.isclose(own, column.mean(), rel_tol=1e-3)

@@ -1,0 +1,1 @@
+"""The base of the data modules that read inputs and labels from folders and tables."""

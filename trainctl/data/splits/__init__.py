@@ -1,0 +1,1 @@
+"""Naming splits, and choosing the hold-out and the folds."""

@@ -1,0 +1,1 @@
+"""Text: tokenizers, preprocessing and corpora for language models."""

@@ -1,0 +1,1 @@
+"""Training on several processes: the strategies, their collectives, and where each rank runs."""

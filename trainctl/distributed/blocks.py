@@ -1,0 +1,69 @@
+"""A model's repeated blocks: the units of sharding and of activation checkpointing."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from trainctl.utils.errors import InputError, suggest
+
+
+def find_blocks(model: nn.Module, wrap: list[str] | str) -> list[nn.Module]:
+    """Those of the classes named in `wrap`, inner ones first; or with `auto` the members of the outermost lists."""
+    if isinstance(wrap, str):
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        # A parameter that is tied to one elsewhere has to stay with the root.
+        return [block for block in _repeated(model) if all(uses[parameter] == 1 for parameter in block.parameters())]
+    present = {type(module).__name__ for module in model.modules()}
+    for name in wrap:
+        if name not in present:
+            raise InputError(f"'distributed.wrap': the model has no module of class '{name}'. {suggest(name, present)}")
+    return [module for module in reversed(list(model.modules())) if type(module).__name__ in wrap]
+
+
+def checkpoint_activations(model: nn.Module, wrap: list[str] | str) -> None:
+    """Keep only each block's input, and compute the rest again in the backward pass."""
+    if not (blocks := find_blocks(model, wrap)):
+        raise InputError(
+            "'distributed.activation_checkpointing' found no blocks. Name their class in distributed.wrap."
+        )
+    for block in blocks:
+        if getattr(block.forward, "func", None) is not _checkpointed:
+            block.forward = partial(_checkpointed, block, block.forward)
+
+
+def _repeated(module: nn.Module) -> Iterator[nn.Module]:
+    holders = [child for child in module.children() if next(child.parameters(), None) is not None]
+    listed = isinstance(module, nn.ModuleList | nn.Sequential) and len(holders) > 1
+    for child in holders:
+        if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict) and next(child.children(), None) is not None:
+            yield child
+        else:
+            yield from _repeated(child)
+
+
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not (block.training and torch.is_grad_enabled()):
+        return forward(*args, **kwargs)
+    return checkpoint(
+        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _Unchanged(block)), **kwargs
+    )
+
+
+class _Unchanged:
+    """Keeps the second pass from counting in BatchNorm's running statistics."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._block = block
+
+    def __enter__(self) -> None:
+        self._kept = [buffer.data.clone() for buffer in self._block.buffers()]
+
+    def __exit__(self, *error: object) -> None:
+        for buffer, kept in zip(self._block.buffers(), self._kept, strict=True):
+            buffer.data.copy_(kept)

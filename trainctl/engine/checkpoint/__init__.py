@@ -1,0 +1,1 @@
+"""Collecting a run's state, and writing it in the background."""

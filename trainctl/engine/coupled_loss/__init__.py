@@ -1,0 +1,1 @@
+"""Losses that are not a sum over samples: detecting them, and computing their exact gradient."""

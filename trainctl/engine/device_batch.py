@@ -1,0 +1,115 @@
+"""A rank's share of a batch on its device, whole or in microbatches."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+
+from trainctl.core.batch import Batch, Microbatch, is_stacked, length, map_columns, microbatch_ranges, rows, to_device
+from trainctl.core.data import DataModule
+from trainctl.loading.collation import makes_stacked_batches
+from trainctl.loading.sampler import LocalBatch
+from trainctl.utils.errors import InputError
+from trainctl.utils.tree import clone
+
+Prepare = Callable[[Batch, int, int], Batch]
+"""Moves samples `start` to `stop` of the step to the device and transforms them."""
+
+
+class DeviceBatch:
+    """A stacked batch is prepared whole and then cut. Any other is split first, and prepared part by part."""
+
+    def __init__(self, share: LocalBatch, prepare: Prepare, stacked: bool, may_split: bool = True) -> None:
+        """`stacked` says whether the job's batches are stacked once prepared. `may_split` false saves a copy."""
+        self._share = share
+        self._prepare = prepare
+        self._stacked = stacked
+        # A transform may work in place, and the microbatches may share their memory with the whole.
+        self._protects = may_split and (share.split is not None or not stacked)
+        self._whole: Batch = None
+        self._parts: dict[int, list[Microbatch]] = {}
+
+    @classmethod
+    def ready(cls, batch: Batch, size: int, stacked: bool) -> "DeviceBatch":
+        """Wrap what a task's own `train_step` has made of a batch of `size` samples."""
+        share = LocalBatch(batch, 0, size, size, split=None if stacked and is_stacked(batch) else _refuse_derived)
+        return cls(share, lambda batch, start, stop: batch, share.split is None, may_split=False)
+
+    @property
+    def whole(self) -> Batch:
+        if self._whole is None:
+            share = self._share
+            self._whole = self._prepare(clone(share.batch) if self._protects else share.batch, share.start, share.stop)
+        return self._whole
+
+    @property
+    def size(self) -> int:
+        """The number of samples. An algorithm may change that of a stacked batch."""
+        return length(self.whole) if self._stacked else self._share.stop - self._share.start
+
+    @property
+    def cuts_by_rows(self) -> bool:
+        """Whether any part of it can be cut further."""
+        return self._stacked and self._share.split is None
+
+    def parts(self, size: int | None) -> list[Microbatch]:
+        """Split it into microbatches of at most `size` samples."""
+        if size is None or self.size <= size:
+            return [Microbatch(self.whole, self.size)]
+        if size not in self._parts:
+            self._parts = {size: self._split(size)}
+        return self._parts[size]
+
+    def _split(self, size: int) -> list[Microbatch]:
+        share = self._share
+        loaded = share.split(size) if share.split else None
+        if loaded is None and self._stacked:
+            return split_stacked(self.whole, size)
+        if loaded is None:
+            loaded = split_stacked(share.batch, size)
+        starts = accumulate((part.size for part in loaded), initial=share.start)
+        return [
+            Microbatch(self._prepare(clone(part.batch), start, start + part.size), part.size)
+            for part, start in zip(loaded, starts, strict=False)
+        ]
+
+
+def split_stacked(batch: Batch, size: int) -> list[Microbatch]:
+    """Cut a stacked batch into microbatches of at most `size`."""
+    if not is_stacked(batch):
+        raise InputError(
+            "An algorithm or a transform made a batch whose entries do not all have one row for each sample, so it "
+            "cannot be split into microbatches. Keep such values outside the batch, or leave microbatch_size unset."
+        )
+    ranges = microbatch_ranges(length(batch), size)
+    return [Microbatch(rows(batch, start, stop), stop - start) for start, stop in ranges]
+
+
+def has_stacked_batches(data: DataModule, example: LocalBatch, device: torch.device) -> bool:
+    """Try whether the data's batches are stacked, as collated and after its `transform`."""
+
+    def repeated(count: int) -> Batch:
+        first = rows(example.batch, 0, 1)
+        copies = map_columns(lambda column: _repeat(column, count), first)
+        return data.transform(to_device(copies, device), None)
+
+    try:
+        if example.split is not None and example.split(1) is not None:
+            return False
+    except Exception:  # a collate function need not take a single sample, as long as no split asks it to
+        return False
+    return type(data).transform is DataModule.transform or makes_stacked_batches(repeated)
+
+
+def _repeat(column: Batch, count: int) -> Batch:
+    if not isinstance(column, torch.Tensor):
+        return column * count
+    return torch.cat([column] * count) if column.ndim else column
+
+
+def _refuse_derived(size: int) -> None:
+    raise InputError(
+        "The task's train_step gave step.optimize a batch of its own whose entries do not all have one row for each "
+        "sample, so it cannot be split into microbatches. Pass on the batch that train_step got and keep other values "
+        "in the task, or leave microbatch_size unset."
+    )

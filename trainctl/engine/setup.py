@@ -1,0 +1,176 @@
+"""A job on its device, tried once on two samples and ready to train or score."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainctl.core.batch import Batch, columns, to_device
+from trainctl.core.clock import Clock
+from trainctl.core.draws import address, generators_kept, seed_cpu
+from trainctl.core.modes import held_in_evaluation_mode
+from trainctl.core.ranking import Ranking
+from trainctl.core.state import State
+from trainctl.distributed.blocks import checkpoint_activations
+from trainctl.distributed.strategy import Strategy
+from trainctl.engine.device_batch import has_stacked_batches
+from trainctl.engine.job import Job
+from trainctl.engine.microbatch import batchnorms
+from trainctl.engine.weights import apply_model_surgery, initialise
+from trainctl.loading.loaders import DataLoaders
+from trainctl.loading.sampler import LocalBatch
+from trainctl.runtime.channels_last import set_layout, trips_cpu_kernel
+from trainctl.runtime.device import seed_device, tuned
+from trainctl.runtime.hugging_face import masks_left_unread, use_torch_kernels
+from trainctl.runtime.precision import Precision
+from trainctl.runtime.recurrent import recurrent_layers_adapted
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
+from trainctl.utils.tree import tensors_in
+
+_SHAPE_PROBES = 16
+
+
+@dataclass
+class PreparedJob:
+    job: Job
+    state: State
+    loaders: DataLoaders
+    strategy: Strategy
+    precision: Precision
+    split: str
+    """The one that trial passes take their samples from."""
+    dummy_batch: LocalBatch
+    """A sample as loaded, for a rank that has to make a pass and has none of its own."""
+    held_in_eval: list[nn.Module]
+    """The modules that stay in evaluation mode while the rest trains."""
+
+    def prepare_for_evaluation(self, batch: Batch, start: int = 0, stop: int = 0) -> Batch:
+        """Move a batch to the device and transform it, without augmentation. Its place in the step does not matter."""
+        return self.job.data.transform(to_device(batch, self.state.device), None)
+
+    def samples_have_one_shape(self) -> bool:
+        """Whether samples from all over the data have the same shapes, so that batches need no padding."""
+        if not self.state.stacked_batches:
+            return False
+        shapes = {
+            tuple(tensor.shape[1:] for tensor in tensors_in(self.prepare_for_evaluation(share.batch)))
+            for share in self.loaders.mixed_batches(self.split, 1, _SHAPE_PROBES)
+        }
+        return len(shapes) == 1
+
+    def reseed(self, *place: object) -> None:
+        """Dropout and the like follow from the place and the rank, so no generator has state to save."""
+        seed = address(self.state.settings.seed, *place, self.strategy.rank)
+        seed_cpu(seed)
+        seed_device(self.state.device, seed)
+
+
+@contextmanager
+def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool = True) -> Iterator[PreparedJob]:
+    """Model surgery, starting weights if `fresh`, device, sharding, and a trial pass on samples of `split`."""
+    settings, task, device = job.settings, job.task, strategy.device
+    with tuned(settings, device), closing(DataLoaders(job.data, settings, strategy)) as loaders, ExitStack() as adapted:
+        use_torch_kernels(task)
+        adapted.enter_context(masks_left_unread())
+        precision = Precision(settings.precision, device)
+        held = held_in_evaluation_mode(task, task.model)
+        apply_model_surgery(task.model, job.algorithms, settings.seed)
+        if fresh and split == "train":
+            initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, loaders))
+        if fresh and job.initialise:
+            job.initialise(task.model, job.data.info)
+        _refuse_unshardable(job, strategy)
+        if settings.distributed.activation_checkpointing and split == "train":
+            checkpoint_activations(task.model, settings.distributed.wrap)
+        strategy.place(task, precision.dtype)
+        if device.type == "cuda":
+            adapted.enter_context(recurrent_layers_adapted(task, unstack=not strategy.sharded))
+
+        trains = split == "train"
+        clock = loaders.clock(bool(batchnorms(task))) if trains else Clock(settings.max_duration, settings.batch_size)
+        dummy_batch = loaders.example(split, 1) if strategy.size > 1 else None
+        first = loaders.example(split)
+        with generators_kept(device):
+            stacked = has_stacked_batches(job.data, first, device)
+        example = job.data.transform(to_device(first.batch, device), None)
+        ranking = Ranking(None)
+        state = State(
+            settings, task, job.data.info, clock, strategy, device, precision.name, precision.autocast, example, ranking
+        )
+        if isinstance(settings.microbatch_size, int):
+            state.microbatch_size = settings.microbatch_size
+        state.stacked_batches = stacked
+        state.example_size = first.total
+        prepared = PreparedJob(job, state, loaders, strategy, precision, split, dummy_batch or first, held)
+
+        outputs = _trial_pass(prepared)
+        strategy.inspect(outputs, any(algorithm.partial_gradients for algorithm in job.algorithms.values()))
+        known = set(task.modules())
+        task.setup(state.info, outputs)
+        held += [module for module in task.modules() if module not in known and not module.training]
+        _try_loss(prepared, outputs)
+        del outputs
+        with generators_kept(device), task.averages.discarding(), torch.no_grad():
+            task.check_model(example, lambda batch: strategy.forward(partial(task, batch)))
+        yield prepared
+
+
+def _samples(job: Job, loaders: DataLoaders, count: int) -> Iterator[Batch]:
+    return (job.data.transform(batch, None) for batch in loaders.sample(count))
+
+
+def _trial_pass(prepared: PreparedJob) -> Any:
+    """It gives lazy layers their shapes, and shows whether the model can take the channels-last layout."""
+    state, wanted = prepared.state, prepared.state.settings.channels_last
+
+    def forward() -> Any:
+        seed_cpu(address(state.settings.seed, "trial"))
+        state.task.eval()
+        with state.autocast():
+            outputs = prepared.strategy.forward(lambda: state.task(state.example))
+        state.task.averages.pending.clear()
+        return outputs
+
+    # fp32 convolutions on MPS gain nothing from it, and FSDP cannot shard it.
+    suits = state.device.type != "mps" and not prepared.strategy.sharded and not trips_cpu_kernel(state.model)
+    use = wanted is True or (wanted == "auto" and suits)
+    if not (use and set_layout(state.model, torch.channels_last)):
+        return forward()
+    try:
+        return forward()
+    except RuntimeError as error:
+        if not _leave_channels_last(state, error):
+            raise
+    return forward()
+
+
+def _try_loss(prepared: PreparedJob, outputs: Any) -> None:
+    """A loss may call .view() too. Any other fault of it is left to show where it matters."""
+    if any(getattr(column, "ndim", 0) == 4 and not column.is_contiguous() for column in columns(outputs)):
+        try:
+            with torch.no_grad(), prepared.state.autocast():
+                prepared.state.task.loss(outputs, prepared.state.example)
+        except RuntimeError as error:
+            _leave_channels_last(prepared.state, error)
+        prepared.state.task.averages.pending.clear()
+
+
+def _leave_channels_last(state: State, error: RuntimeError) -> bool:
+    """Whether the layout was the cause of `error`."""
+    if "view size is not compatible" not in str(error) and "contiguous" not in str(error):
+        return False
+    if state.settings.channels_last is True:
+        raise InputError(f"'channels_last' is true, but the job cannot take that layout: {error}") from None
+    log.info("The job calls .view() on a feature map, so it runs without the faster channels-last layout.")
+    return set_layout(state.model, torch.contiguous_format)
+
+
+def _refuse_unshardable(job: Job, strategy: Strategy) -> None:
+    for name, algorithm in job.algorithms.items():
+        if strategy.sharded and not algorithm.shardable:
+            raise InputError(f"'{name}' does not work with strategy=fsdp. Use strategy=ddp, or leave it out.")

@@ -1,0 +1,1 @@
+"""The `predict` command: reading inputs, and writing rows."""

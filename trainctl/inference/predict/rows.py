@@ -1,0 +1,82 @@
+"""Writing rows as they come, as CSV, TSV or JSON Lines."""
+
+import json
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TextIO
+
+from trainctl.inference.destination import opened, writing
+from trainctl.utils.errors import InputError
+from trainctl.utils.text import csv_line
+
+Row = dict[str, Any]
+
+_BY_SUFFIX = {".csv": "csv", ".txt": "csv", "": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
+
+
+def choose_format(output: Path | None, asked: str | None = None) -> str:
+    if output is not None and output.is_dir():
+        raise InputError(f"--output must be a file, but {output} is a folder.")
+    if asked or output is None:
+        return asked or "csv"
+    if output.suffix.lower() not in _BY_SUFFIX:
+        raise InputError(f"Cannot write a {output.suffix} file. Give --output a name in .csv, .tsv or .jsonl.")
+    return _BY_SUFFIX[output.suffix.lower()]
+
+
+def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
+    """To standard output if `output` is None. The first row gives the columns. Returns how many there were."""
+    count, names = 0, list[str]()
+    with opened(output) as file:
+        for count, row in enumerate(rows, start=1):
+            with writing(output or "the output"):
+                if form == "jsonl":
+                    file.write(_encodable(_json(_plain(row))) + "\n")
+                else:
+                    if count == 1:
+                        names = list(row)
+                        _write_cells(file, names, form)
+                    _write_cells(file, [row.get(name) for name in names], form)
+                if output is None:  # a program at the other end of a pipe may be waiting for it
+                    file.flush()
+    return count
+
+
+def _write_cells(file: TextIO, values: list[Any], form: str) -> None:
+    values = _plain(values)
+    if all(_joins(value) for value in values if isinstance(value, list)) and any(map(_is_names, values)):
+        values = ["|".join(map(str, value)) if isinstance(value, list) else value for value in values]
+    cells = (_json(value) if isinstance(value, list | dict) else value for value in values)
+    file.write(_encodable(csv_line(cells, "\t" if form == "tsv" else ",")))
+
+
+def _is_names(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+
+
+def _joins(items: list[Any]) -> bool:
+    """Several labels are written `a|b`, as a training table has them. Any other list is written as JSON."""
+    return all(isinstance(item, float) or (isinstance(item, str) and "|" not in item) for item in items)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _plain(value: Any) -> Any:
+    """Floats keep the seven digits that fp32 has. JSON has no NaN, so that becomes null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else None
+    return value
+
+
+def _encodable(text: str) -> str:
+    """A file's name need not be valid UTF-8. Its stray bytes become escapes, which JSON reads back."""
+    return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,1 @@
+"""Pre-training on image-text pairs without labels."""

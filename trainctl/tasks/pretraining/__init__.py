@@ -1,1 +1,0 @@
-"""Learning from image-text pairs without labels."""

@@ -1,0 +1,1 @@
+"""Tasks with an input and a target: classification, multi-label classification and regression."""

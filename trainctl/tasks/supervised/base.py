@@ -1,0 +1,154 @@
+"""What the tasks with one input and one target share."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trainctl.core.batch import Batch
+from trainctl.core.info import DataInfo
+from trainctl.core.task import Loss, Task
+from trainctl.runtime.precision import at_least_float32
+from trainctl.utils.calling import Deferred, call_with_offers
+from trainctl.utils.errors import InputError, suggest
+from trainctl.utils.tree import map_tensors
+
+_BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
+_BROADCASTING_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+
+
+class Supervised(Task):
+    """A batch is `(inputs, targets)`. Inputs in a dict reach the model as keyword arguments.
+
+    By itself it takes any `loss`, assumes nothing about shapes, and predicts the model's raw outputs.
+    """
+
+    named_metrics: ClassVar[dict[str, tuple[str, dict[str, Any]]]] = {}
+    """Short names for `task.metrics`: the torchmetrics class and its arguments."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., torch.Tensor] | None = None,
+        metrics: Deferred = None,
+        train_metrics: bool = False,
+    ) -> None:
+        super().__init__(model)
+        if loss is not None and not callable(loss):
+            raise InputError("'task.loss' needs a _target_, such as torch.nn.CrossEntropyLoss.")
+        self.criterion, self.train_metrics = loss, train_metrics
+        if loss is not None and self.loss_decomposes:  # that was said of the task's own loss
+            self.loss_decomposes = None
+        self.label_smoothing = 0.0
+        """Set during a step by the algorithm of that name, for a task that `weighs_classes`."""
+        metrics = [metrics] if isinstance(metrics, str) else metrics or {}
+        self._metrics: dict[str, Any] = (
+            dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}
+        )
+        for spec in self._metrics.values():
+            if isinstance(spec, str) and spec not in self.named_metrics:
+                raise InputError(f"'task.metrics' has no short name '{spec}'. {suggest(spec, self.named_metrics)}")
+
+    def forward(self, batch: Batch) -> Any:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise InputError(f"{type(self).__name__} needs each sample to be a pair (input, label).")
+        inputs = batch[0]
+        outputs = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+        return getattr(outputs, "logits", outputs)  # as Hugging Face models and torchvision's Inception return them
+
+    def loss(self, outputs: Any, batch: Batch) -> Loss:
+        if self.criterion is None:
+            raise InputError("'task.loss' is required. Give the _target_ of one, such as torch.nn.MSELoss.")
+        return self.custom_loss(outputs, self._labels(outputs, batch[1]))
+
+    def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Any]) -> None:
+        for metric in metrics.values():
+            metric.update(outputs, self._labels(outputs, batch[1]))
+
+    def count_tokens(self, batch: Batch) -> int:
+        inputs = batch[0]
+        return int(inputs["attention_mask"].sum()) if isinstance(inputs, Mapping) and "attention_mask" in inputs else 0
+
+    def custom_loss(self, outputs: torch.Tensor, targets: torch.Tensor, count: Any = None) -> Loss:
+        """`task.loss` as a sum, whichever reduction it has. `count` is what its mean divides by, if not the samples."""
+        assert self.criterion is not None
+        value = self.criterion(map_tensors(at_least_float32, outputs), targets)
+        count = len(outputs) if count is None else count
+        if value.ndim:
+            return Loss(value.sum() / (value.numel() / max(1, len(outputs)) or 1), len(outputs))
+        if getattr(self.criterion, "reduction", "mean") == "sum":
+            return Loss(value, len(outputs))
+        if isinstance(count, torch.Tensor):  # the mean over nothing is NaN
+            return Loss(torch.where(count > 0, value, 0) * count, count)
+        return Loss(value * count if count else outputs.sum(), count)
+
+    def loss_option(self, name: str) -> Any:
+        """Look up an option of `task.loss`, such as `ignore_index`, on the loss itself or on a loss that it holds."""
+        criterion = self.criterion
+        if isinstance(criterion, partial):
+            return criterion.keywords.get(name)
+        holders = criterion.modules() if isinstance(criterion, nn.Module) else [criterion]
+        return next((value for holder in holders if (value := getattr(holder, name, None)) is not None), None)
+
+    def metric_offers(self) -> dict[str, Any]:
+        """Arguments for the torchmetrics that take them, such as `task` and `num_classes`."""
+        return {}
+
+    def metrics(self) -> dict[str, Any]:
+        return {name: self._metric(spec) for name, spec in self._metrics.items() if spec is not None}
+
+    def _labels(self, outputs: Any, labels: Any) -> Any:
+        """These losses broadcast (batch,) against (batch, 1), and so would compare every output with every label."""
+        loss = getattr(self.criterion, "func", self.criterion)
+        broadcasts = isinstance(loss, _BROADCASTING) or loss in _BROADCASTING_FUNCTIONS
+        if broadcasts and torch.is_tensor(outputs) and torch.is_tensor(labels) and labels.numel() == outputs.numel():
+            return labels.reshape(outputs.shape) if labels.ndim != outputs.ndim else labels
+        return labels
+
+    def _metric(self, spec: Any) -> Any:
+        import torchmetrics  # two seconds, so only when a job names a metric
+
+        if isinstance(spec, str):
+            name, arguments = self.named_metrics[spec]
+            spec = partial(getattr(torchmetrics, name), **arguments)
+        if isinstance(spec, torchmetrics.Metric):
+            return spec
+        if not callable(spec):
+            raise InputError("Each of 'task.metrics' needs a _target_, such as torchmetrics.F1Score, or a short name.")
+        return call_with_offers(spec, **self.metric_offers())
+
+
+_TASKS = {
+    "single": ("one class per sample", "classification"),
+    "multi": ("any number of classes per sample", "multilabel"),
+    "number": ("numbers", "regression"),
+    "none": ("left out", "pretraining"),
+}
+
+
+def require_labels(info: DataInfo, wanted: str) -> None:
+    if (kind := info.extra.get("label_type", wanted)) != wanted:
+        labels, task = _TASKS[kind]
+        raise InputError(f"The task is {_TASKS[wanted][1]}, but the data's labels are {labels}. Use task={task}.")
+
+
+def require_outputs(outputs: Any, what: str, dimensions: int = 2) -> None:
+    if not isinstance(outputs, torch.Tensor) or outputs.ndim < dimensions:
+        got = f"shape {list(outputs.shape)}" if isinstance(outputs, torch.Tensor) else f"a {type(outputs).__name__}"
+        raise InputError(f"The model must return {what}, but returned {got}.")
+
+
+class Constant:
+    """Numbers that follow from the config and the data, so that no checkpoint holds them, on any device."""
+
+    def __init__(self, values: list[float]) -> None:
+        self._values, self._copies = values, dict[torch.device, torch.Tensor]()
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[tensor.device] = torch.tensor(self._values, dtype=torch.float32, device=tensor.device)
+        return self._copies[tensor.device]

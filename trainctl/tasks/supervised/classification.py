@@ -1,0 +1,228 @@
+"""One class per sample."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trainctl.core.batch import Batch
+from trainctl.core.info import DataInfo
+from trainctl.core.schema import Fraction
+from trainctl.core.task import Loss
+from trainctl.distributed.shards import is_sharded
+from trainctl.runtime.precision import at_least_float32
+from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs
+from trainctl.tasks.supervised.class_weights import ClassWeights, refuse_with_own_loss, resolve
+from trainctl.tasks.supervised.tta import Views, over_views
+from trainctl.utils.calling import Deferred
+from trainctl.utils.errors import InputError
+from trainctl.utils.messages import log
+
+IGNORED = -100
+
+
+class Classification(Supervised):
+    """Cross-entropy and accuracy. Targets are class indices, or probabilities once an algorithm has mixed them.
+
+    Logits of shape (batch, classes, ...) are scored position by position, and a target of -100 is left out.
+    """
+
+    monitor = ("val/accuracy", "max")
+    loss_decomposes = True
+    compiles_with_loss = True
+    named_metrics: ClassVar = {
+        "accuracy": ("Accuracy", {}),
+        "top5": ("Accuracy", {"top_k": 5}),
+        "balanced_accuracy": ("Accuracy", {"average": "macro"}),
+        "f1": ("F1Score", {"average": "macro"}),
+        "precision": ("Precision", {"average": "macro"}),
+        "recall": ("Recall", {"average": "macro"}),
+        "auroc": ("AUROC", {}),
+    }
+    check_config = staticmethod(refuse_with_own_loss)
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Callable[..., torch.Tensor] | None = None,
+        metrics: Deferred = None,
+        train_metrics: bool = False,
+        class_weights: ClassWeights = None,
+        tta: Views | None = None,
+        tta_below: Fraction | None = None,
+    ) -> None:
+        refuse_with_own_loss(loss=loss, class_weights=class_weights)
+        super().__init__(model, loss, metrics, train_metrics)
+        if loss is not None or class_weights is not None:
+            self.compiles_with_loss = False
+        self.class_weights, self.tta = class_weights, tta
+        self.tta_below = tta_below
+        self._weights: Constant | None = None
+        self.num_classes = 0  # the width of the logits
+        self.classes: list[str] = []
+
+    def setup(self, info: DataInfo, outputs: Any) -> None:
+        require_labels(info, "single")
+        if outputs is not None:
+            require_outputs(outputs, "logits of shape (batch, classes)")
+            width, wanted = outputs.shape[1], len(info.classes or ()) or info.num_classes or 0
+            if width < max(wanted, 2):
+                raise InputError(f"The model has {width} outputs, but the data has {max(wanted, 2)} classes.")
+            if width > wanted > 0 and info.num_classes != width:
+                log.warning(f"The model has {width} outputs, but the data has only {wanted} classes.")
+            info.num_classes, info.classes = width, info.classes or [str(index) for index in range(width)]
+        self.num_classes, names = info.num_classes or 0, info.classes or []
+        self.classes = [*names, *(f"unused_{index}" for index in range(len(names), self.num_classes))]
+        if self.class_weights is not None:
+            counts = [count for count in info.extra.get("class_counts", ()) if count]
+            self._weights = resolve(self.class_weights, self.classes, info, lambda n: sum(counts) / (len(counts) * n))
+
+    @property
+    def weighs_classes(self) -> bool:
+        """Whether some classes count for more, by `class_weights` or by the `weight` of `task.loss`."""
+        return self._weights is not None or self._loss_weights() is not None
+
+    @property
+    def differs_from_format_1(self) -> str | None:
+        if self.loss_option("ignore_index") in (None, IGNORED):
+            return None
+        return "Its metrics counted the labels that its loss ignores. They are now left out."
+
+    def forward(self, batch: Batch) -> Any:
+        """Evaluation, prediction and export all come through here, so they agree on test-time augmentation."""
+        outputs = super().forward(batch)
+        if self.tta is None or self.training:
+            return outputs
+        single = super().forward
+        may_skip = self.tta_below is not None and not any(map(is_sharded, self.parameters()))
+        return over_views(self.tta, batch[0], outputs, lambda view: single((view, None)), self.tta_below, may_skip)
+
+    def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
+        targets = _targets(outputs, batch[1])
+        hard = not targets.is_floating_point()
+        if self.label_smoothing and not hard:
+            targets = self._smoothed(targets)
+        try:
+            if self.criterion is not None:
+                return self.custom_loss(outputs, targets, self._mean_count(targets) if hard else None)
+            if self._weights is not None:
+                return _weighted_loss(outputs, targets, self._weights.like(outputs))
+            total = F.cross_entropy(at_least_float32(outputs), targets, reduction="sum")
+        except IndexError:
+            if not hard or not len(
+                strays := targets[(targets >= self.num_classes) | ((targets < 0) & (targets != IGNORED))]
+            ):
+                raise
+            raise InputError(
+                f"A sample has the label {int(strays[0])}, but the {self.num_classes} classes are numbered from 0."
+            ) from None
+        return Loss(total, _scored(targets) if hard else targets.sum().round())
+
+    def vary_targets(self, batch: Batch) -> Batch:
+        targets = batch[1]
+        if not isinstance(targets, torch.Tensor) or targets.is_floating_point() or not self.num_classes:
+            return batch
+        return batch[0], torch.randint(self.num_classes, targets.shape, device=targets.device)
+
+    def scored_targets(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
+        """Return the class of each sample or position, and `IGNORED` wherever the loss leaves one out."""
+        targets = _targets(outputs, batch[1])
+        if targets.is_floating_point():
+            return targets.argmax(1).masked_fill(targets.sum(1) == 0, IGNORED)
+        if self.criterion is None:
+            return targets
+        # A label that is no class can only be one that the loss ignores.
+        ignored = (targets < 0) | (targets >= outputs.shape[1])
+        if isinstance(index := self.loss_option("ignore_index"), int):
+            ignored |= targets == index
+        return targets.masked_fill(ignored, IGNORED)
+
+    def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
+        targets = self.scored_targets(outputs, batch)
+        if "accuracy" not in metrics:
+            self.log("accuracy", (outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum())
+        # torchmetrics guesses batch by batch whether it got logits, so it is given probabilities.
+        probabilities = outputs.float().softmax(1) if metrics else outputs
+        for metric in metrics.values():
+            _update(metric, probabilities, targets)
+
+    def metric_offers(self) -> dict[str, Any]:
+        return {"task": "multiclass", "num_classes": self.num_classes, "ignore_index": IGNORED, "validate_args": False}
+
+    def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
+        top = outputs.float().softmax(1).topk(min(top_k, outputs.shape[1]), dim=1)
+        rows = []
+        for confidences, indices in zip(top.values.tolist(), top.indices.tolist(), strict=True):
+            row: dict[str, Any] = {}
+            for place, (confidence, index) in enumerate(zip(confidences, indices, strict=True), start=1):
+                suffix = "" if place == 1 else f"_{place}"
+                row |= {f"prediction{suffix}": self._named(index), f"confidence{suffix}": confidence}
+            rows.append(row)
+        return rows
+
+    def _named(self, index: int | list[Any]) -> str | list[Any]:
+        return self.classes[index] if isinstance(index, int) else [self._named(each) for each in index]
+
+    def _loss_weights(self) -> torch.Tensor | None:
+        weights = self.loss_option("weight")
+        return weights if isinstance(weights, torch.Tensor) and weights.shape == (self.num_classes,) else None
+
+    def _smoothed(self, targets: torch.Tensor) -> torch.Tensor:
+        """Smooth probabilities so that a loss which weighs each class of a target weighs a sample by its own class."""
+        weights = self._loss_weights() if self._weights is None else self._weights.like(targets)
+        assert weights is not None
+        weights = weights.view(-1, *[1] * (targets.ndim - 2))
+        sample_weights = (targets * weights).sum(1, keepdim=True)
+        counted = weights > 0
+        even = torch.where(counted, sample_weights / (counted.sum() * weights), 0)
+        return (1 - self.label_smoothing) * targets + self.label_smoothing * even
+
+    def _mean_count(self, targets: torch.Tensor) -> torch.Tensor | None:
+        """What torch's own losses divide by: the weights of the targets that are not ignored."""
+        if not isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
+            return None
+        kept, weight = targets != self.criterion.ignore_index, self.criterion.weight
+        return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
+
+
+def _update(metric: Any, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
+    """A metric of the user's own may mark ignored targets by another number, or know of none."""
+    own_index = getattr(metric, "ignore_index", None)
+    if own_index is None and not targets.is_meta and (targets == IGNORED).any():
+        kept = targets != IGNORED
+        if not kept.any():
+            return
+        probabilities = probabilities.movedim(1, -1)[kept]
+        targets = targets[kept]
+    elif own_index not in (None, IGNORED):
+        targets = targets.masked_fill(targets == IGNORED, own_index)
+    metric.update(probabilities[:, 1] if type(metric).__name__.startswith("Binary") else probabilities, targets)
+
+
+def _scored(targets: torch.Tensor) -> torch.Tensor | int:
+    """How many are not ignored. For a short list, Python counts faster than two kernels start."""
+    if targets.is_cpu and targets.ndim == 1 and not torch.compiler.is_compiling() and (size := len(targets)) <= 1024:
+        return size - targets.tolist().count(IGNORED)
+    return (targets != IGNORED).sum()
+
+
+def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Loss:
+    """The count is the targets' weight, as in torch's weighted mean."""
+    total = F.cross_entropy(outputs.float(), targets, weights, reduction="sum")
+    if targets.is_floating_point():
+        return Loss(total, (targets.movedim(1, -1) * weights).sum())
+    kept = targets != IGNORED
+    return Loss(total, (weights[targets * kept] * kept).sum())
+
+
+def _targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:
+    """Probabilities as they are; indices as int64, whatever type the dataset gave them."""
+    if not isinstance(targets, torch.Tensor):
+        raise InputError(f"Labels must be class numbers, not {targets[0]!r}. Name the classes in 'data.classes'.")
+    if targets.shape == outputs.shape:
+        return targets if targets.is_floating_point() else targets.float()
+    if targets.ndim == outputs.ndim and targets.shape[1] == 1:
+        targets = targets.squeeze(1)
+    return targets if targets.dtype is torch.int64 else targets.long()

@@ -1,0 +1,1 @@
+"""Helpers that know nothing of training: errors, messages, secrets, lazy imports and nested containers."""
