@@ -52,7 +52,7 @@ def try_kernel(device: torch.device) -> None:
 def library_switches(tf32: bool, benchmark: bool) -> Iterator[None]:
     """Set cuDNN's and cuBLAS's process-wide switches, and put them back afterwards."""
     cudnn = torch.backends.cudnn
-    new_switches = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
+    new_switches: list[Any] = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]  # type: ignore[attr-defined]
     with ExitStack() as restore:
         restore.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.benchmark = benchmark
