@@ -28,3 +28,8 @@ def csv_line(values: Iterable[Any], delimiter: str = ",") -> str:
 
 def _is_formula(value: Any) -> bool:
     return isinstance(value, str) and bool(_FORMULA.match(value)) and not _NUMBER.fullmatch(value)
+
+
+def plural(count: int, noun: str) -> str:
+    """Return the count with its noun, as in "1 trial" or "2,500 trials"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
