@@ -14,7 +14,7 @@ _MARK = "REPORT "
 
 
 def lines(bench: Bench) -> Iterator[str]:
-    for needed in ("pytest", "hydra", "trainctl.engine.fit"):
+    for needed in ("pytest", "hydra", "trainctl.engine.loop"):
         import_module(needed)
     options = ["-p", __name__, "-p", "no:cacheprovider", "--tb=short", "-q", f"--basetemp={bench.scratch / 'tests'}"]
     pytest = subprocess.Popen(

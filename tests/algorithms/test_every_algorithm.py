@@ -69,8 +69,8 @@ def test_its_steps_never_read_from_the_device(name):
     ]
     steps = 2 if name == "stack" else 4 if JOBS[name] is RESNET else 12
     state = meta_steps([*CASES[name], *(early if name == "stack" else [])], steps)
-    assert {step for step, *_ in state.task.averages.pending} == set(range(1, steps + 1))
-    assert all(total.is_meta for _, _, total, _ in state.task.averages.pending)
+    assert {step for step, *_ in state.task.averages.entries()} == set(range(1, steps + 1))
+    assert all(total.is_meta for _, _, total, _ in state.task.averages.entries())
 
 
 def test_the_manuals_example_runs(project):

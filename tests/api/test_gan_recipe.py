@@ -131,7 +131,7 @@ def test_a_model_without_the_two_networks_is_refused():
 
 def test_a_step_never_waits_for_the_device():
     state = meta_steps([*GAN, "microbatch_size=5", "grad_clip.threshold=1"])
-    assert {name for _, name, total, _ in state.task.averages.pending if total.is_meta} == {
+    assert {name for _, name, total, _ in state.task.averages.entries() if total.is_meta} == {
         "loss_discriminator",
         "loss_generator",
     }

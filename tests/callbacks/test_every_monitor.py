@@ -30,7 +30,7 @@ def test_they_read_nothing_from_the_device_in_a_step(p):
     chosen = [f"+callback=[{monitors}]", f"callback.grad_norm.p={p}", "callback.grad_norm.per_layer=true"]
     state = meta_steps([*job(), *SGD, *chosen], steps=3)
     assert state.clock.step == 3
-    assert [entry[2].device.type for entry in state.task.averages.pending] == ["meta"] * 3
+    assert [entry[2].device.type for entry in state.task.averages.entries()] == ["meta"] * 3
 
 
 def test_a_monitor_that_does_read_fails_that_test():

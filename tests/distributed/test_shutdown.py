@@ -14,7 +14,7 @@ import trainctl.distributed.ddp
 from trainctl.cli.jobs import checked_config
 from trainctl.config.validate import check_settings
 from trainctl.distributed.process_group import joined
-from trainctl.distributed.topology import Place
+from trainctl.distributed.topology import RankInfo
 
 class SlowShutdown:
     def __del__(self, sleep=time.sleep):
@@ -23,7 +23,7 @@ class SlowShutdown:
 def rank(number, file):
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[number % len(cores)]])
-    with joined(settings, Place(torch.device("cpu"), number, 2, number, 2, file.as_uri())) as parallel:
+    with joined(settings, RankInfo(torch.device("cpu"), number, 2, number, 2, file.as_uri())) as parallel:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))  # as a wrapper that is still alive would
         sys.setswitchinterval(1)
         parallel.all_gather_scalars()

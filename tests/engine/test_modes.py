@@ -8,6 +8,7 @@ from torch import nn
 
 import trainctl
 from tests.support import runs, toys
+from trainctl.core.modes import isolated_evaluation
 
 
 class Modes(trainctl.Callback):
@@ -60,3 +61,21 @@ def test_within_the_model_a_part_stays_in_evaluation_mode_only_if_it_is_frozen()
     pretrained = toys.mlp(batchnorm=True).eval()
     held = {"model.0", *(f"model.0.{index}" for index in range(5))}
     assert modes_in_each_step(nn.Sequential(frozen, pretrained)) == [held] * 3
+
+
+def test_isolated_evaluation_leaves_no_trace_even_after_an_error():
+    task = Distillation(toys.mlp(batchnorm=True))
+    task.log("kept", 1.0)
+    modes = [module.training for module in task.modules()]
+    rng_state = torch.get_rng_state()
+
+    with pytest.raises(KeyError), isolated_evaluation(task, torch.device("cpu"), lambda: torch.autocast("cpu")):
+        assert not any(module.training for module in task.modules())
+        assert not torch.is_grad_enabled()
+        assert torch.is_autocast_enabled("cpu")
+        task.log("dropped", torch.rand(()))
+        raise KeyError
+
+    assert [module.training for module in task.modules()] == modes
+    assert [entry.name for entry in task.averages.entries()] == ["kept"]
+    assert torch.equal(torch.get_rng_state(), rng_state)

@@ -156,6 +156,6 @@ def test_fp16_overflows_are_skipped_and_counted_as_by_torchs_scaler(project, opt
 )
 def test_a_step_runs_on_the_meta_device(extra):
     state = meta_steps(extra)
-    assert {step for step, *_ in state.task.averages.pending} == {1, 2}
-    assert all(total.is_meta for _, _, total, _ in state.task.averages.pending)
+    assert {step for step, *_ in state.task.averages.entries()} == {1, 2}
+    assert all(total.is_meta for _, _, total, _ in state.task.averages.entries())
     assert all(parameter.grad.is_meta for parameter in state.model.parameters())

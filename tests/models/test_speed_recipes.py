@@ -128,7 +128,7 @@ def test_it_resumes_bit_for_bit_and_a_copied_checkpoint_is_enough(recipe):
 
 def test_its_steps_never_read_from_the_device():
     state = meta_steps([*small("cifar10_94"), "model.depths=[1,1,1]"], 2)
-    assert [total.is_meta for _, _, total, _ in state.task.averages.pending] == [True, True]
+    assert [total.is_meta for _, _, total, _ in state.task.averages.entries()] == [True, True]
 
 
 @pytest.mark.parametrize(("sides", "least"), [({}, 9), ({"stem_kernel": 4, "stem_stride": 2, "first_kernel": 2}, 20)])

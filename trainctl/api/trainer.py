@@ -29,7 +29,7 @@ from trainctl.data.splits.dataset_contents import describe_contents
 from trainctl.distributed.process_group import join_ranks
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.evaluate import evaluate
-from trainctl.engine.fit import fit
+from trainctl.engine.loop import fit
 from trainctl.engine.run_context import RunContext, opened
 from trainctl.engine.setup import prepare_job
 from trainctl.engine.weights import load_trained

@@ -1,1 +1,1 @@
-"""Durations, the clock, errors, settings and the interfaces that every part implements."""
+"""Durations, the clock, settings, and the interfaces that every part implements."""

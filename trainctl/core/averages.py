@@ -4,70 +4,106 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 Number = torch.Tensor | float
-Entry = tuple[int, str, Any, Any]  # step, name, sum, count
+
+
+class Entry(NamedTuple):
+    """One logged value: a sum, and how many samples or tokens it covers. Either may be a tensor on a device."""
+
+    step: int
+    name: str
+    total: Any
+    count: Any  # type: ignore[assignment]
 
 
 class Averages:
-    """Sums and counts on a device stay tensors until `sync`. They are added up in one order whenever that happens."""
+    """Running means of logged values.
+
+    A new entry is pending: it may hold tensors on the device, and can still be discarded. `sync` reads the pending
+    entries and adds them to the totals, in an order that does not depend on when it is called.
+    """
 
     def __init__(self) -> None:
         self.step = 0  # the step that new entries belong to
-        self.pending: list[Entry] = []
-        self.totals: dict[str, list[float]] = {}
+        self._pending: list[Entry] = []
+        self._totals: dict[str, list[float]] = {}
 
     def add(self, name: str, total: Number, count: Number = 1) -> None:
-        self.pending.append((self.step, name, cheap(total), cheap(count)))
+        """Log a scalar `total` that is summed over `count` samples or tokens."""
+        self._pending.append(Entry(self.step, name, detach_scalar(total), detach_scalar(count)))
+
+    def mark(self) -> int:
+        """Return a position to pass to `entries` or `discard`. It is valid until the next `sync`."""
+        return len(self._pending)
+
+    def entries(self, since: int = 0) -> list[Entry]:
+        """Return the pending entries: all of them, or those added since a `mark`."""
+        return self._pending[since:]
+
+    def discard(self, since: int = 0) -> None:
+        """Drop the pending entries: all of them, or those added since a `mark`."""
+        del self._pending[since:]
 
     @contextmanager
     def discarding(self) -> Iterator[None]:
-        """Drop what is logged in here."""
-        logged = len(self.pending)
+        """Drop whatever is logged inside this context."""
+        mark = self.mark()
         try:
             yield
         finally:
-            del self.pending[logged:]
+            self.discard(since=mark)
 
     def sync(self, gather: Callable[[list[Entry]], list[list[Entry]]]) -> list[Entry]:
-        """Read the pending entries of all ranks, with one wait for the device, and return them as numbers."""
-        by_rank, self.pending = gather(_read(self.pending)), []
-        entries = by_rank[0] if len(by_rank) == 1 else sorted(chain(*by_rank), key=lambda entry: entry[0])
+        """Add the pending entries of all ranks to the totals, with one wait for the device.
+
+        Args:
+            gather: Returns every rank's entries, given this rank's.
+
+        Returns:
+            Those entries as plain numbers, ordered by step.
+        """
+        per_rank = gather(_read_from_device(self._pending))
+        self._pending = []
+        entries = per_rank[0] if len(per_rank) == 1 else sorted(chain(*per_rank), key=lambda entry: entry.step)
         for _, name, total, count in entries:
-            sums = self.totals.setdefault(name, [0.0, 0.0])
+            sums = self._totals.setdefault(name, [0.0, 0.0])
             sums[0] += total
             sums[1] += count
         return entries
 
     def take(self) -> dict[str, float]:
-        """The means of what was settled since the last call."""
-        totals, self.totals = self.totals, {}
+        """Return the means of the synced values, and reset the totals."""
+        totals = self._totals
+        self._totals = {}
         return {name: total / count if count else math.nan for name, (total, count) in totals.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        return self.totals
+        return self._totals
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.totals = state
+        self._totals = state
 
 
-def cheap(value: Number) -> Number:
-    """A plain number if that takes no wait for a device, and else a tensor without its graph."""
+def detach_scalar(value: Number) -> Number:
+    """Return a plain number if that needs no wait for a device, and otherwise a tensor without its graph."""
     if not isinstance(value, torch.Tensor):
         return value
     return value.item() if value.is_cpu else value.detach()
 
 
-def _read(entries: list[Entry]) -> list[Entry]:
-    tensors = [part for entry in entries for part in entry[2:] if isinstance(part, torch.Tensor)]
+def _read_from_device(entries: list[Entry]) -> list[Entry]:
+    """Replace the tensors in `entries` with numbers, in one transfer."""
+    tensors = [value for entry in entries for value in (entry.total, entry.count) if isinstance(value, torch.Tensor)]
     if not tensors:
         return entries
-    values = iter(torch.stack([each.to(tensors[0].device, torch.float32).reshape(()) for each in tensors]).tolist())
+    device = tensors[0].device
+    numbers = iter(torch.stack([tensor.to(device, torch.float32).reshape(()) for tensor in tensors]).tolist())
 
-    def number(part: Number) -> float:
-        return next(values) if isinstance(part, torch.Tensor) else part
+    def as_number(value: Number) -> float:
+        return next(numbers) if isinstance(value, torch.Tensor) else value
 
-    return [(step, name, number(total), number(count)) for step, name, total, count in entries]
+    return [Entry(step, name, as_number(total), as_number(count)) for step, name, total, count in entries]

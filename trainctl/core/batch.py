@@ -25,13 +25,20 @@ class Microbatch(NamedTuple):
 
 
 def one_row_per_sample(collate: Callable[Arguments, Batch]) -> Callable[Arguments, Batch]:
-    """Mark a collate function as one that makes stacked batches, which spares the check before each split."""
+    """Mark a collate function as one that makes stacked batches, which spares the check before each split.
+
+    Args:
+        collate: Every tensor or list in its batches must have one row for each sample: the shape (samples, ...).
+
+    Returns:
+        The same function.
+    """
     vars(collate)["one_row_per_sample"] = True
     return collate
 
 
 def declares_rows(collate: Callable[..., Batch]) -> bool:
-    """Whether `one_row_per_sample` has marked this very function. An override does not inherit the mark."""
+    """Return whether `one_row_per_sample` has marked this very function. An override does not inherit the mark."""
     return getattr(collate, "one_row_per_sample", False)
 
 
@@ -48,14 +55,17 @@ def map_columns(function: Callable[[Any], Any], batch: Batch) -> Batch:
 
 
 def columns(batch: Batch) -> Iterator[Any]:
+    """Yield each tensor of the batch, and each list of per-sample values."""
     if is_column(batch):
         yield batch
     elif isinstance(batch, Mapping | tuple | list):
-        for part in batch.values() if isinstance(batch, Mapping) else batch:
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        for part in parts:
             yield from columns(part)
 
 
 def length(batch: Batch) -> int:
+    """Return the number of samples in a stacked batch."""
     for column in columns(batch):
         if not isinstance(column, torch.Tensor) or column.ndim:
             return len(column)
@@ -65,17 +75,17 @@ def length(batch: Batch) -> int:
 
 
 def is_stacked(batch: Batch) -> bool:
-    """Whether the batch looks stacked: it holds only single values, and columns that are equally long."""
+    """Return whether the batch looks stacked: it holds only single values, and columns that are equally long."""
     lengths = set()
-    waiting = [batch]
-    while waiting:
-        node = waiting.pop()
+    unvisited = [batch]
+    while unvisited:
+        node = unvisited.pop()
         if is_scalar(node):
             continue
         if is_column(node):
             lengths.add(len(node))
         elif isinstance(node, Mapping | tuple | list):
-            waiting += node.values() if isinstance(node, Mapping) else node
+            unvisited += node.values() if isinstance(node, Mapping) else node
         else:
             return False
     return len(lengths) == 1
@@ -116,7 +126,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
 
 def is_column(node: Any) -> bool:
-    """Whether `node` is a tensor, or a list of single values such as file names."""
+    """Return whether `node` is a tensor, or a list of single values such as file names."""
     if isinstance(node, torch.Tensor):
         return True
     return (

@@ -1,4 +1,4 @@
-"""Addressed randomness: every draw follows from where it is used, never from what was drawn before."""
+"""Seeding by position: each random number follows from where it is used, never from the numbers before it."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ import torch
 
 
 def address(*place: object) -> int:
-    """A 64-bit seed for a place, such as `(seed, "sample", epoch, index)`. The same in every process and release."""
+    """Return a 64-bit seed for a place such as `(seed, "sample", epoch, index)`.
+
+    It is the same in every process and release.
+    """
     return int.from_bytes(hashlib.blake2b("/".join(map(str, place)).encode(), digest_size=8).digest(), "little")
 
 
@@ -26,7 +29,7 @@ def seed_cpu(seed: int) -> None:
 
 @contextmanager
 def generators_kept(device: torch.device | None = None) -> Iterator[None]:
-    """Afterwards the global generators of torch, NumPy, `random` and `device` have the states that they had."""
+    """Restore the global RNG states of torch, NumPy, `random` and `device` on exit."""
     with ExitStack() as restore:
         restore.callback(np.random.set_state, np.random.get_state())
         restore.callback(random.setstate, random.getstate())
@@ -54,22 +57,39 @@ class Draws:
         epoch: int = 0,
         indices: np.ndarray | None = None,
     ) -> None:
-        self._place, self.start, self.stop, self.total = place, start, stop, total
-        self.epoch, self._indices = epoch, indices
+        self._place = place
+        self.start = start
+        self.stop = stop
+        self.total = total
+        self.epoch = epoch
+        self._indices = indices
 
     @cached_property
     def shared(self) -> np.random.Generator:
-        """For what is drawn once per step. Every rank gets the same values."""
+        """A generator for values that are chosen once per step. Every rank gets the same ones."""
         return np.random.default_rng(address(*self._place))
 
     def uniform(self, *shape: int) -> torch.Tensor:
-        """Values in [0, 1) on the CPU, with a row for each of this rank's samples: `(stop - start, *shape)`."""
+        """Return uniform values in [0, 1), with a row for each of this rank's samples.
+
+        Args:
+            shape: The shape of one sample's values.
+
+        Returns:
+            A float32 tensor of shape (stop - start, *shape), on the CPU.
+        """
         return torch.from_numpy(self.shared.random((self.total, *shape), dtype=np.float32)[self.start : self.stop])
 
     def per_sample(self, name: str) -> np.ndarray:
-        """A value in [0, 1) for each of this rank's samples, which that sample has in every epoch of the run.
+        """Return a value in [0, 1) for each of this rank's samples, which that sample has in every epoch.
 
         A stream's samples have no index, so theirs follow from the step.
+
+        Args:
+            name: What the values are for. Each name gives independent ones.
+
+        Returns:
+            A float32 array of shape (stop - start,).
         """
         if self._indices is None:
             return self.named(name).uniform().numpy()
@@ -81,5 +101,5 @@ class Draws:
         return (bits >> np.uint64(40)).astype(np.float32) / 2**24
 
     def named(self, name: str) -> Draws:
-        """An independent set, so that adding one user of randomness does not disturb another."""
+        """Return independent random numbers for `name`, so that adding one user of them does not disturb another."""
         return Draws((*self._place, name), self.start, self.stop, self.total, self.epoch, self._indices)

@@ -40,6 +40,7 @@ class Duration:
 
     @classmethod
     def parse(cls, given: Duration | str) -> Duration:
+        """Parse text such as `10ep` or `1h30min`, or raise `InputError`. A `Duration` is returned as it is."""
         if isinstance(given, Duration):
             return given
         text = str(given).strip().lower()
@@ -57,8 +58,8 @@ class Duration:
             raise InputError(f"'{given}' has several units, which only wall-clock times such as 1h30min may.")
         number, unit = terms[0]
         if unit not in _COUNTS:
-            meant = [f"Did you mean '{number}{ours}'?" for ours, words in _SPELLED_OUT.items() if unit in words]
-            raise InputError(f"'{given}' has an unknown unit. {meant[0] if meant else _UNITS}")
+            hints = [f"Did you mean '{number}{short}'?" for short, words in _SPELLED_OUT.items() if unit in words]
+            raise InputError(f"'{given}' has an unknown unit. {hints[0] if hints else _UNITS}")
         value = _number(number)
         if unit in ("ba", "sp", "tok") and not value.is_integer():
             raise InputError(f"'{given}' must be a whole number of {unit}.")

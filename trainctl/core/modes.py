@@ -1,14 +1,37 @@
 """Training and evaluation mode. A module that is meant to stay in evaluation mode, such as a teacher, does."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
+import torch
 from torch import nn
+
+from trainctl.core.draws import generators_kept
+from trainctl.core.task import Task
+
+
+@contextmanager
+def isolated_evaluation(
+    task: Task, device: torch.device, autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
+) -> Iterator[None]:
+    """Run the task in evaluation mode, without gradients, and leave no trace on training.
+
+    Afterwards every module has the mode that it had, the values that the task logged are dropped, and the global RNGs
+    have the states that they had.
+
+    Args:
+        task: The task whose forward passes run inside the context.
+        device: The device whose RNG state is restored, besides those of the CPU.
+        autocast: Makes the mixed-precision context. The default is full precision.
+    """
+    with generators_kept(device), evaluation_mode(task), task.averages.discarding(), torch.no_grad(), autocast():
+        yield
 
 
 @contextmanager
 def modes_kept(root: nn.Module) -> Iterator[None]:
-    """Give every module under `root` the mode back that it had."""
+    """Restore the mode of every module under `root` on exit."""
     modes = {module: module.training for module in root.modules()}
     try:
         yield
@@ -51,7 +74,7 @@ def held_in_evaluation_mode(task: nn.Module, model: nn.Module) -> list[nn.Module
 
 
 def _frozen_parts(module: nn.Module) -> list[nn.Module]:
-    """The modules of each largest part that is in evaluation mode and has parameters, all of them frozen."""
+    """Return the modules of each largest submodule that is in evaluation mode and has only frozen parameters."""
     if module.training:
         return [part for child in module.children() for part in _frozen_parts(child)]
     parameters = list(module.parameters())

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class Score(NamedTuple):
+    """A value of the monitored metric, and the step that had it."""
+
     value: float
     step: int
 
@@ -24,12 +26,13 @@ class Ranking:
         return self.scores[0] if self.scores else None
 
     def improves(self, value: float, on: float | None, margin: float = 0.0) -> bool:
+        """Return whether `value` is finite and beats `on` by more than `margin`. Any such value beats None."""
         if not math.isfinite(value):
             return False
         return on is None or (value > on + margin if self.mode == "max" else value < on - margin)
 
     def add(self, value: float, step: int) -> bool:
-        """Whether the score is among the best."""
+        """Record a step's score, and return whether it is among the best."""
         if not math.isfinite(value):
             return False
         sign = -1 if self.mode == "max" else 1

@@ -1,4 +1,4 @@
-"""Checks config values against type annotations, for settings and for the arguments of a `_target_` alike."""
+"""Checking config values against type annotations, for settings and for the arguments of a `_target_` alike."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class _Mismatch(InputError):
 
 
 def load(cls: type[T], values: abc.Mapping[str, Any], key: str = "") -> T:
-    """The dataclass `cls` from plain values, each one checked."""
+    """Build the dataclass `cls` from plain values, checking each. `key` is their place in the config."""
     hints = get_type_hints(cls, include_extras=True)
     prefix = f"{key}." if key else ""
     for name in values:
@@ -65,8 +65,12 @@ def load(cls: type[T], values: abc.Mapping[str, Any], key: str = "") -> T:
 
 
 def coerce(value: Any, hint: Any, key: str) -> Any:
-    """`value` as `hint` wants it: durations parsed, paths absolute. A hint beyond config passes anything."""
-    origin, args = get_origin(hint) or hint, get_args(hint)
+    """Check `value` against `hint`, and return it converted: durations parsed, paths absolute.
+
+    A hint that config cannot express accepts anything. An `InputError` names the config key `key`.
+    """
+    origin = get_origin(hint) or hint
+    args = get_args(hint)
     if origin is Annotated:
         value = coerce(value, args[0], key)
         for bounds in args[1:]:
@@ -101,24 +105,25 @@ def coerce(value: Any, hint: Any, key: str) -> Any:
         return int(value)
     if type(value) is hint or (hint is float and isinstance(value, int | float) and not isinstance(value, bool)):
         return value
-    if _name(hint) is None:
+    if _type_name(hint) is None:
         return value
     raise _mismatch(value, hint, key)
 
 
 def respelled(value: Any, checked: Any) -> Any:
-    """`value` with the number or truth value in place of each text that `coerce` took for one, such as `032`."""
+    """Return `value` with each text that `coerce` took for a number or a boolean, such as `032`, replaced by it."""
     if isinstance(value, str) and isinstance(checked, int):
         return checked
     if isinstance(value, list) and isinstance(checked, list | tuple):
-        return [respelled(item, each) for item, each in zip(value, checked, strict=True)]
+        return [respelled(item, checked_item) for item, checked_item in zip(value, checked, strict=True)]
     if isinstance(value, dict) and (isinstance(checked, dict) or dataclasses.is_dataclass(checked)):
-        found = checked if isinstance(checked, dict) else vars(checked)
-        return {name: respelled(item, found.get(name)) for name, item in value.items()}
+        checked_items = checked if isinstance(checked, dict) else vars(checked)
+        return {name: respelled(item, checked_items.get(name)) for name, item in value.items()}
     return value
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
+    """Return the absolute path, with `~` expanded."""
     return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111  (links stay as the user named them)
 
 
@@ -131,20 +136,21 @@ def _coerce_union(value: Any, hint: Any, key: str) -> Any:
         if isinstance(value, str) and str in members and "://" in value:
             return value
         members = tuple(member for member in members if member is not str)
-    known = [member for member in members if _name(member)]
+    expressible = [member for member in members if _type_name(member)]
     if type(value) is float:  # 1.0 stays a fraction where a count would do too
-        known.sort(key=lambda member: _name(member) != _NAMES[float])
-    deeper: list[_Mismatch] = []  # the value had the right form, and something inside it had not
-    for member in known:
+        expressible.sort(key=lambda member: _type_name(member) != _NAMES[float])
+    nested_mismatches: list[_Mismatch] = []  # the value had the right form, and something inside it had not
+    for member in expressible:
         try:
             return coerce(value, member, key)
         except _Mismatch as mismatch:
-            deeper += [mismatch] * (not str(mismatch).startswith(f"'{key}' "))
+            if not str(mismatch).startswith(f"'{key}' "):
+                nested_mismatches.append(mismatch)
     # A member that config cannot express, such as Tensor in `float | Tensor`, takes only what is not plain.
     plain = isinstance(value, str | int | float | None)
-    if len(known) < len(members) and not (plain and set(known) - {type(None)}):
+    if len(expressible) < len(members) and not (plain and set(expressible) - {type(None)}):
         return value
-    raise deeper[0] if deeper else _mismatch(value, hint, key)
+    raise nested_mismatches[0] if nested_mismatches else _mismatch(value, hint, key)
 
 
 def _coerce_items(items: abc.Sequence[Any], origin: Any, args: tuple[Any, ...], key: str) -> Any:
@@ -160,25 +166,31 @@ def _coerce_items(items: abc.Sequence[Any], origin: Any, args: tuple[Any, ...], 
 
 
 def _mismatch(value: Any, hint: Any, key: str) -> _Mismatch:
-    words = _words(hint)
+    words = _allowed_words(hint)
     close = suggest(value, words) if isinstance(value, str) and words else ""
     shown = "null" if value is None else repr(value)
-    return _Mismatch(f"'{key}' must be {_name(hint)}, not {shown}. {close if close.startswith('Did') else ''}".strip())
+    return _Mismatch(
+        f"'{key}' must be {_type_name(hint)}, not {shown}. {close if close.startswith('Did') else ''}".strip()
+    )
 
 
-def _words(hint: Any) -> list[Any]:
+def _allowed_words(hint: Any) -> list[Any]:
     if get_origin(hint) is Literal:
         return list(get_args(hint))
-    return ["true", "false"] if hint is bool else [word for member in get_args(hint) for word in _words(member)]
+    if hint is bool:
+        return ["true", "false"]
+    return [word for member in get_args(hint) for word in _allowed_words(member)]
 
 
-def _name(hint: Any) -> str | None:
-    """What a message calls the type, or None for one that config cannot express."""
-    origin, args = get_origin(hint) or hint, get_args(hint)
+def _type_name(hint: Any) -> str | None:
+    """Return what a message calls the type, or None for one that config cannot express."""
+    origin = get_origin(hint) or hint
+    args = get_args(hint)
     if origin is Annotated:
-        return _name(args[0])
+        return _type_name(args[0])
     if origin in (Union, types.UnionType):
-        return " or ".join(dict.fromkeys(name for member in args if (name := _name(member)))) or None
+        names = dict.fromkeys(_type_name(member) for member in args)
+        return " or ".join(name for name in names if name) or None
     if origin is Literal:
         return " or ".join(str(option) for option in args)
     if hint is Duration:

@@ -14,18 +14,24 @@ LocalBatch = Annotated[float, Range(0, 1, above=True)]
 
 @dataclass(frozen=True)
 class Monitor:
+    """The keys under `monitor`: the metric that decides which step is best."""
+
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
 
 
 @dataclass(frozen=True)
 class GradClip:
+    """The keys under `grad_clip`."""
+
     type: Literal["norm", "value", "adaptive"] = "norm"
     threshold: Positive | None = None
 
 
 @dataclass(frozen=True)
 class Checkpointing:
+    """The keys under `checkpoint`."""
+
     interval: Duration | None = field(default=Duration.parse("5min"))
     keep: PositiveInt | None = 2
     top_k: PositiveInt = 1
@@ -36,6 +42,8 @@ class Checkpointing:
 
 @dataclass(frozen=True)
 class Loading:
+    """The keys under `loader`."""
+
     num_workers: Count | Auto = "auto"
     pin_memory: bool | Auto = "auto"
     drop_last: bool | Auto = "auto"
@@ -44,6 +52,8 @@ class Loading:
 
 @dataclass(frozen=True)
 class Distributed:
+    """The keys under `distributed`."""
+
     sync_batchnorm: bool = False
     find_unused_parameters: bool | Auto = "auto"
     comm_hook: Any = None
@@ -54,6 +64,8 @@ class Distributed:
 
 @dataclass(frozen=True)
 class Debug:
+    """The keys under `debug`."""
+
     fast_dev_run: bool = False
     limit_train_batches: int | LocalBatch | None = None
     limit_val_batches: int | LocalBatch | None = None
@@ -65,6 +77,8 @@ class Debug:
 
 @dataclass(frozen=True)
 class Settings:
+    """The top-level keys. Creating one checks them against each other."""
+
     name: str = "quickstart"
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
     output_dir: Path | None = None
@@ -106,20 +120,24 @@ class Settings:
             for key, value in {"max_duration": Duration.parse("1ba"), "min_duration": None, "debug": one_each}.items():
                 object.__setattr__(self, key, value)
         if self.max_duration.unit == "dur":
-            raise InputError("'max_duration' cannot be in dur, which is a share of it. Use ep, ba, sp, tok or hr.")
+            raise InputError("'max_duration' cannot be in dur, which is a fraction of it. Use ep, ba, sp, tok or hr.")
         for key, duration in self.durations().items():
             if not duration.value and key != "min_duration":
                 raise InputError(f"'{key}' must be more than {duration}.")
-        least, most = self.min_duration, self.max_duration
-        if least and least.value > {"dur": 1, most.unit: most.value}.get(least.unit, least.value):
-            raise InputError(f"'min_duration' ({least}) is longer than 'max_duration' ({most}).")
+        minimum = self.min_duration
+        maximum = self.max_duration
+        limits = {"dur": 1, maximum.unit: maximum.value}  # other units cannot be compared yet
+        if minimum and minimum.unit in limits and minimum.value > limits[minimum.unit]:
+            raise InputError(f"'min_duration' ({minimum}) is longer than 'max_duration' ({maximum}).")
         for start, _ in self.batch_sizes():
-            if (most.unit if start.unit == "dur" else start.unit) in ("tok", "sec"):
+            unit = maximum.unit if start.unit == "dur" else start.unit
+            if unit in ("tok", "sec"):
                 raise InputError(f"'batch_schedule.{start}': batches are loaded ahead, so give it in ep, ba or sp.")
         for split in ("train", "val", "test"):
-            limit, least_limit = getattr(self.debug, f"limit_{split}_batches"), int(split == "train")
-            if isinstance(limit, int) and limit < least_limit:
-                raise InputError(f"'debug.limit_{split}_batches' must be at least {least_limit}, not {limit}.")
+            limit = getattr(self.debug, f"limit_{split}_batches")
+            min_limit = 1 if split == "train" else 0
+            if isinstance(limit, int) and limit < min_limit:
+                raise InputError(f"'debug.limit_{split}_batches' must be at least {min_limit}, not {limit}.")
         if isinstance(self.devices, list) and (not self.devices or len(set(self.devices)) < len(self.devices)):
             raise InputError(f"'devices' must list each device once, as in [0,1], not {self.devices}.")
         if self.compile in ("reduce-overhead", "max-autotune") and self.microbatch_size is not None:
@@ -131,7 +149,7 @@ class Settings:
             raise InputError("'distributed.timeout' must be a wall-clock time, such as 30min.")
 
     def durations(self) -> dict[str, Duration]:
-        """Those that are set, by key."""
+        """Return the durations that are set, by config key."""
         named = {
             "max_duration": self.max_duration,
             "min_duration": self.min_duration,
@@ -142,6 +160,7 @@ class Settings:
         return {key: duration for key, duration in named.items() if duration}
 
     def batch_sizes(self) -> list[tuple[Duration, int]]:
+        """Return `batch_schedule` as pairs of a start and a batch size."""
         return [
             (coerce(start, Duration, "batch_schedule"), size) for start, size in (self.batch_schedule or {}).items()
         ]

@@ -14,11 +14,13 @@ from trainctl.utils.errors import InputError, suggest
 
 
 def find_blocks(model: nn.Module, wrap: list[str] | str) -> list[nn.Module]:
-    """Those of the classes named in `wrap`, inner ones first; or with `auto` the members of the outermost lists."""
+    """Return the modules of the classes in `wrap`, inner ones first; for `auto`, the outermost lists' members."""
     if isinstance(wrap, str):
         uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
         # A parameter that is tied to one elsewhere has to stay with the root.
-        return [block for block in _repeated(model) if all(uses[parameter] == 1 for parameter in block.parameters())]
+        return [
+            block for block in _repeated_blocks(model) if all(uses[parameter] == 1 for parameter in block.parameters())
+        ]
     present = {type(module).__name__ for module in model.modules()}
     for name in wrap:
         if name not in present:
@@ -28,7 +30,8 @@ def find_blocks(model: nn.Module, wrap: list[str] | str) -> list[nn.Module]:
 
 def checkpoint_activations(model: nn.Module, wrap: list[str] | str) -> None:
     """Keep only each block's input, and compute the rest again in the backward pass."""
-    if not (blocks := find_blocks(model, wrap)):
+    blocks = find_blocks(model, wrap)
+    if not blocks:
         raise InputError(
             "'distributed.activation_checkpointing' found no blocks. Name their class in distributed.wrap."
         )
@@ -37,33 +40,34 @@ def checkpoint_activations(model: nn.Module, wrap: list[str] | str) -> None:
             block.forward = partial(_checkpointed, block, block.forward)
 
 
-def _repeated(module: nn.Module) -> Iterator[nn.Module]:
-    holders = [child for child in module.children() if next(child.parameters(), None) is not None]
-    listed = isinstance(module, nn.ModuleList | nn.Sequential) and len(holders) > 1
-    for child in holders:
-        if listed and not isinstance(child, nn.ModuleList | nn.ModuleDict) and next(child.children(), None) is not None:
+def _repeated_blocks(module: nn.Module) -> Iterator[nn.Module]:
+    with_parameters = [child for child in module.children() if next(child.parameters(), None) is not None]
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential) and len(with_parameters) > 1
+    for child in with_parameters:
+        has_children = next(child.children(), None) is not None
+        if is_list and has_children and not isinstance(child, nn.ModuleList | nn.ModuleDict):
             yield child
         else:
-            yield from _repeated(child)
+            yield from _repeated_blocks(child)
 
 
 def _checkpointed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not (block.training and torch.is_grad_enabled()):
         return forward(*args, **kwargs)
     return checkpoint(
-        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _Unchanged(block)), **kwargs
+        forward, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), _BuffersRestored(block)), **kwargs
     )
 
 
-class _Unchanged:
-    """Keeps the second pass from counting in BatchNorm's running statistics."""
+class _BuffersRestored:
+    """Keeps the recomputed forward pass from counting in BatchNorm's running statistics."""
 
     def __init__(self, block: nn.Module) -> None:
         self._block = block
 
     def __enter__(self) -> None:
-        self._kept = [buffer.data.clone() for buffer in self._block.buffers()]
+        self._saved = [buffer.data.clone() for buffer in self._block.buffers()]
 
     def __exit__(self, *error: object) -> None:
-        for buffer, kept in zip(self._block.buffers(), self._kept, strict=True):
-            buffer.data.copy_(kept)
+        for buffer, saved in zip(self._block.buffers(), self._saved, strict=True):
+            buffer.data.copy_(saved)

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class FSDP(CollectiveStrategy):
+    """The strategy that applies `fully_shard` to each of the model's blocks, and then to the whole task."""
+
     name = "fsdp"
     sharded = True
 
@@ -35,16 +37,16 @@ class FSDP(CollectiveStrategy):
             if not (dtype and isinstance(block, _NormBase)):
                 fully_shard(block, mesh=mesh, mp_policy=policy)
         # Between passes every parameter must be its shard again, for the optimizer and for checkpoints.
-        fully_shard(self._call, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
+        fully_shard(self._runner, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
 
     def forward(self, compute: Callable[[], T]) -> T:
         with torch.no_grad():
-            return self._call(compute)
+            return self._runner(compute)
 
     @contextmanager
-    def training_pass(self, exchange: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
-        """Every microbatch is reduced at once. Holding it back would keep whole gradients in memory."""
-        yield self._call
+    def training_pass(self, all_reduce: bool) -> Iterator[Callable[[Callable[[], Loss]], Loss]]:
+        """Reduce every microbatch's gradients at once. Holding them back would keep whole gradients in memory."""
+        yield self._runner
 
 
 def _refuse_unshardable(task: Task) -> None:

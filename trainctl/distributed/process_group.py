@@ -19,14 +19,16 @@ from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 
-def refuse_impossible(settings: Settings, place: RankInfo) -> None:
-    options, fsdp = settings.distributed, settings.strategy == "fsdp"
-    if settings.microbatch_size == "auto" and (fsdp or (options.sync_batchnorm and place.size > 1)):
+def refuse_impossible(settings: Settings, rank_info: RankInfo) -> None:
+    """Raise `InputError` for settings that the strategy or the device cannot support."""
+    options = settings.distributed
+    fsdp = settings.strategy == "fsdp"
+    if settings.microbatch_size == "auto" and (fsdp or (options.sync_batchnorm and rank_info.size > 1)):
         raise InputError(
             f"microbatch_size=auto cannot work with {'strategy=fsdp' if fsdp else 'distributed.sync_batchnorm'}: a "
             "rank that ran out of memory would leave the others waiting inside a pass. Give a number, or null."
         )
-    if fsdp and place.device.type == "mps":
+    if fsdp and rank_info.device.type == "mps":
         raise InputError("strategy=fsdp needs CUDA or the CPU, not MPS.")
     if fsdp and settings.channels_last is True:
         raise InputError("strategy=fsdp cannot shard channels-last weights. Set channels_last=auto.")
@@ -35,49 +37,56 @@ def refuse_impossible(settings: Settings, place: RankInfo) -> None:
 
 
 @contextmanager
-def joined(settings: Settings, place: RankInfo) -> Iterator[Strategy]:
-    """After an exception the group is left open: closing it could hang, and would fail the others too early."""
-    refuse_impossible(settings, place)
-    claim(place.device)
-    if place.size == 1 and settings.strategy != "fsdp":
-        yield Strategy(place.device)
+def joined(settings: Settings, rank_info: RankInfo) -> Iterator[Strategy]:
+    """Claim the device, join the process group if the job needs one, and yield the strategy.
+
+    After an exception the group is left open: closing it could hang, and would fail the other ranks too early.
+    """
+    refuse_impossible(settings, rank_info)
+    claim(rank_info.device)
+    if rank_info.size == 1 and settings.strategy != "fsdp":
+        yield Strategy(rank_info.device)
         return
-    if "GLOO_SOCKET_IFNAME" not in os.environ and (interface := gloo_interface(place)):
+    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else gloo_interface(rank_info)
+    if interface:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-    if ours := not dist.is_initialized():
-        if place.rank == 0 and not (place.rendezvous or "file:").startswith("file:"):
-            log.info(f"Waiting for {place.size} ranks at {place.rendezvous}")
+    owns_group = not dist.is_initialized()
+    if owns_group:
+        if rank_info.rank == 0 and not (rank_info.rendezvous or "file:").startswith("file:"):
+            log.info(f"Waiting for {rank_info.size} ranks at {rank_info.rendezvous}")
         dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if place.device.type == "cuda" else "gloo",
-            init_method=place.rendezvous if place.size > 1 else None,
-            store=dist.HashStore() if place.size == 1 else None,
-            rank=place.rank,
-            world_size=place.size,
+            "cpu:gloo,cuda:nccl" if rank_info.device.type == "cuda" else "gloo",
+            init_method=rank_info.rendezvous if rank_info.size > 1 else None,
+            store=dist.HashStore() if rank_info.size == 1 else None,
+            rank=rank_info.rank,
+            world_size=rank_info.size,
             timeout=timedelta(seconds=settings.distributed.timeout.value),
         )
     level = log.level
-    log.setLevel(logging.CRITICAL if place.rank else level)
+    log.setLevel(logging.CRITICAL if rank_info.rank else level)
     try:
         if settings.strategy == "fsdp":
             from trainctl.distributed.fsdp import FSDP as Chosen
         else:
             from trainctl.distributed.ddp import DDP as Chosen  # type: ignore[assignment]
-        yield (strategy := Chosen(place, settings))
+        strategy = Chosen(rank_info, settings)
+        yield strategy
     finally:
         log.setLevel(level)
-    strategy.all_gather_scalars()
+    strategy.all_gather_scalars()  # a barrier
     # A group that a launcher's process may need again, for another fit from Python, stays open too.
-    if ours and place.size == 1:
+    if owns_group and rank_info.size == 1:
         dist.destroy_process_group()
-    if ours:
-        atexit.unregister(_leave)
-        atexit.register(_leave)
+    if owns_group:
+        atexit.unregister(_destroy_group_at_exit)
+        atexit.register(_destroy_group_at_exit)
 
 
-def _leave() -> None:
-    """Gloo's threads can outlive their group, and take the GIL to let go of the last collective's tensors.
+def _destroy_group_at_exit() -> None:
+    """Destroy the process group, and give gloo's threads time to end.
 
-    One that asks for it once Python has begun to shut down aborts the process, so they are given their turn first.
+    They can outlive their group, and take the GIL to release the last collective's tensors. One that asks for it once
+    Python has begun to shut down aborts the process.
     """
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -86,11 +95,14 @@ def _leave() -> None:
 
 @contextmanager
 def join_ranks(settings: Settings) -> Iterator[Strategy]:
-    """For a job that is already built, and cannot be sent to new processes: one device, or a launcher's rank."""
-    place = outside_place(settings) or own_places(settings)[0]
-    if (place.size > 1 and outside_place(settings) is None) or settings.max_restarts:
+    """Yield the strategy for one device, or for a rank that a launcher started.
+
+    This is for a job that is already built, and so cannot be sent to new processes.
+    """
+    rank_info = outside_place(settings) or own_places(settings)[0]
+    if (rank_info.size > 1 and outside_place(settings) is None) or settings.max_restarts:
         raise InputError(
             "From Python, several devices and restarts need a launcher: torchrun --nproc-per-node=N SCRIPT"
         )
-    with joined(settings, place) as strategy:
+    with joined(settings, rank_info) as strategy:
         yield strategy

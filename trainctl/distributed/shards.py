@@ -8,20 +8,21 @@ def is_sharded(tensor: object) -> bool:
 
 
 def whole(tensor: torch.Tensor) -> torch.Tensor:
-    """For a sharded tensor, every rank must ask."""
+    """Return the full tensor. A sharded one is all-gathered, so every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's shard, sharing its memory."""
+    """Return this rank's shard, sharing its memory. A plain tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
 def like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """A copy of `values` with the device, memory layout and sharding of `template`."""
+    """Return a copy of `values` with the device, memory layout and sharding of `template`."""
     if is_sharded(template) and not is_sharded(values):
         from torch.distributed.tensor import distribute_tensor
 
-        mesh, placements = template.device_mesh, template.placements  # type: ignore[attr-defined]
+        mesh = template.device_mesh  # type: ignore[attr-defined]
+        placements = template.placements  # type: ignore[attr-defined]
         return distribute_tensor(values.to(template.device, copy=True), mesh, placements, src_data_rank=None)
     return torch.empty_like(template, dtype=values.dtype).copy_(values)

@@ -11,7 +11,7 @@ from trainctl.utils.errors import InputError
 
 
 def synchronise(model: nn.Module, device: torch.device) -> bool:
-    """Convert the layers in place. False if there are none."""
+    """Convert the model's BatchNorm layers in place, and return whether it has any."""
     layers = {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
     for name, layer in layers.items():
         if type(layer) not in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm):
@@ -22,7 +22,7 @@ def synchronise(model: nn.Module, device: torch.device) -> bool:
 
 
 class CPUSyncBatchNorm(_BatchNorm):
-    """torch's own runs only on a GPU."""
+    """`SyncBatchNorm` for the CPU, since torch's own runs only on a GPU."""
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
         pass
@@ -30,29 +30,37 @@ class CPUSyncBatchNorm(_BatchNorm):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training:
             return super().forward(input)
-        dims, shape = [0, *range(2, input.ndim)], [-1] + [1] * (input.ndim - 2)
-        wide = input.double()  # the variance comes from a difference of sums
-        own = torch.stack([wide.sum(dims), wide.square().sum(dims), wide.new_ones(input.shape).sum(dims)])
-        total, squares, count = _SumOverRanks.apply(own)
-        mean, variance = total / count, squares / count - (total / count).square()
+        dims = [0, *range(2, input.ndim)]
+        shape = [-1] + [1] * (input.ndim - 2)
+        doubles = input.double()  # the variance comes from a difference of sums
+        local_sums = torch.stack(
+            [doubles.sum(dims), doubles.square().sum(dims), doubles.new_ones(input.shape).sum(dims)]
+        )
+        total, squares, count = _SumOverRanks.apply(local_sums)
+        mean = total / count
+        variance = squares / count - (total / count).square()
         if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
             self.num_batches_tracked += 1
-            share = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-            self.running_mean.lerp_(mean.detach().float(), share)
-            self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).detach().float(), share)
-        normalised = (wide - mean.view(shape)) * (variance + self.eps).rsqrt().view(shape)
+            momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+            self.running_mean.lerp_(mean.detach().float(), momentum)
+            self.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).detach().float(), momentum)
+        normalised = (doubles - mean.view(shape)) * (variance + self.eps).rsqrt().view(shape)
         if self.affine:
             normalised = normalised * self.weight.view(shape) + self.bias.view(shape)
         return normalised.to(input.dtype)
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """A differentiable all-reduce."""
+
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
-        dist.all_reduce(tensor := tensor.clone())
+        tensor = tensor.clone()
+        dist.all_reduce(tensor)
         return tensor
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
-        dist.all_reduce(gradient := gradient.clone())
+        gradient = gradient.clone()
+        dist.all_reduce(gradient)
         return gradient

@@ -1,1 +1,1 @@
-"""Fitting and evaluating a `Job`. The loop is in `fit`, one update in `step`."""
+"""Training and evaluating a `Job`. The loop is in `loop`, and one optimizer step is in `step`."""

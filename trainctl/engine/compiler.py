@@ -24,38 +24,40 @@ class Compiler:
         """`plain_loss` says that each pass is the task's `forward` and then its `loss`, with nothing between."""
         self._state = state = prepared.state
         self._enabled = bool(state.settings.compile)
-        self._short_step = False
-        self._whole: Compiled | None = None
+        self._is_short_step = False
+        self._forward_and_loss: Compiled | None = None
         self.whole_pass: Compiled | None = None
-        """Gives the outputs, if wanted, and the loss of a task on a batch. Set only inside `for_pass`."""
+        """The compiled `_forward_and_loss`. Set only inside `for_pass`."""
         if not self._enabled:
             return
         torch.compiler.reset()  # the graphs of an earlier job in this process would count against the limits
         mode = None if state.settings.compile is True else str(state.settings.compile)
-        dynamic = (
-            any(each.varies_shapes for each in prepared.job.algorithms.values())
-            or not prepared.samples_have_one_shape()
-        )
+        varies_shapes = any(algorithm.varies_shapes for algorithm in prepared.job.algorithms.values())
+        dynamic = varies_shapes or not prepared.samples_have_one_shape()
         if plain_loss and state.task.compiles_with_loss and not prepared.strategy.sharded:
-            self._whole = Compiled(_forward_and_loss, mode, dynamic)
+            self._forward_and_loss = Compiled(_forward_and_loss, mode, dynamic)
         else:
             self._networks = CompiledNetworks(state.task.networks(), mode, dynamic)
         self._dynamic = dynamic
 
     def begin_step(self, samples: int) -> None:
+        """Note whether this step, of `samples` samples, is the short one at the end of an epoch."""
         if self._enabled:
             clock = self._state.clock
-            self._short_step = not self._dynamic and samples < clock.batch_size and clock.step_in_epoch > 0
+            self._is_short_step = not self._dynamic and samples < clock.batch_size and clock.step_in_epoch > 0
 
     def for_pass(self, size: int) -> AbstractContextManager[None]:
-        """The context for a pass on `size` samples. What is left at an epoch's end is not worth a graph of its own."""
-        if not self._enabled or (self._short_step and size != self._state.microbatch_size):
+        """Return the context for a pass on `size` samples.
+
+        What is left at an epoch's end runs eagerly, since it is not worth a graph of its own.
+        """
+        if not self._enabled or (self._is_short_step and size != self._state.microbatch_size):
             return _EAGER
-        return self._whole_in_use() if self._whole else self._networks.in_use()
+        return self._whole_in_use() if self._forward_and_loss else self._networks.in_use()
 
     @contextmanager
     def _whole_in_use(self) -> Iterator[None]:
-        self.whole_pass = self._whole
+        self.whole_pass = self._forward_and_loss
         try:
             yield
         finally:
@@ -63,6 +65,9 @@ class Compiler:
 
 
 def _forward_and_loss(task: Task, batch: Batch, with_outputs: bool) -> tuple[Any, Loss]:
-    """Outputs that nothing reads stay inside the graph, where they need not be written to memory."""
+    """Return the task's outputs on `batch`, or None unless `with_outputs`, and their loss.
+
+    Outputs that nothing reads stay inside the graph, where they need not be written to memory.
+    """
     outputs = task(batch)
     return outputs if with_outputs else None, task.loss(outputs, batch)

@@ -1,8 +1,8 @@
-"""Tells the user of a format-1 run where it is treated differently from how it was trained.
+"""Telling the user of a format-1 run where it is treated differently from how it was trained.
 
-Format 1 was written by a release with known faults. A run that one of them touched gets the right behaviour when it
-is resumed or scored, so its numbers can differ from those that it logged. A task or an algorithm that a fault touched
-says how in its attribute `differs_from_format_1`.
+Format 1 was written by a release with known bugs. A run that one of them affected gets the right behaviour when it is
+resumed or evaluated, so its numbers can differ from those that it logged. An affected task or algorithm says how in its
+attribute `differs_from_format_1`.
 """
 
 from collections.abc import Iterator
@@ -13,17 +13,17 @@ from trainctl.utils.messages import log
 
 
 def announce_corrections(checkpoint: Checkpoint, prepared: PreparedJob, coupled: bool, resuming: bool) -> None:
-    """Log a line for each fault that touched the run.
+    """Log a line for each bug that affected the run.
 
     Args:
-        checkpoint: What is resumed or scored.
-        rig: Its job.
+        checkpoint: What is resumed or evaluated.
+        prepared: Its job.
         coupled: Whether the loss is not a sum over samples.
-        resuming: Whether training goes on, so that differences in the updates matter too.
+        resuming: Whether training continues, so that differences in the updates matter too.
     """
     if checkpoint.format > 1:
         return
-    differences = list(_in_scoring(prepared, coupled))
+    differences = list(_in_evaluation(prepared, coupled))
     if resuming:
         differences += _in_training(prepared, coupled)
     for difference in differences:
@@ -39,11 +39,13 @@ def _in_training(prepared: PreparedJob, coupled: bool) -> Iterator[str]:
     if prepared.held_in_eval:
         yield "It trained with every module in training mode. From here on those in evaluation mode stay in it."
     for algorithm in prepared.job.algorithms.values():
-        yield from filter(None, [getattr(algorithm, "differs_from_format_1", None)])
+        if difference := getattr(algorithm, "differs_from_format_1", None):
+            yield difference
 
 
-def _in_scoring(prepared: PreparedJob, coupled: bool) -> Iterator[str]:
+def _in_evaluation(prepared: PreparedJob, coupled: bool) -> Iterator[str]:
     state = prepared.state
     if coupled and (state.settings.eval_batch_size or state.microbatch_size or prepared.strategy.size > 1):
         yield "Its validation loss depended on the size of a pass. It is now taken on groups of 'batch_size' samples."
-    yield from filter(None, [getattr(state.task, "differs_from_format_1", None)])
+    if difference := getattr(state.task, "differs_from_format_1", None):
+        yield difference

@@ -1,4 +1,4 @@
-"""A rank's share of a batch on its device, whole or in microbatches."""
+"""A rank's part of a batch on its device, whole or in microbatches."""
 
 from collections.abc import Callable
 from itertools import accumulate
@@ -17,40 +17,52 @@ Prepare = Callable[[Batch, int, int], Batch]
 
 
 class DeviceBatch:
-    """A stacked batch is prepared whole and then cut. Any other is split first, and prepared part by part."""
+    """A loaded batch that is moved to the device and transformed when it is first asked for.
 
-    def __init__(self, share: LocalBatch, prepare: Prepare, stacked: bool, may_split: bool = True) -> None:
-        """`stacked` says whether the job's batches are stacked once prepared. `may_split` false saves a copy."""
-        self._share = share
+    A stacked batch is prepared whole and then sliced. Any other is split first, and prepared part by part.
+    """
+
+    def __init__(self, loaded: LocalBatch, prepare: Prepare, stacked: bool, may_split: bool = True) -> None:
+        """Wrap a batch, without preparing it yet.
+
+        Args:
+            loaded: The batch as the loader gave it.
+            prepare: Moves and transforms it, or a part of it.
+            stacked: Whether the job's batches are stacked once prepared.
+            may_split: Whether it may be split after it was prepared whole. False saves a copy.
+        """
+        self._loaded = loaded
         self._prepare = prepare
         self._stacked = stacked
         # A transform may work in place, and the microbatches may share their memory with the whole.
-        self._protects = may_split and (share.split is not None or not stacked)
+        self._clones_whole = may_split and (loaded.split is not None or not stacked)
         self._whole: Batch = None
         self._parts: dict[int, list[Microbatch]] = {}
 
     @classmethod
     def ready(cls, batch: Batch, size: int, stacked: bool) -> "DeviceBatch":
         """Wrap what a task's own `train_step` has made of a batch of `size` samples."""
-        share = LocalBatch(batch, 0, size, size, split=None if stacked and is_stacked(batch) else _refuse_derived)
-        return cls(share, lambda batch, start, stop: batch, share.split is None, may_split=False)
+        loaded = LocalBatch(batch, 0, size, size, split=None if stacked and is_stacked(batch) else _refuse_derived)
+        return cls(loaded, lambda batch, start, stop: batch, loaded.split is None, may_split=False)
 
     @property
     def whole(self) -> Batch:
+        """The whole batch, prepared."""
         if self._whole is None:
-            share = self._share
-            self._whole = self._prepare(clone(share.batch) if self._protects else share.batch, share.start, share.stop)
+            loaded = self._loaded
+            batch = clone(loaded.batch) if self._clones_whole else loaded.batch
+            self._whole = self._prepare(batch, loaded.start, loaded.stop)
         return self._whole
 
     @property
     def size(self) -> int:
         """The number of samples. An algorithm may change that of a stacked batch."""
-        return length(self.whole) if self._stacked else self._share.stop - self._share.start
+        return length(self.whole) if self._stacked else self._loaded.stop - self._loaded.start
 
     @property
     def cuts_by_rows(self) -> bool:
-        """Whether any part of it can be cut further."""
-        return self._stacked and self._share.split is None
+        """Whether any part of it can be sliced further."""
+        return self._stacked and self._loaded.split is None
 
     def parts(self, size: int | None) -> list[Microbatch]:
         """Split it into microbatches of at most `size` samples."""
@@ -61,21 +73,21 @@ class DeviceBatch:
         return self._parts[size]
 
     def _split(self, size: int) -> list[Microbatch]:
-        share = self._share
-        loaded = share.split(size) if share.split else None
-        if loaded is None and self._stacked:
+        loaded = self._loaded
+        parts = loaded.split(size) if loaded.split else None
+        if parts is None and self._stacked:
             return split_stacked(self.whole, size)
-        if loaded is None:
-            loaded = split_stacked(share.batch, size)
-        starts = accumulate((part.size for part in loaded), initial=share.start)
+        if parts is None:
+            parts = split_stacked(loaded.batch, size)
+        starts = accumulate((part.size for part in parts), initial=loaded.start)
         return [
             Microbatch(self._prepare(clone(part.batch), start, start + part.size), part.size)
-            for part, start in zip(loaded, starts, strict=False)
+            for part, start in zip(parts, starts, strict=False)
         ]
 
 
 def split_stacked(batch: Batch, size: int) -> list[Microbatch]:
-    """Cut a stacked batch into microbatches of at most `size`."""
+    """Slice a stacked batch into microbatches of at most `size` samples."""
     if not is_stacked(batch):
         raise InputError(
             "An algorithm or a transform made a batch whose entries do not all have one row for each sample, so it "
@@ -86,7 +98,7 @@ def split_stacked(batch: Batch, size: int) -> list[Microbatch]:
 
 
 def has_stacked_batches(data: DataModule, example: LocalBatch, device: torch.device) -> bool:
-    """Try whether the data's batches are stacked, as collated and after its `transform`."""
+    """Test whether the data's batches are stacked, both as collated and after its `transform`."""
 
     def repeated(count: int) -> Batch:
         first = rows(example.batch, 0, 1)

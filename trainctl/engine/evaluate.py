@@ -1,4 +1,4 @@
-"""Scoring a split: every sample exactly once, whatever the batch size and the number of ranks."""
+"""Evaluating a split: every sample exactly once, whatever the batch size and the number of ranks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ from trainctl.utils.errors import RunError, Stopped
 
 
 def evaluate(job: Job, strategy: Strategy, splits: list[str], checkpoint: Checkpoint | None = None) -> dict[str, float]:
-    """Score the job's model, or `checkpoint`'s weights in it, outside a training run."""
+    """Evaluate the job's model, with `checkpoint`'s weights if there is one, outside a training run."""
     with prepare_job(job, strategy, splits[0], fresh=checkpoint is None) as prepared:
         if checkpoint:
             load_trained(job.task, checkpoint)
@@ -40,118 +40,139 @@ def evaluate(job: Job, strategy: Strategy, splits: list[str], checkpoint: Checkp
 
 
 class Evaluator:
+    """Computes the loss and metrics of splits. With `microbatch_size=auto` it shrinks passes that do not fit."""
+
     def __init__(self, prepared: PreparedJob) -> None:
-        self._prepared, self._state = prepared, prepared.state
+        self._prepared = prepared
+        self._state = prepared.state
+        self._task = prepared.state.task
+        self._strategy = prepared.strategy
+        self._loaders = prepared.loaders
         self._on_batch = overriding(prepared.job.callbacks.values(), Callback, "on_eval_batch")
-        self._most: int | None = None  # samples per pass, once memory has run out
-        scores = prepared.split != "train" or prepared.loaders.splits("val") or prepared.loaders.splits("test")
-        self.coupling = find_coupling(prepared, training=False) if scores else None
+        self._max_pass_size: int | None = None  # samples per pass, once memory has run out
+        will_evaluate = prepared.split != "train" or prepared.loaders.splits("val") or prepared.loaders.splits("test")
+        self.coupling = find_coupling(prepared, training=False) if will_evaluate else None
         """Set if the loss is not a sum over samples. It is then taken on each run of `batch_size` samples."""
 
     def __call__(
         self, splits: list[str], weights: Mapping[str, Any] | None = None, batches: int | None = None
     ) -> dict[str, float]:
-        """Metrics such as `val/loss`, with `weights` in place of the model's own. A signal raises `Stopped`."""
+        """Return metrics such as `val/loss` for each of `splits`. A stop signal raises `Stopped`.
+
+        Args:
+            splits: Their names.
+            weights: Used for now in place of the model's own.
+            batches: The most batches to read from each split.
+        """
         values: dict[str, float] = {}
         if self._state.phase:
             self._state.phase("evaluation")
         with swapped(self._state.model, weights or {}):
             for split in splits:
-                values |= self._scores(split, batches)
+                values |= self._evaluate_split(split, batches)
         return values
 
     def without_copies(self, weights: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-        """For each split that shares inputs with training: how many it shares, and its scores on the others."""
+        """Report, for each split that shares inputs with training, how many it shares and its metrics on the rest."""
         report = {}
         with swapped(self._state.model, weights):
             for split, copies in self._prepared.job.data.copies.items():
-                if split in self._prepared.loaders.splits(split):
-                    scores = {} if copies.all() else self._scores(split, only=np.flatnonzero(~copies))
+                if split in self._loaders.splits(split):
+                    scores = {} if copies.all() else self._evaluate_split(split, only=np.flatnonzero(~copies))
                     report[split] = {"samples": len(copies), "copies": int(copies.sum()), "scores": scores}
         return report
 
-    def _scores(self, split: str, batches: int | None = None, only: np.ndarray | None = None) -> dict[str, float]:
-        """Callbacks are not shown a pass over `only` some samples, which would repeat them."""
+    def _evaluate_split(
+        self, split: str, batches: int | None = None, only: np.ndarray | None = None
+    ) -> dict[str, float]:
+        """Return a split's metrics. Callbacks are not called for `only` some samples, which they have seen already."""
         hooks = self._on_batch if only is None else []
-        with self._scoring() as metrics:
-            shares = self._prepared.loaders.evaluation(
-                split, batches, self._pass_size(), self.coupling is not None, only
-            )
-            for number, share in enumerate(shares):
+        with self._evaluating() as metrics:
+            local_batches = self._loaders.evaluation(split, batches, self._pass_size(), self.coupling is not None, only)
+            for number, local_batch in enumerate(local_batches):
                 self._prepared.reseed("eval", split, number)
-                for outputs, batch in self._score(share):
+                for outputs, batch in self._evaluate_batch(local_batch):
                     metrics.update(outputs, batch)
                     for hook in hooks:
                         hook(self._state, split, batch, outputs)
-            averages = self._state.task.averages
-            averages.sync(self._prepared.strategy.gather)
+            averages = self._task.averages
+            averages.sync(self._strategy.gather)
             means = averages.take() | metrics.take()
-            means |= self._state.task.derived(means)
+            means |= self._task.derived(means)
         return {f"{split}/{name}": value for name, value in means.items()}
 
     def names(self) -> tuple[list[str], dict[str, Any]]:
-        """What scoring will log and which torchmetrics it will compute, learnt from the example batch."""
-        task, example = self._state.task, self._state.example
-        with self._scoring() as metrics:
+        """Return the names that evaluation will log and the torchmetrics it will compute, by trying one batch."""
+        task = self._task
+        example = self._state.example
+        with self._evaluating() as metrics:
             outputs = self._forward(example)
             metrics.update(outputs, example)
-            logged = [name for _, name, _, _ in task.averages.pending]
-            return [*logged, *task.derived(dict.fromkeys([*logged, *metrics.metrics], 1.0))], metrics.metrics
+            logged = [entry.name for entry in task.averages.entries()]
+            derived = task.derived(dict.fromkeys([*logged, *metrics.metrics], 1.0))
+            return [*logged, *derived], metrics.metrics
 
     @contextmanager
-    def _scoring(self) -> Iterator[MetricSet]:
-        task = self._state.task
+    def _evaluating(self) -> Iterator[MetricSet]:
+        """Switch to evaluation mode, and give the task empty averages so that those of training stay apart.
+
+        Unlike in `isolated_evaluation`, logged values are read, and the RNGs stay as the batches have seeded them.
+        """
+        task = self._task
         averages = task.averages
         task.averages = Averages()
         try:
             with evaluation_mode(task), torch.no_grad():
-                yield MetricSet(task, self._prepared.strategy)
+                yield MetricSet(task, self._strategy)
         finally:
             task.averages = averages
 
     def _pass_size(self) -> int | None:
-        """The most samples in a forward pass, where a share may have more."""
+        """Return the most samples in a forward pass, or None if a loaded batch is not split."""
         state = self._state
-        if self.coupling is None:
-            return self._most or (None if state.settings.eval_batch_size else state.microbatch_size)
-        if self.coupling.layout is None:
+        if self.coupling is not None and self.coupling.layout is None:
             return None
-        return self._most or state.settings.eval_batch_size or state.microbatch_size
+        if self._max_pass_size:
+            return self._max_pass_size
+        if self.coupling is not None:
+            return state.settings.eval_batch_size or state.microbatch_size
+        return None if state.settings.eval_batch_size else state.microbatch_size
 
-    def _score(self, share: LocalBatch) -> Iterable[tuple[Any, Batch]]:
-        """Make the passes for a share and log their loss. Gives their outputs, each with its batch."""
-        state, strategy = self._state, self._prepared.strategy
+    def _evaluate_batch(self, local_batch: LocalBatch) -> Iterable[tuple[Any, Batch]]:
+        """Run the forward passes of a batch and log their loss. Return each one's outputs with its batch."""
+        state = self._state
+        strategy = self._strategy
         may_split = self._pass_size() is not None or state.settings.microbatch_size == "auto"
-        batch = DeviceBatch(share, self._prepared.prepare_for_evaluation, state.stacked_batches, may_split)
-        passes = 0 if share.batch is None else len(batch.parts(self._pass_size()))
-        agreed = strategy.all_gather_scalars(signals.received(), passes)
-        if signum := max(signum for signum, _ in agreed):
+        batch = DeviceBatch(local_batch, self._prepared.prepare_for_evaluation, state.stacked_batches, may_split)
+        passes = 0 if local_batch.batch is None else len(batch.parts(self._pass_size()))
+        per_rank = strategy.all_gather_scalars(signals.received(), passes)
+        if signum := max(signum for signum, _ in per_rank):
             raise Stopped(int(signum))
         if strategy.sharded:
-            self._lend_shards(int(max(most for _, most in agreed)) - passes, has_samples=bool(passes))
+            self._dummy_passes(int(max(rank_passes for _, rank_passes in per_rank)) - passes, has_samples=bool(passes))
         if not passes:
             return ()
         return self._passes_by_rows(batch) if batch.cuts_by_rows and not self.coupling else self._passes(batch)
 
-    def _lend_shards(self, passes: int, has_samples: bool) -> None:
-        """Make passes for nothing, since the other ranks need this one's shards for theirs."""
+    def _dummy_passes(self, passes: int, has_samples: bool) -> None:
+        """Run forward passes whose results are dropped, since the other ranks need this one's shards."""
         example = self._state.example
-        with self._state.task.averages.discarding():
+        with self._task.averages.discarding():
             for _ in range(passes):
-                if self._joins:
-                    self._run(partial(self._state.task, example))
+                if self._joins_outputs:
+                    self._run(partial(self._task, example))
                 else:
                     self._forward(example)
-            if self._joins and not has_samples:
+            if self._joins_outputs and not has_samples:
                 self._run(lambda: None)  # for the loss
 
     def _passes_by_rows(self, batch: DeviceBatch) -> Iterator[tuple[Any, Batch]]:
-        """Yield outputs and their batch pass by pass. One that runs out of memory is cut in two."""
+        """Yield outputs and their batch pass by pass. One that runs out of memory is split in two."""
         parts = list(batch.parts(self._pass_size()))
         while parts:
             part = parts.pop(0)
-            if self._most and part.size > self._most:
-                parts[:0] = split_stacked(part.batch, self._most)
+            if self._max_pass_size and part.size > self._max_pass_size:
+                parts[:0] = split_stacked(part.batch, self._max_pass_size)
                 continue
             try:
                 outputs = self._forward(part.batch)
@@ -161,51 +182,52 @@ class Evaluator:
             yield outputs, part.batch
 
     def _passes(self, batch: DeviceBatch) -> list[tuple[Any, Batch]]:
-        """Return outputs and their batches. If memory runs out, the whole share is split anew."""
-        pending = self._state.task.averages.pending
-        logged = len(pending)
+        """Return outputs and their batches. If memory runs out, the whole batch is split again."""
+        averages = self._task.averages
+        log_mark = averages.mark()
         while True:
             parts = batch.parts(self._pass_size())
             try:
-                if self._joins:
+                if self._joins_outputs:
                     return [(self._joined_outputs(batch, parts), batch.whole)]
                 return [(self._forward(part.batch), part.batch) for part in parts]
             except (RuntimeError, MemoryError) as error:
                 self._halve(max(part.size for part in parts), error)
-                del pending[logged:]
+                averages.discard(since=log_mark)
 
     def _joined_outputs(self, batch: DeviceBatch, parts: list[Microbatch]) -> Any:
+        """Run a forward pass on each part, and log a coupled loss once on the joined outputs."""
         assert self.coupling is not None
-        task = self._state.task
+        task = self._task
         separate = [self._run(partial(task, part.batch)) for part in parts]
         outputs = join_outputs(self.coupling.require_layout(), separate, [part.size for part in parts])
         self._run(lambda: task.log("loss", *task.loss(outputs, batch.whole)))
         return outputs
 
     def _halve(self, size: int, error: Exception) -> int:
-        """Return a smaller size for passes after `error`, if it means that memory ran out and that may be mended."""
+        """Return a smaller pass size after `error`. Raise unless memory ran out and a smaller size may help."""
         if not is_out_of_memory(error):
             raise error
-        stuck = size == 1 or (self._most is not None and size > self._most)
+        stuck = size == 1 or (self._max_pass_size is not None and size > self._max_pass_size)
         if self._state.settings.microbatch_size != "auto" or stuck:
             raise RunError(f"Out of memory in evaluation. Lower 'eval_batch_size'. {error}") from error
-        self._most = (size + 1) // 2
+        self._max_pass_size = (size + 1) // 2
         release_memory(self._state.device)
-        return self._most
+        return self._max_pass_size
 
     @property
-    def _joins(self) -> bool:
+    def _joins_outputs(self) -> bool:
         return self.coupling is not None and self.coupling.layout is not None
 
     def _run(self, compute: Callable[[], Any]) -> Any:
         with self._state.autocast():
-            return self._prepared.strategy.forward(compute)
+            return self._strategy.forward(compute)
 
     def _forward(self, batch: Batch) -> Any:
-        return self._run(partial(self._outputs, batch))
+        return self._run(partial(self._forward_and_log_loss, batch))
 
-    def _outputs(self, batch: Batch) -> Any:
-        task = self._state.task
+    def _forward_and_log_loss(self, batch: Batch) -> Any:
+        task = self._task
         outputs = task(batch)
         task.log("loss", *task.loss(outputs, batch))
         return outputs

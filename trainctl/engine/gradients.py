@@ -13,7 +13,7 @@ from trainctl.distributed.shards import local
 from trainctl.engine.compiler import Compiler
 from trainctl.engine.coupled_loss.gradient_cache import GradientCache
 from trainctl.engine.device_batch import DeviceBatch
-from trainctl.engine.microbatch import BatchNormGuard, ForwardRollback, PeerOutOfMemory, checked_loss
+from trainctl.engine.microbatch import BatchNormGuard, ForwardRollback, PeerOutOfMemory, checked_loss, safe_divisor
 from trainctl.engine.setup import PreparedJob
 from trainctl.runtime.device import is_out_of_memory, release_memory
 from trainctl.utils.errors import RunError
@@ -21,23 +21,26 @@ from trainctl.utils.messages import log
 
 
 class Gradients:
-    """Accumulates over microbatches, and with `microbatch_size=auto` halves them until they fit."""
+    """Accumulates the gradient over microbatches, and with `microbatch_size=auto` halves them until they fit."""
 
     def __init__(self, prepared: PreparedJob, compiler: Compiler) -> None:
-        self._prepared = prepared
+        self._state = prepared.state
+        self._task = prepared.state.task
+        self._strategy = prepared.strategy
+        self._precision = prepared.precision
         self._compiler = compiler
-        self._parameters = list(prepared.state.task.parameters())
-        self._guard = BatchNormGuard(prepared.state.task, prepared.strategy.shares_batchnorm)
+        self._parameters = list(self._task.parameters())
+        self._guard = BatchNormGuard(self._task, self._strategy.shares_batchnorm)
         self._auto = prepared.state.settings.microbatch_size == "auto"
-        self._rollback = ForwardRollback(prepared.state.task)
+        self._rollback = ForwardRollback(self._task)
         self.measured: list[tuple[Any, Batch]] = []
         """Outputs and batches for the training metrics. A loss function may add to it; padding is taken out."""
 
     def compute(
         self,
         batch: DeviceBatch,
-        real: bool,
-        total: int,
+        has_samples: bool,
+        global_size: int,
         loss: Callable[[Batch], Loss],
         cache: GradientCache | None,
         optimizer: str,
@@ -47,20 +50,21 @@ class Gradients:
 
         Args:
             batch: This rank's samples.
-            real: False if the rank has none, and `batch` only stands in for them.
-            total: The number of samples in the step.
+            has_samples: False if the rank has none, and `batch` only stands in for them.
+            global_size: The number of samples in the step, over all ranks.
             loss: The loss of a microbatch.
             cache: For a loss that is coupled. It takes over whenever the step is more than one pass.
             optimizer: The name of the parameter set.
             restart: Called before each attempt, of which running out of memory can make several.
         """
-        state, strategy = self._prepared.state, self._prepared.strategy
+        state = self._state
+        strategy = self._strategy
         name = f"loss_{optimizer}" if optimizer else "loss"
         strategy.prepare(optimizer)
         if self._auto:
             self._rollback.mark()
-        # A rank that may yet run out of memory begins an exchange only if it could then finish it for the others.
-        overlaps = not self._auto or (strategy.finishes_broken_exchange and cache is None)
+        # The all-reduce overlaps the backward pass only if a rank that runs out of memory there could still finish it.
+        overlaps = not self._auto or (strategy.completes_interrupted_all_reduce and cache is None)
         while True:
             count = None
             failed_size = 0
@@ -68,10 +72,10 @@ class Gradients:
             try:
                 self._reset(restart)
                 if cache and (strategy.size > 1 or len(batch.parts(state.microbatch_size)) > 1):
-                    measured = cache.accumulate(batch, real, name)
+                    measured = cache.accumulate(batch, has_samples, name)
                     self.measured = [measured] if measured and strategy.rank == 0 else []
                 else:
-                    count = self._accumulate(batch, real, total, loss, name, overlaps)
+                    count = self._accumulate(batch, has_samples, global_size, loss, name, overlaps)
             except PeerOutOfMemory as failure:
                 failed_size = failure.size
                 reported = True
@@ -80,17 +84,18 @@ class Gradients:
                     raise
                 failed_size = self._failed_size(batch, error)
             # Out here the exception is gone, and with it the references to the failed pass's activations.
-            if overlaps and (failed_size or not (real or strategy.forward_is_collective or cache)):
-                strategy.exchange_gradients()
+            made_no_pass = not (has_samples or strategy.forward_is_collective or cache)
+            if overlaps and (failed_size or made_no_pass):
+                strategy.all_reduce_gradients()
             if self._auto and not reported:
-                failed_size = int(max(strategy.all_gather_scalars(failed_size))[0])
+                failed_size = strategy.max_over_ranks(failed_size)
             if not failed_size:
                 break
             self._halve(failed_size)
         if not overlaps:
-            strategy.exchange_gradients()
+            strategy.all_reduce_gradients()
         if count is not None:
-            self._rescale(total, count)
+            self._rescale(global_size, count)
 
     def _reset(self, restart: Callable[[], None]) -> None:
         restart()
@@ -99,74 +104,83 @@ class Gradients:
             parameter.grad = None
 
     def _failed_size(self, batch: DeviceBatch, error: Exception) -> int:
-        """The size of the microbatch that did not fit. Raises if no smaller one will be tried."""
-        state = self._prepared.state
+        """Return the size of the microbatch that did not fit, or raise if no smaller one will be tried."""
+        state = self._state
         size = min(batch.size, state.microbatch_size or batch.size)
         if self._auto and size > 1:
             return size
-        smaller = (size + 1) // 2 if self._prepared.strategy.forward_is_collective else "auto"
+        smaller = (size + 1) // 2 if self._strategy.forward_is_collective else "auto"
         advice = "even with one sample per pass" if size == 1 else f"so try microbatch_size={smaller}"
         raise RunError(f"Out of memory at step {state.clock.step + 1}, {advice}. {error}") from error
 
     def _halve(self, failed_size: int) -> None:
-        state = self._prepared.state
+        """Halve the microbatch size, and undo the failed attempt."""
+        state = self._state
         state.microbatch_size = (failed_size + 1) // 2
         log.info(f"Out of memory: repeating step {state.clock.step + 1} with microbatch_size={state.microbatch_size}.")
         self._rollback.revert()
         release_memory(state.device)
 
     def _accumulate(
-        self, batch: DeviceBatch, real: bool, total: int, loss: Callable[[Batch], Loss], name: str, overlaps: bool
+        self,
+        batch: DeviceBatch,
+        has_samples: bool,
+        global_size: int,
+        loss: Callable[[Batch], Loss],
+        name: str,
+        overlaps: bool,
     ) -> Number | None:
-        """Returns this rank's count, or None if the gradient has been divided by the right one already.
+        """Run the forward and backward pass of each microbatch, and log its loss as `name`.
 
-        With `overlaps` the ranks exchange their gradients during the last backward pass.
+        With `overlaps`, the gradients are all-reduced during the last backward pass.
+
+        Returns:
+            This rank's count of samples or tokens, or None if the gradient is already divided by the step's count.
         """
-        prepared, strategy, averages = self._prepared, self._prepared.strategy, self._prepared.state.task.averages
-        loaded = batch.parts(prepared.state.microbatch_size)
-        parts = loaded if real else []
-        passes = int(max(strategy.all_gather_scalars(len(parts)))[0]) if strategy.forward_is_collective else len(parts)
-        alone, phase = passes == strategy.size == 1, prepared.state.phase
+        strategy = self._strategy
+        precision = self._precision
+        averages = self._task.averages
+        phase = self._state.phase
+        loaded = batch.parts(self._state.microbatch_size)
+        parts = loaded if has_samples else []
+        passes = strategy.max_over_ranks(len(parts)) if strategy.forward_is_collective else len(parts)
+        is_only_pass = passes == 1 and strategy.size == 1
         count: Number = 0
         for index in range(passes):
-            padding = index >= len(parts)
-            logged = len(averages.pending)
-            part = Microbatch(loaded[-1].batch, 0) if padding else parts[index]
-            with self._guard(part), strategy.training_pass(exchange=overlaps and index == passes - 1) as run:
+            is_padding = index >= len(parts)
+            log_mark = averages.mark()
+            part = Microbatch(loaded[-1].batch, 0) if is_padding else parts[index]
+            with self._guard(part), strategy.training_pass(all_reduce=overlaps and index == passes - 1) as run:
                 if phase:
                     phase("forward")
-                with prepared.precision.autocast(), self._compiler.for_pass(part.size):
+                with precision.autocast(), self._compiler.for_pass(part.size):
                     result = checked_loss(run(partial(loss, part.batch)))
                 if phase:
                     phase("backward")
                 # The step's count is not known yet, so the number of samples stands in for it and keeps fp16 in range.
-                divisor = _nonzero(result.count) if alone else total / strategy.size
-                prepared.precision.backward(result.sum * 0 if padding else result.sum, divisor)
-            if padding:
-                del averages.pending[logged:]
+                divisor = safe_divisor(result.count) if is_only_pass else global_size / strategy.size
+                precision.backward(result.sum * 0 if is_padding else result.sum, divisor)
+            if is_padding:
+                averages.discard(since=log_mark)
                 del self.measured[len(parts) :]
             else:
                 averages.add(name, result.sum, result.count)
                 count = count + result.count
-        return None if alone else count
+        return None if is_only_pass else count
 
-    def _rescale(self, total: int, count: Number) -> None:
-        strategy = self._prepared.strategy
+    def _rescale(self, global_size: int, count: Number) -> None:
+        """Turn gradients that were divided by the number of samples into ones divided by the step's count."""
+        strategy = self._strategy
         if strategy.size > 1:
-            count = strategy.sum(_on(strategy.device, count))
-        elif not isinstance(count, torch.Tensor) and count == total:
+            count = strategy.sum(_count_tensor(strategy.device, count))
+        elif not isinstance(count, torch.Tensor) and count == global_size:
             return
         gradients = [local(parameter.grad) for parameter in self._parameters if parameter.grad is not None]
         if gradients:
-            torch._foreach_mul_(gradients, total / _nonzero(count))  # type: ignore[arg-type]
+            torch._foreach_mul_(gradients, global_size / safe_divisor(count))  # type: ignore[arg-type]
 
 
-def _nonzero(count: Number) -> Number:
-    """A batch with nothing to learn from gives a zero gradient, not 0/0."""
-    return count + (count == 0)
-
-
-def _on(device: torch.device, count: Number) -> torch.Tensor:
+def _count_tensor(device: torch.device, count: Number) -> torch.Tensor:
     if isinstance(count, torch.Tensor):
         return count.detach().to(device, torch.float32, copy=True)
     return torch.full((), count, dtype=torch.float32, device=device)

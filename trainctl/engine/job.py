@@ -17,6 +17,8 @@ from trainctl.core.task import Task
 
 @dataclass
 class Job:
+    """The built task, data and other parts of one config."""
+
     settings: Settings
     task: Task
     data: DataModule
@@ -36,8 +38,9 @@ class Job:
         warn_of_idle_methods(Callback, self.callbacks)
         warn_of_idle_methods(Logger, self.loggers)
         self.algorithms = in_rank_order(self.algorithms)
-        self.callbacks = {f"task.{name}": each for name, each in self.task.callbacks().items()} | self.callbacks
+        self.callbacks = {f"task.{name}": callback for name, callback in self.task.callbacks().items()} | self.callbacks
 
 
 def in_rank_order(algorithms: dict[str, Algorithm]) -> dict[str, Algorithm]:
+    """Sort algorithms into the order in which they run: by `rank`, then class name, then config name."""
     return dict(sorted(algorithms.items(), key=lambda item: (item[1].rank, type(item[1]).__name__, item[0])))

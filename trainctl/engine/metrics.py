@@ -12,21 +12,25 @@ from trainctl.distributed.strategy import Strategy
 
 
 class MetricSet:
-    """It merges the ranks' states itself: torchmetrics' own way fails when ranks have had unequally many batches."""
+    """Copies of a task's torchmetrics, on the device.
+
+    It merges the ranks' states itself, because torchmetrics' own sync fails when ranks have had unequally many batches.
+    """
 
     def __init__(self, task: Task, strategy: Strategy) -> None:
-        self._task, self._strategy = task, strategy
+        self._task = task
+        self._strategy = strategy
         self.metrics: dict[str, Any] = {}
-        for name, given in task.metrics().items():
-            members = (
-                {f"{name}_{key}": each for key, each in given.items()}
-                if isinstance(given, nn.ModuleDict)
-                else {name: given}
-            )
-            self.metrics |= {key: copy.deepcopy(each).to(strategy.device) for key, each in members.items()}
+        for name, metric in task.metrics().items():
+            if isinstance(metric, nn.ModuleDict):  # a MetricCollection
+                members = {f"{name}_{key}": member for key, member in metric.items()}
+            else:
+                members = {name: metric}
+            self.metrics |= {key: copy.deepcopy(member).to(strategy.device) for key, member in members.items()}
         for name, metric in self.metrics.items():
-            for part in self._parts(name).values():
-                part.sync_on_compute = part._to_sync = False
+            for member in self._with_children(name).values():
+                member.sync_on_compute = False
+                member._to_sync = False
             metric.reset()
 
     def update(self, outputs: Any, batch: Batch) -> None:
@@ -37,48 +41,52 @@ class MetricSet:
         """Compute and reset. A metric that gives a dict or a vector yields `name_key` or `name_0`, `name_1`, ..."""
         values: dict[str, float] = {}
         if self.metrics and self._strategy.size > 1:
-            self._merge(self._strategy.gather(_moved(self.state_dict(), torch.device("cpu"))))
+            self._merge(self._strategy.gather(_copy_to(self.state_dict(), torch.device("cpu"))))
         for name, metric in self.metrics.items():
-            if any(part.update_called for part in self._parts(name).values()):
+            if any(member.update_called for member in self._with_children(name).values()):
                 values |= _flatten(name, metric.compute())
             metric.reset()
         return values
 
     def state_dict(self) -> dict[str, Any]:
-        return {key: part.metric_state for key, part in self._all_parts().items() if part.update_called}
+        return {key: member.metric_state for key, member in self._all_metrics().items() if member.update_called}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for key, part in self._all_parts().items():
-            for name, value in _moved(saved.get(key, {}), self._strategy.device).items():
-                setattr(part, name, value)
-                part._update_count = 1
+        for key, member in self._all_metrics().items():
+            for name, value in _copy_to(saved.get(key, {}), self._strategy.device).items():
+                setattr(member, name, value)
+                member._update_count = 1
 
-    def _merge(self, by_rank: list[dict[str, Any]]) -> None:
+    def _merge(self, per_rank: list[dict[str, Any]]) -> None:
+        """Replace each metric's state with the reduction of all ranks' states."""
         merged: dict[str, Any] = {}
-        for key, part in self._all_parts().items():
-            states = [rank[key] for rank in by_rank if key in rank]
-            for name, reduce in part._reductions.items() if states else ():
+        for key, member in self._all_metrics().items():
+            states = [rank_states[key] for rank_states in per_rank if key in rank_states]
+            if not states:
+                continue
+            merged[key] = {}
+            for name, reduce in member._reductions.items():
                 values = [state[name] for state in states]
                 if isinstance(values[0], list):
-                    merged.setdefault(key, {})[name] = [item for value in values for item in value]
+                    merged[key][name] = [item for value in values for item in value]
                 else:
-                    merged.setdefault(key, {})[name] = reduce(torch.stack(values)) if reduce else torch.stack(values)
+                    merged[key][name] = reduce(torch.stack(values)) if reduce else torch.stack(values)
         self.load_state_dict(merged)
 
-    def _parts(self, name: str) -> dict[str, Any]:
-        """The metric, and those that it wraps."""
+    def _with_children(self, name: str) -> dict[str, Any]:
+        """Return the metric `name` and those that it wraps, by their paths."""
         modules = self.metrics[name].named_modules(prefix=name)
         return {key: module for key, module in modules if hasattr(module, "_reductions")}
 
-    def _all_parts(self) -> dict[str, Any]:
-        return {key: part for name in self.metrics for key, part in self._parts(name).items()}
+    def _all_metrics(self) -> dict[str, Any]:
+        return {key: member for name in self.metrics for key, member in self._with_children(name).items()}
 
 
-def _moved(state: Any, device: torch.device) -> Any:
+def _copy_to(state: Any, device: torch.device) -> Any:
     if isinstance(state, dict):
-        return {name: _moved(value, device) for name, value in state.items()}
+        return {name: _copy_to(value, device) for name, value in state.items()}
     if isinstance(state, list):
-        return [_moved(value, device) for value in state]
+        return [_copy_to(value, device) for value in state]
     return state.to(device, copy=True) if isinstance(state, torch.Tensor) else state
 
 

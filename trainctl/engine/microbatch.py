@@ -1,4 +1,4 @@
-"""What every way of making a step's passes needs: care for BatchNorm, and taking a failed attempt back."""
+"""Helpers for the passes of a step: checking a loss, guarding BatchNorm, and undoing a failed attempt."""
 
 import copy
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainctl.core.averages import cheap
+from trainctl.core.averages import Number, detach_scalar
 from trainctl.core.batch import Microbatch
 from trainctl.core.task import Loss, Task
 from trainctl.runtime.device import copy_all
 from trainctl.utils.errors import InputError
 
-_NOTHING = nullcontext()
+_NO_CONTEXT = nullcontext()
 
 
 class PeerOutOfMemory(Exception):
@@ -27,11 +27,19 @@ class PeerOutOfMemory(Exception):
 
 
 def checked_loss(result: Loss) -> Loss:
+    """Return `result` with its count detached, or raise if it is not a scalar sum and a count."""
     if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim:
         raise InputError(
             "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums."
         )
-    return Loss(result[0], cheap(result[1]))
+    return Loss(result[0], detach_scalar(result[1]))
+
+
+def safe_divisor(count: Number) -> Number:
+    """Replace a count of 0 with 1, so that a batch with nothing to learn from gives a zero gradient and not 0/0."""
+    if isinstance(count, torch.Tensor):
+        return count + (count == 0)  # a mask, since a branch would wait for the device
+    return count or 1
 
 
 def batchnorms(model: nn.Module) -> list[_BatchNorm]:
@@ -47,15 +55,15 @@ class BatchNormGuard:
 
     def __call__(self, part: Microbatch) -> AbstractContextManager[None]:
         if part.size > 1 or not self._layers:
-            return _NOTHING
+            return _NO_CONTEXT
         if self._synchronised:
-            return _NOTHING if part.size else _without_samples(self._layers)
+            return _NO_CONTEXT if part.size else _without_samples(self._layers)
         return _lone_sample(self._layers)
 
 
 @contextmanager
 def _lone_sample(layers: list[_BatchNorm]) -> Iterator[None]:
-    """A BatchNorm layer that gets one value per channel, and would raise, uses its running statistics instead."""
+    """Make a BatchNorm layer that gets one value per channel, and would raise, use its running statistics."""
     switched = []
 
     def switch(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -75,7 +83,7 @@ def _lone_sample(layers: list[_BatchNorm]) -> Iterator[None]:
 
 @contextmanager
 def _without_samples(layers: list[_BatchNorm]) -> Iterator[None]:
-    """Synchronised layers take part in the exchange, forward and backward, but add no sample to the statistics."""
+    """Make synchronised layers join the all-reduces of both passes without adding samples to the statistics."""
     withheld: list[torch.Tensor] = []
 
     def withhold(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> torch.Tensor:
@@ -93,36 +101,38 @@ def _without_samples(layers: list[_BatchNorm]) -> Iterator[None]:
 
 
 class ForwardRollback:
-    """What forward passes change besides gradients: buffers, a task's carried state, and logged values."""
+    """Undoes what forward passes change besides gradients: buffers, a task's extra state, and logged values."""
 
     def __init__(self, task: Task) -> None:
         self._task = task
         self._owners = [(module, name) for module in task.modules() for name, _ in module.named_buffers(recurse=False)]
-        self._carries = type(task).get_extra_state is not nn.Module.get_extra_state
+        self._has_extra_state = type(task).get_extra_state is not nn.Module.get_extra_state
         self._buffers: list[torch.Tensor] = []
-        self._carried: Any = None
-        self._logged = 0
+        self._extra_state: Any = None
+        self._log_mark = 0
 
     def mark(self) -> None:
+        """Remember the current values."""
         buffers = [getattr(module, name) for module, name in self._owners]
-        if [kept.shape for kept in self._buffers] != [buffer.shape for buffer in buffers]:
+        if [saved.shape for saved in self._buffers] != [buffer.shape for buffer in buffers]:
             self._buffers = [buffer.detach().clone() for buffer in buffers]
         elif buffers:
             copy_all(self._buffers, buffers)
-        self._carried = copy.deepcopy(self._task.get_extra_state()) if self._carries else None
-        self._logged = len(self._task.averages.pending)
+        self._extra_state = copy.deepcopy(self._task.get_extra_state()) if self._has_extra_state else None
+        self._log_mark = self._task.averages.mark()
 
     def revert(self) -> None:
+        """Return to the values at the last `mark`."""
         self.revert_state()
-        del self._task.averages.pending[self._logged :]
+        self._task.averages.discard(since=self._log_mark)
 
     def revert_state(self) -> None:
         """Revert all but the logged values."""
-        for (module, name), kept in zip(self._owners, self._buffers, strict=True):
+        for (module, name), saved in zip(self._owners, self._buffers, strict=True):
             buffer = getattr(module, name)
-            if buffer.shape == kept.shape:
-                buffer.data.copy_(kept)
+            if buffer.shape == saved.shape:
+                buffer.data.copy_(saved)
             else:  # a queue that grows
-                setattr(module, name, kept.clone())
-        if self._carries:
-            self._task.set_extra_state(copy.deepcopy(self._carried))
+                setattr(module, name, saved.clone())
+        if self._has_extra_state:
+            self._task.set_extra_state(copy.deepcopy(self._extra_state))

@@ -12,28 +12,41 @@ _HIGHER = re.compile(r"acc|auc|auroc|precision|recall|(?<![a-z])(f1|r2|iou|map|b
 
 
 def ranking_for(prepared: PreparedJob, evaluator: Evaluator) -> Ranking:
-    settings, task, splits = prepared.state.settings, prepared.state.task, prepared.loaders.splits("val")
-    metric, mode, top_k = settings.monitor.metric, settings.monitor.mode, settings.checkpoint.top_k
+    """Return an empty ranking by the monitored metric, having checked that the job will report it."""
+    settings = prepared.state.settings
+    task = prepared.state.task
+    splits = prepared.loaders.splits("val")
+    metric = settings.monitor.metric
+    mode: str | None = settings.monitor.mode
     if metric is None:
         if not splits:
             return Ranking(None)
-        metric = task.monitor[0].replace("val/", f"{splits[0]}/", 1)
-        mode = mode or task.monitor[1]  # type: ignore[assignment]
+        default_metric, default_mode = task.monitor
+        metric = default_metric.replace("val/", f"{splits[0]}/", 1)
+        mode = mode or default_mode
 
     split, _, name = metric.partition("/")
     logged, computed = evaluator.names() if splits else ([], {})
     # A torchmetric may yield several values, whose names show only once it is computed.
-    known = split in splits and (name in logged or any(name == key or name.startswith(f"{key}_") for key in computed))
-    if not known and split != "train":
-        options = [f"{each}/{name}" for each in splits for name in (*logged, *computed)]
+    is_reported = name in logged or any(name == key or name.startswith(f"{key}_") for key in computed)
+    if split != "train" and not (split in splits and is_reported):
+        options = [f"{val_split}/{key}" for val_split in splits for key in (*logged, *computed)]
         why = "" if splits else "There is no validation data. "
         raise InputError(
             f"'monitor.metric': this job has no '{metric}'. {why}{suggest(metric, [*options, 'train/loss'])}"
         )
 
-    higher = getattr(computed.get(name), "higher_is_better", None)
-    if higher is None:
-        higher = False if _LOWER.search(name.lower()) else True if _HIGHER.search(name.lower()) else None
-    if mode is None and higher is None:
+    mode = mode or _infer_mode(name, computed.get(name))
+    if mode is None:
         raise InputError(f"Set 'monitor.mode' to min or max, to say which way '{metric}' is better.")
-    return Ranking(metric, mode or ("max" if higher else "min"), top_k)
+    return Ranking(metric, mode, settings.checkpoint.top_k)
+
+
+def _infer_mode(name: str, torchmetric: object) -> str | None:
+    """Return `min` or `max`, from what the torchmetric declares or else from the name. None if neither tells."""
+    higher_is_better = getattr(torchmetric, "higher_is_better", None)
+    if higher_is_better is not None:
+        return "max" if higher_is_better else "min"
+    if _LOWER.search(name.lower()):
+        return "min"
+    return "max" if _HIGHER.search(name.lower()) else None

@@ -1,4 +1,4 @@
-"""Reading logged values back from the device, stopping at a non-finite loss, and handing rows to the loggers."""
+"""Reading logged values from the device, stopping at a non-finite loss, and passing rows to the loggers."""
 
 import math
 
@@ -8,53 +8,70 @@ from trainctl.engine.step import Step
 from trainctl.utils.errors import RunError
 from trainctl.utils.messages import log
 
-_MOST_UNREAD_STEPS = 200
+_MAX_UNSYNCED_STEPS = 200
 
 
 class MetricsRecorder:
+    """Turns what the task logs in training into rows of metrics, and writes rows to the loggers."""
+
     def __init__(self, prepared: PreparedJob, step: Step) -> None:
-        self._prepared, self._state, self._step = prepared, prepared.state, step
+        self._state = prepared.state
+        self._strategy = prepared.strategy
+        self._precision = prepared.precision
+        self._step = step
         self.loggers = list(prepared.job.loggers.values()) if prepared.strategy.rank == 0 else []
         self._on_log = overriding(prepared.job.callbacks.values(), Callback, "on_log")
-        self._losses = {f"loss_{name}" if name else "loss" for name in prepared.state.optimizers}
+        self._loss_names = {f"loss_{name}" if name else "loss" for name in prepared.state.optimizers}
         # Reading is free on one CPU, so there a bad loss is caught, and the display fed, at every step.
-        self._free = prepared.state.device.type == "cpu" and prepared.strategy.size == 1
+        self._syncs_every_step = prepared.state.device.type == "cpu" and prepared.strategy.size == 1
 
     def after_step(self) -> None:
-        if self._free or self._state.clock.step % _MOST_UNREAD_STEPS == 0:
+        """Sync if that costs nothing, or if it has not been done for many steps."""
+        if self._syncs_every_step or self._state.clock.step % _MAX_UNSYNCED_STEPS == 0:
             self.sync()
 
     def sync(self) -> None:
-        """Wait for the device. No checkpoint is written, and no score taken, without this."""
-        state, total, count = self._state, 0.0, 0.0
-        for step, name, value, weight in state.task.averages.sync(self._prepared.strategy.gather):
+        """Read the logged values of all ranks, and raise if a loss is not finite.
+
+        This waits for the device. It comes before every checkpoint and every evaluation.
+        """
+        state = self._state
+        total = 0.0
+        count = 0.0
+        for step, name, value, weight in state.task.averages.sync(self._strategy.gather):
             if name.startswith("loss"):
                 if not math.isfinite(value):
                     raise RunError(
                         f"The loss is {value} at step {step}. Lower the learning rate, set grad_clip.threshold, look "
-                        "for bad samples, or set on_nonfinite=skip to pass over such steps."
+                        "for bad samples, or set on_nonfinite=skip to skip such steps."
                     )
-                if step == state.clock.step and name in self._losses:
-                    total, count = total + value, count + weight
+                if step == state.clock.step and name in self._loss_names:
+                    total = total + value
+                    count = count + weight
         if count:
             state.loss = total / count
-        state.skipped_steps = self._step.skipped + self._prepared.precision.overflows()
+        state.skipped_steps = self._step.skipped + self._precision.overflows()
 
     def training_row(self) -> dict[str, float]:
-        """Means since the last row, and the learning rates of the last step."""
-        state, groups = self._state, self._step.groups
+        """Return the means since the last row, and the learning rates of the last step."""
+        state = self._state
+        groups = self._step.groups
         self.sync()
-        values = state.task.averages.take() | (self._step.metrics.take() if self._step.metrics else {})
-        values |= state.task.derived(values) if values else {}
+        values = state.task.averages.take()
+        if self._step.metrics:
+            values |= self._step.metrics.take()
+        if values:
+            values |= state.task.derived(values)
         row = {"epoch": round(state.clock.elapsed("ep"), 6)} | {f"train/{name}": values[name] for name in values}
         row["lr"] = groups[0]["lr"]
         if len({(group["initial_lr"], id(group["schedule"])) for group in groups}) > 1:
             row |= {f"lr/{group['name']}": group["lr"] for group in groups}
-        if self._prepared.precision.scaler or state.settings.on_nonfinite == "skip":
+        if self._precision.scaler or state.settings.on_nonfinite == "skip":
             row["skipped_steps"] = state.skipped_steps
         return row
 
     def write(self, row: dict[str, float]) -> None:
+        """Pass `row` to the callbacks' `on_log`, then to `state.metrics` and the loggers."""
         state = self._state
         for hook in self._on_log:
             hook(state, row)

@@ -1,4 +1,4 @@
-"""One process's time with a run folder: opening it, finding where to go on, and recording how it ended."""
+"""Opening and locking a run folder, finding the checkpoint to resume from, and recording the final status."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,54 +24,59 @@ from trainctl.utils.messages import FILE_ONLY, log
 
 @dataclass
 class RunContext:
+    """An open run: its folder and its checkpoints. Every rank has one, and only rank 0's writes to the folder."""
+
     folder: Path
     run_id: str
     store: Store
     strategy: Strategy
     run: RunFolder | None  # on rank 0
-    status: str | None  # as the folder was found
-    begun: bool = False
+    status: str | None  # the run's status when the folder was opened
+    begun: bool = False  # whether this process has started training
     picks_best: bool = True  # false where the score comes from a published test split
     branched_from: str | None = None  # the checkpoint to start from until the run has one of its own
 
     def resume_point(self) -> Checkpoint | None:
-        """The newest sound checkpoint to go on from, or None to start at the beginning."""
-        found: list[Checkpoint] = []
+        """Return the newest valid checkpoint to resume from, or None to start at the beginning."""
+        newest: Checkpoint | None = None  # set on rank 0 only
+
+        def is_usable(checkpoint: Checkpoint) -> bool:
+            if checkpoint.run_id != self.run_id:
+                log.warning(f"{checkpoint.location} is another run's. It is passed over.")
+                return False
+            return checkpoint.full or checkpoint.progress["done"]
 
         def choose() -> str | None:
-            def usable(checkpoint: Checkpoint) -> bool:
-                if checkpoint.run_id != self.run_id:
-                    log.warning(f"{checkpoint.location} is another run's. It is passed over.")
-                    return False
-                return checkpoint.full or checkpoint.progress["done"]
-
-            if newest := self.store.newest(usable):
-                found.append(newest)
+            nonlocal newest
+            newest = self.store.newest(is_usable)
+            if newest:
                 return newest.name
             self._refuse_to_start_over()
             return None
 
         name = self.strategy.run_on_rank_zero(choose)
-        if name is None and self.branched_from:
-            return self._branch_point(self.branched_from)
-        return found[0] if found else self.store.open(name) if name else None
+        if name is not None:
+            return newest or self.store.open(name)
+        return self._branch_point(self.branched_from) if self.branched_from else None
 
     def _refuse_to_start_over(self) -> None:
-        """A run that has saved before would lose its logs and its best checkpoint to a new start."""
-        store, summary = self.store, self.run.summary if self.run else {}
-        own = [name for name in store.names() if store.survey(name)[0] == self.run_id]
-        if own or summary.get("last_checkpoint"):
-            if set(own) - store.damaged:
+        """Raise if the run has saved before, since a new start would lose its logs and its best checkpoint."""
+        store = self.store
+        summary = self.run.summary if self.run else {}
+        names = [name for name in store.names() if store.survey(name)[0] == self.run_id]
+        if names or summary.get("last_checkpoint"):
+            if set(names) - store.damaged:
                 why = f"its checkpoints in {store.location} hold weights only. Start a new run with load_weights and"
             else:
-                state = "damaged" if store.damaged else "missing"
-                why = f"its checkpoints in {store.location} are {state}. Put them back, or start over with"
-            raise InputError(f"The run in {self.folder} cannot go on: {why} another 'output_dir'.")
+                condition = "damaged" if store.damaged else "missing"
+                why = f"its checkpoints in {store.location} are {condition}. Put them back, or start over with"
+            raise InputError(f"The run in {self.folder} cannot be resumed: {why} another 'output_dir'.")
 
     def _branch_point(self, location: str) -> Checkpoint:
         try:
-            if isinstance(found := find(location), Checkpoint):
-                return found
+            source = find(location)
+            if isinstance(source, Checkpoint):
+                return source
             raise InputError(f"{location} is not a checkpoint.")
         except InputError as error:
             raise InputError(
@@ -79,7 +84,7 @@ class RunContext:
             ) from None
 
     def begin(self, job: Job, sources: dict[str, bytes], **summary: Any) -> None:
-        """Training is about to start, so from here the folder describes this attempt."""
+        """Record that training starts: write the config, sources and provenance, and set the status to running."""
         self.begun = True
         if not self.run:
             return
@@ -93,45 +98,54 @@ class RunContext:
         self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
 
     def stop_if_signalled(self) -> None:
-        """For a signal that was put off, when there is nothing to save. Every rank must ask."""
-        if signum := max(self.strategy.all_gather_scalars(signals.received()))[0]:
-            raise Stopped(int(signum))
+        """Raise `Stopped`, without saving, if any rank has a deferred signal. Every rank must call this."""
+        if signum := self.strategy.max_over_ranks(signals.received()):
+            raise Stopped(signum)
 
     def update(self, **summary: Any) -> None:
+        """Write entries of the run's summary, on rank 0."""
         if self.run:
             self.run.update(**summary)
 
-    def checkpoints(self, last: str | None, ranked: list[int]) -> dict[str, str | None]:
-        """The summary's two pointers. Without a score that may pick one, best means last."""
-        best = checkpoint_name(ranked[0]) if ranked and self.picks_best else last
-        names = {"last_checkpoint": last, "best_checkpoint": best}
-        return {key: name and self.run and self.run.relative(self.store.where(name)) for key, name in names.items()}  # type: ignore[misc]
+    def checkpoints(self, last: str | None, best_steps: list[int]) -> dict[str, str | None]:
+        """Return the summary's paths of the last and the best checkpoint. If no score may pick one, best means last."""
+        best = checkpoint_name(best_steps[0]) if best_steps and self.picks_best else last
+        return {"last_checkpoint": self._relative_path(last), "best_checkpoint": self._relative_path(best)}
+
+    def _relative_path(self, name: str | None) -> str | None:
+        if name is None or self.run is None:
+            return None
+        return self.run.relative(self.store.where(name))
 
 
 @contextmanager
 def opened(config: dict[str, Any], strategy: Strategy, branch_from: str | None = None) -> Iterator[RunContext]:
     """Lock the run's folder, a new one unless `config` names it, and fill in `config["output_dir"]`."""
-    runs: list[RunFolder] = []
+    runs: list[RunFolder] = []  # rank 0's folder, once it is locked
 
     def claim() -> tuple[Path, str, str, str | None, str | None]:
-        named = config.get("output_dir")
+        output_dir = config.get("output_dir")
         store_of(Path(), config)  # a URL with a password is refused before anything is stored
-        run = RunFolder(Path(named) if named else new_folder(default_parent(config["name"])), made_for_it=not named)
+        path = Path(output_dir) if output_dir else new_folder(default_parent(config["name"]))
+        run = RunFolder(path, made_for_it=not output_dir)
         runs.append(run)
         stack.callback(run.close)
-        config["output_dir"], status = str(run.path), run.summary.get("status")
+        config["output_dir"] = str(run.path)
+        status = run.summary.get("status")
         # Checkpoints are looked for where the run has been keeping them, even if the config now says otherwise.
-        before = read_config(run.path) if (run.path / CONFIG).exists() else None
-        store = run.attach(before if before and store_of(run.path, before).names() else config, branch_from)
+        stored_config = read_config(run.path) if (run.path / CONFIG).exists() else None
+        if stored_config and store_of(run.path, stored_config).names():
+            store = run.attach(stored_config, branch_from)
+        else:
+            store = run.attach(config, branch_from)
         names = store.names()
-        origin = (
-            None if branch_from in [store.where(name) for name in names] else branch_from
-        )  # else it is the run's own
+        is_own_checkpoint = branch_from in [store.where(name) for name in names]
+        origin = None if is_own_checkpoint else branch_from
         if origin and names and origin != run.summary.get("branched_from"):
             raise InputError(f"'output_dir' {run.path} holds another run. A branch needs a new or empty folder.")
         if origin or not run.summary:
             run.update(branched_from=origin)  # before the config, without which nothing can resume the folder
-        if run.is_new or not (before or names):
+        if run.is_new or not (stored_config or names):
             run.write_config(config)
         stack.enter_context(messages.copied_to(run.path / "train.log"))
         return run.path, run.run_id, store.location, status, run.summary.get("branched_from")
@@ -141,7 +155,8 @@ def opened(config: dict[str, Any], strategy: Strategy, branch_from: str | None =
         try:
             with signals.deferred():
                 folder, run_id, location, status, origin = strategy.run_on_rank_zero(claim)
-                config["output_dir"], run = str(folder), runs[0] if runs else None
+                config["output_dir"] = str(folder)
+                run = runs[0] if runs else None
                 context = RunContext(folder, run_id, open_store(location), strategy, run, status, branched_from=origin)
             if not signals.deferring():
                 context.stop_if_signalled()
@@ -149,12 +164,12 @@ def opened(config: dict[str, Any], strategy: Strategy, branch_from: str | None =
         except BaseException as error:
             if runs:
                 with signals.deferred(), suppress(OSError, RunError):
-                    _record(runs[0], error, begun=bool(context and context.begun))
+                    _record_failure(runs[0], error, begun=bool(context and context.begun))
             raise
 
 
-def _record(run: RunFolder, error: BaseException, begun: bool) -> None:
-    """A mistake that keeps training from starting leaves the folder as it was."""
+def _record_failure(run: RunFolder, error: BaseException, begun: bool) -> None:
+    """Record the run as stopped or failed. A mistake that keeps training from starting leaves the folder as it was."""
     if not begun and isinstance(error, InputError):
         if run.is_new:
             run.discard()

@@ -1,4 +1,4 @@
-"""A job on its device, tried once on two samples and ready to train or score."""
+"""Preparing a job: putting it on its device and trying it on two samples, ready to train or evaluate."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -12,7 +12,7 @@ from torch import nn
 from trainctl.core.batch import Batch, columns, to_device
 from trainctl.core.clock import Clock
 from trainctl.core.draws import address, generators_kept, seed_cpu
-from trainctl.core.modes import held_in_evaluation_mode
+from trainctl.core.modes import held_in_evaluation_mode, isolated_evaluation
 from trainctl.core.ranking import Ranking
 from trainctl.core.state import State
 from trainctl.distributed.blocks import checkpoint_activations
@@ -37,13 +37,15 @@ _SHAPE_PROBES = 16
 
 @dataclass
 class PreparedJob:
+    """A job with what `prepare_job` has built for it."""
+
     job: Job
     state: State
     loaders: DataLoaders
     strategy: Strategy
     precision: Precision
     split: str
-    """The one that trial passes take their samples from."""
+    """The split that trial passes take their samples from."""
     dummy_batch: LocalBatch
     """A sample as loaded, for a rank that has to make a pass and has none of its own."""
     held_in_eval: list[nn.Module]
@@ -54,17 +56,17 @@ class PreparedJob:
         return self.job.data.transform(to_device(batch, self.state.device), None)
 
     def samples_have_one_shape(self) -> bool:
-        """Whether samples from all over the data have the same shapes, so that batches need no padding."""
+        """Return whether samples from all over the data have the same shapes, so that batches need no padding."""
         if not self.state.stacked_batches:
             return False
         shapes = {
-            tuple(tensor.shape[1:] for tensor in tensors_in(self.prepare_for_evaluation(share.batch)))
-            for share in self.loaders.mixed_batches(self.split, 1, _SHAPE_PROBES)
+            tuple(tensor.shape[1:] for tensor in tensors_in(self.prepare_for_evaluation(local_batch.batch)))
+            for local_batch in self.loaders.mixed_batches(self.split, 1, _SHAPE_PROBES)
         }
         return len(shapes) == 1
 
     def reseed(self, *place: object) -> None:
-        """Dropout and the like follow from the place and the rank, so no generator has state to save."""
+        """Seed the global RNGs from `place` and the rank, so that dropout and the like have no state to save."""
         seed = address(self.state.settings.seed, *place, self.strategy.rank)
         seed_cpu(seed)
         seed_device(self.state.device, seed)
@@ -72,8 +74,19 @@ class PreparedJob:
 
 @contextmanager
 def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool = True) -> Iterator[PreparedJob]:
-    """Model surgery, starting weights if `fresh`, device, sharding, and a trial pass on samples of `split`."""
-    settings, task, device = job.settings, job.task, strategy.device
+    """Apply model surgery, set starting weights, move or shard the model, and run a trial forward pass.
+
+    Process-wide settings are restored, and loader workers ended, on exit.
+
+    Args:
+        job: What to prepare.
+        strategy: The device and the ranks.
+        split: Where the trial's samples come from. Any but `train` prepares the job for evaluation only.
+        fresh: Whether to set starting weights. False if a checkpoint will supply them.
+    """
+    settings = job.settings
+    task = job.task
+    device = strategy.device
     with tuned(settings, device), closing(DataLoaders(job.data, settings, strategy)) as loaders, ExitStack() as adapted:
         use_torch_kernels(task)
         adapted.enter_context(masks_left_unread())
@@ -91,13 +104,15 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         if device.type == "cuda":
             adapted.enter_context(recurrent_layers_adapted(task, unstack=not strategy.sharded))
 
-        trains = split == "train"
-        clock = loaders.clock(bool(batchnorms(task))) if trains else Clock(settings.max_duration, settings.batch_size)
+        if split == "train":
+            clock = loaders.clock(has_batchnorm=bool(batchnorms(task)))
+        else:
+            clock = Clock(settings.max_duration, settings.batch_size)
         dummy_batch = loaders.example(split, 1) if strategy.size > 1 else None
-        first = loaders.example(split)
+        first_batch = loaders.example(split)
         with generators_kept(device):
-            stacked = has_stacked_batches(job.data, first, device)
-        example = job.data.transform(to_device(first.batch, device), None)
+            stacked = has_stacked_batches(job.data, first_batch, device)
+        example = job.data.transform(to_device(first_batch.batch, device), None)
         ranking = Ranking(None)
         state = State(
             settings, task, job.data.info, clock, strategy, device, precision.name, precision.autocast, example, ranking
@@ -105,17 +120,17 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         if isinstance(settings.microbatch_size, int):
             state.microbatch_size = settings.microbatch_size
         state.stacked_batches = stacked
-        state.example_size = first.total
-        prepared = PreparedJob(job, state, loaders, strategy, precision, split, dummy_batch or first, held)
+        state.example_size = first_batch.total
+        prepared = PreparedJob(job, state, loaders, strategy, precision, split, dummy_batch or first_batch, held)
 
         outputs = _trial_pass(prepared)
         strategy.inspect(outputs, any(algorithm.partial_gradients for algorithm in job.algorithms.values()))
-        known = set(task.modules())
+        modules_before_setup = set(task.modules())
         task.setup(state.info, outputs)
-        held += [module for module in task.modules() if module not in known and not module.training]
+        held += [module for module in task.modules() if module not in modules_before_setup and not module.training]
         _try_loss(prepared, outputs)
         del outputs
-        with generators_kept(device), task.averages.discarding(), torch.no_grad():
+        with isolated_evaluation(task, device):
             task.check_model(example, lambda batch: strategy.forward(partial(task, batch)))
         yield prepared
 
@@ -125,21 +140,25 @@ def _samples(job: Job, loaders: DataLoaders, count: int) -> Iterator[Batch]:
 
 
 def _trial_pass(prepared: PreparedJob) -> Any:
-    """It gives lazy layers their shapes, and shows whether the model can take the channels-last layout."""
-    state, wanted = prepared.state, prepared.state.settings.channels_last
+    """Run a forward pass on the example batch, and return its outputs with their graph.
+
+    This gives lazy layers their shapes, and shows whether the model can take the channels-last layout.
+    """
+    state = prepared.state
+    channels_last = prepared.state.settings.channels_last
 
     def forward() -> Any:
         seed_cpu(address(state.settings.seed, "trial"))
         state.task.eval()
         with state.autocast():
             outputs = prepared.strategy.forward(lambda: state.task(state.example))
-        state.task.averages.pending.clear()
+        state.task.averages.discard()
         return outputs
 
     # fp32 convolutions on MPS gain nothing from it, and FSDP cannot shard it.
-    suits = state.device.type != "mps" and not prepared.strategy.sharded and not trips_cpu_kernel(state.model)
-    use = wanted is True or (wanted == "auto" and suits)
-    if not (use and set_layout(state.model, torch.channels_last)):
+    is_suitable = state.device.type != "mps" and not prepared.strategy.sharded and not trips_cpu_kernel(state.model)
+    use_channels_last = channels_last is True or (channels_last == "auto" and is_suitable)
+    if not (use_channels_last and set_layout(state.model, torch.channels_last)):
         return forward()
     try:
         return forward()
@@ -150,18 +169,19 @@ def _trial_pass(prepared: PreparedJob) -> Any:
 
 
 def _try_loss(prepared: PreparedJob, outputs: Any) -> None:
-    """A loss may call .view() too. Any other fault of it is left to show where it matters."""
+    """Leave the channels-last layout if the loss fails on it, as `.view()` does. Other errors are left for training."""
+    state = prepared.state
     if any(getattr(column, "ndim", 0) == 4 and not column.is_contiguous() for column in columns(outputs)):
         try:
-            with torch.no_grad(), prepared.state.autocast():
-                prepared.state.task.loss(outputs, prepared.state.example)
+            with torch.no_grad(), state.autocast():
+                state.task.loss(outputs, state.example)
         except RuntimeError as error:
-            _leave_channels_last(prepared.state, error)
-        prepared.state.task.averages.pending.clear()
+            _leave_channels_last(state, error)
+        state.task.averages.discard()
 
 
 def _leave_channels_last(state: State, error: RuntimeError) -> bool:
-    """Whether the layout was the cause of `error`."""
+    """Return to the contiguous layout if channels-last caused `error`, and say whether it did."""
     if "view size is not compatible" not in str(error) and "contiguous" not in str(error):
         return False
     if state.settings.channels_last is True:

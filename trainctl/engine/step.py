@@ -32,16 +32,26 @@ MAX_SKIPS_IN_A_ROW = 50
 
 
 class Step:
+    """Trains on one batch: transforms it, computes the gradient, clips it and steps the optimizer.
+
+    It is also the `Stepper` that a task's own `train_step` is given.
+    """
+
     def __init__(self, prepared: PreparedJob) -> None:
-        self._prepared, self._state = prepared, prepared.state
-        state, algorithms = prepared.state, prepared.job.algorithms
+        self._prepared = prepared
+        self._state = state = prepared.state
+        self._strategy = prepared.strategy
+        self._precision = prepared.precision
+        self._task = state.task
         self.groups = [group for optimizer in state.optimizers.values() for group in optimizer.param_groups]
         self.metrics = MetricSet(state.task, prepared.strategy) if state.task.train_metrics else None
         self._parameters = {
             name: [parameter for group in optimizer.param_groups for parameter in group["params"]]
             for name, optimizer in state.optimizers.items()
         }
-        self._before = overriding(algorithms.values(), Algorithm, "before_step")
+
+        algorithms = prepared.job.algorithms
+        self._before_step = overriding(algorithms.values(), Algorithm, "before_step")
         self._transforms = [
             (name, hook) for name in algorithms for hook in overriding([algorithms[name]], Algorithm, "transform_batch")
         ]
@@ -51,81 +61,94 @@ class Step:
         wrappers = overriding(algorithms.values(), Algorithm, "loss")
         for wrapper in wrappers:
             self._task_loss = partial(wrapper, self._task_loss)
-        self._plain = type(state.task).train_step is Task.train_step
+
+        self._default_train_step = type(state.task).train_step is Task.train_step
         has_microbatches = state.settings.microbatch_size is not None
         several_passes = has_microbatches or prepared.strategy.size > 1
-        coupling = self._coupling(wrapped=bool(wrappers)) if several_passes else None
-        self._compiler = Compiler(prepared, plain_loss=self._plain and not wrappers and coupling is None)
+        coupling = self._find_coupling(wrapped=bool(wrappers)) if several_passes else None
+        self._compiler = Compiler(prepared, plain_loss=self._default_train_step and not wrappers and coupling is None)
         self._gradients = Gradients(prepared, self._compiler)
         self.cache: GradientCache | None = None
         """Set if the loss is coupled and the step may take several passes."""
         if coupling:
             self.cache = GradientCache(prepared, coupling, self._task_loss, self._reseed_microbatch, self._compiler)
-        self._loads_whole = self.cache is not None and self.cache.loads_whole_batch
-        self._may_split = has_microbatches or self._loads_whole
+        self._loads_whole_batch = self.cache is not None and self.cache.loads_whole_batch
+        self._may_split = has_microbatches or self._loads_whole_batch
         self._tested_losses: set[str] = set()  # by optimizer
+
         self._rollback = ForwardRollback(state.task) if state.settings.on_nonfinite == "skip" else None
         self._measured: list[tuple[Any, Batch]] = []
-        self.skipped = self._skipped_in_a_row = 0
+        self.skipped = 0
+        self._skipped_in_a_row = 0
 
     def shares(self) -> Generator[LocalBatch, None, None]:
-        """Yield the batches for this rank's steps, without end. The caller advances the clock after each."""
+        """Yield this rank's part of each training batch, without end. The caller advances the clock after each."""
         state = self._state
         microbatch_size = self.cache.microbatch_size if self.cache else lambda total: state.microbatch_size
-        return self._prepared.loaders.training(state.clock, microbatch_size, self._loads_whole)
+        return self._prepared.loaders.training(state.clock, microbatch_size, self._loads_whole_batch)
 
-    def __call__(self, share: LocalBatch) -> int:
-        """Train on this rank's share of a batch. Returns its number of tokens."""
-        state, clock = self._state, self._state.clock
-        self._real, self._total, self._updates = share.batch is not None, share.total, 0
-        # Where every rank holds the whole batch, the first counts it.
-        self._counts = self._real and not (self._loads_whole and self._prepared.strategy.rank)
-        state.task.averages.step = clock.step + 1
-        self._compiler.begin_step(share.total)
+    def __call__(self, local_batch: LocalBatch) -> int:
+        """Train on this rank's part of a batch, and return its number of tokens."""
+        state = self._state
+        clock = state.clock
+        self._has_samples = local_batch.batch is not None
+        self._global_size = local_batch.total
+        self._updates = 0
+        # Where every rank holds the whole batch, only rank 0 counts it.
+        is_duplicate = self._loads_whole_batch and self._strategy.rank != 0
+        self._counts_batch = self._has_samples and not is_duplicate
+
+        self._task.averages.step = clock.step + 1
+        self._compiler.begin_step(local_batch.total)
         self._reseed()
         for group in self.groups:
             group["lr"] = group["initial_lr"] * group["schedule"](clock)
-        for hook in self._before:
+        for hook in self._before_step:
             hook(state)
 
         if state.phase:
             state.phase("transform")
-        self._share = (
-            share if self._real else self._prepared.dummy_batch._replace(total=share.total, indices=share.indices)
-        )
-        self._batch = DeviceBatch(self._share, self._prepare, state.stacked_batches, self._may_split)
-        if self._plain:
+        if self._has_samples:
+            self._local_batch = local_batch
+        else:
+            dummy_batch = self._prepared.dummy_batch
+            self._local_batch = dummy_batch._replace(total=local_batch.total, indices=local_batch.indices)
+        self._batch = DeviceBatch(self._local_batch, self._transform, state.stacked_batches, self._may_split)
+        if self._default_train_step:
             self._batch.parts(state.microbatch_size)  # the transforms run now, before the passes are seeded
             self._update(self._batch, None, "")
         else:
-            self.draws = self._draws(self._share.start, self._share.stop).named("task")
+            self.draws = self._draws(self._local_batch.start, self._local_batch.stop).named("task")
             state.task.train_step(self, self._batch.whole)
-        self._prepared.strategy.share_buffers()
-        return int(state.task.count_tokens(share.batch)) if self._counts else 0
+        self._strategy.share_buffers()
+        return int(state.task.count_tokens(local_batch.batch)) if self._counts_batch else 0
 
     def optimize(self, batch: Batch, loss: Callable[[Batch], Loss] | None = None, optimizer: str = "") -> None:
-        """See `Stepper.optimize`."""
-        given = self._batch
-        own = given if batch is given.whole else DeviceBatch.ready(batch, given.size, self._state.stacked_batches)
-        splits = self._prepared.strategy.size > 1 or own.size > (self._state.microbatch_size or own.size)
-        if loss is not None and splits and self._real and optimizer not in self._tested_losses:
+        """Make one update for a task's own `train_step`. See `Stepper.optimize`."""
+        device_batch = self._batch
+        if batch is not device_batch.whole:
+            device_batch = DeviceBatch.ready(batch, device_batch.size, self._state.stacked_batches)
+        is_split = self._strategy.size > 1 or device_batch.size > (self._state.microbatch_size or device_batch.size)
+        if loss is not None and is_split and self._has_samples and optimizer not in self._tested_losses:
             self._tested_losses.add(optimizer)
             require_decomposing(self._prepared, batch, loss)
-        self._update(own, loss, optimizer)
+        self._update(device_batch, loss, optimizer)
 
     def _update(self, batch: DeviceBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
-        state, precision = self._state, self._prepared.precision
+        """Compute the gradient for one optimizer, clip it, and step that optimizer."""
+        state = self._state
+        precision = self._precision
         if optimizer not in state.optimizers:
             raise InputError(f"The task has no parameter set '{optimizer}'. {suggest(optimizer, state.optimizers)}")
-        logged = len(state.task.averages.pending)
+        log_mark = self._task.averages.mark()
         if self._rollback:
             self._rollback.mark()
-        with self._only(optimizer) if len(self._parameters) > 1 else nullcontext():
+        with self._freezing_other_parameters(optimizer) if len(self._parameters) > 1 else nullcontext():
             self._backward(batch, loss, optimizer)
         self._updates += 1
         if state.phase:
             state.phase("optimizer")
-        if self._rollback and self._skip(optimizer, logged):
+        if self._rollback and self._should_skip(optimizer, log_mark):
             self._rollback.revert()
             return
         if self._on_gradients or state.settings.grad_clip.threshold is not None:
@@ -136,28 +159,36 @@ class Step:
         precision.step(state.optimizers[optimizer])
         if state.phase:
             state.phase("other")
-        if self.metrics and self._real:
+        if self.metrics and self._has_samples:
             for outputs, part in self._measured:
                 self.metrics.update(outputs, part)
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        return self._prepared.strategy.sum(tensor if self._counts else torch.zeros_like(tensor))
+        """All-reduce a tensor that was counted on this step's batch. See `Stepper.sum`."""
+        return self._strategy.sum(tensor if self._counts_batch else torch.zeros_like(tensor))
 
     def state_dict(self) -> dict[str, Any]:
-        rates = [group["lr"] for group in self.groups]  # still to be logged if the step is saved unscored
-        found = self._state.microbatch_size if self._state.settings.microbatch_size == "auto" else None
-        return {"skipped": self.skipped, "in_a_row": self._skipped_in_a_row, "rates": rates, "microbatch_size": found}
+        rates = [group["lr"] for group in self.groups]  # still to be logged if the step is saved before its evaluation
+        auto_size = self._state.microbatch_size if self._state.settings.microbatch_size == "auto" else None
+        return {
+            "skipped": self.skipped,
+            "in_a_row": self._skipped_in_a_row,
+            "rates": rates,
+            "microbatch_size": auto_size,
+        }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.skipped, self._skipped_in_a_row = saved["skipped"], saved["in_a_row"]
+        self.skipped = saved["skipped"]
+        self._skipped_in_a_row = saved["in_a_row"]
         for group, rate in zip(self.groups, saved["rates"], strict=False):
             group["lr"] = rate
         if self._state.settings.microbatch_size == "auto":
             self._state.microbatch_size = saved["microbatch_size"]
 
-    def _coupling(self, wrapped: bool) -> Coupling | None:
+    def _find_coupling(self, wrapped: bool) -> Coupling | None:
         """Test whether the loss is coupled, and refuse at once a job that cannot be split as it asks."""
-        prepared, state = self._prepared, self._state
+        prepared = self._prepared
+        state = self._state
         coupling = find_coupling(prepared, training=True, wrapped_loss=self._task_loss if wrapped else None)
         if coupling is None:
             return None
@@ -172,51 +203,67 @@ class Step:
         log.info("The loss is not a sum over samples, so it is taken once on the outputs of the whole step.")
         return coupling
 
-    def _prepare(self, batch: Batch, start: int, stop: int) -> Batch:
+    def _transform(self, batch: Batch, start: int, stop: int) -> Batch:
         """Move samples `start` to `stop` of the step to the device, and apply the data's and algorithms' transforms."""
         state = self._state
         draws = self._draws(start, stop)
         batch = self._prepared.job.data.transform(to_device(batch, state.device), draws)
         for name, transform in self._transforms:
-            if (batch := transform(state, batch, draws.named(name))) is None:
+            batch = transform(state, batch, draws.named(name))
+            if batch is None:
                 raise InputError(f"algorithm.{name}: transform_batch must return the batch, but returned None.")
         return batch
 
     def _draws(self, start: int, stop: int) -> Draws:
-        share, clock = self._share, self._state.clock
-        indices = None if share.indices is None else share.indices[start - share.start : stop - share.start]
-        return Draws((self._state.settings.seed, "batch", clock.step), start, stop, share.total, clock.epoch, indices)
+        """Return the random numbers for samples `start` to `stop` of the step."""
+        local_batch = self._local_batch
+        clock = self._state.clock
+        indices = local_batch.indices
+        if indices is not None:
+            indices = indices[start - local_batch.start : stop - local_batch.start]
+        place = (self._state.settings.seed, "batch", clock.step)
+        return Draws(place, start, stop, local_batch.total, clock.epoch, indices)
 
     def _backward(self, batch: DeviceBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
-        """An algorithm such as SAM may take the gradient twice. Only the first time is logged and measured."""
-        pending, first, attempts = self._state.task.averages.pending, None, 0
+        """Compute the gradient, inside the algorithms' `gradients` hooks.
+
+        An algorithm such as SAM may compute it twice. Only the first time is logged and measured.
+        """
+        averages = self._task.averages
         cache = None if loss else self.cache
+        attempts = 0
+        mark_after_first: int | None = None
 
         def restart() -> None:
             nonlocal attempts
-            if attempts or self._updates or self._transforms:
+            if attempts or self._updates or self._transforms:  # otherwise the step's own seed is still unused
                 self._reseed()
             attempts += 1
 
         def compute() -> None:
-            nonlocal first
-            self._gradients.compute(batch, self._real, self._total, loss or self._loss, cache, optimizer, restart)
-            first = first or (len(pending), self._gradients.measured)
-            del pending[first[0] :]
-            self._measured = first[1]
+            nonlocal mark_after_first
+            self._gradients.compute(
+                batch, self._has_samples, self._global_size, loss or self._loss, cache, optimizer, restart
+            )
+            if mark_after_first is None:
+                mark_after_first = averages.mark()
+                self._measured = self._gradients.measured
+            else:
+                averages.discard(since=mark_after_first)
 
         wrapped: Callable[[], None] = compute
         for wrapper in self._around_gradients:
             wrapped = partial(wrapper, self._state, wrapped)
         wrapped()
-        if first is None:
+        if mark_after_first is None:
             raise InputError("An algorithm's `gradients` did not call compute(), so the step has no gradient.")
 
     def _loss(self, batch: Batch) -> Loss:
+        """Run the forward pass on a microbatch, and return its loss."""
         if whole_pass := self._compiler.whole_pass:
-            outputs, loss = whole_pass(self._state.task, batch, self.metrics is not None)
+            outputs, loss = whole_pass(self._task, batch, self.metrics is not None)
         else:
-            outputs = self._state.task(batch)
+            outputs = self._task(batch)
             loss = self._task_loss(outputs, batch)
         if self.metrics:
             self._gradients.measured.append((map_tensors(torch.Tensor.detach, outputs), batch))
@@ -229,23 +276,27 @@ class Step:
         self._prepared.reseed("step", self._state.clock.step, self._updates, "microbatch", index)
 
     @contextmanager
-    def _only(self, optimizer: str) -> Iterator[None]:
-        """The other optimizers' parameters pass gradients on but collect none."""
-        own = set(self._parameters[optimizer])
-        others = [p for group in self._parameters.values() for p in group if p.requires_grad and p not in own]
+    def _freezing_other_parameters(self, optimizer: str) -> Iterator[None]:
+        """Let the other optimizers' parameters pass gradients on without accumulating any."""
+        updated = set(self._parameters[optimizer])
+        others = [p for group in self._parameters.values() for p in group if p.requires_grad and p not in updated]
         _require_grad(others, False)
         try:
             yield
         finally:
             _require_grad(others, True)
 
-    def _skip(self, optimizer: str, logged: int) -> bool:
-        """Whether the loss or the gradient is non-finite on any rank. An fp16 overflow is the scaler's to skip."""
-        values = [entry[2] for entry in self._state.task.averages.pending[logged:] if entry[1].startswith("loss")]
-        if not self._prepared.precision.scaler:
+    def _should_skip(self, optimizer: str, log_mark: int) -> bool:
+        """Return whether the loss or the gradient is non-finite on any rank, and count the skip if so.
+
+        An fp16 overflow is left for the gradient scaler to skip.
+        """
+        entries = self._task.averages.entries(since=log_mark)
+        values = [entry.total for entry in entries if entry.name.startswith("loss")]
+        if not self._precision.scaler:
             values += [local(p.grad).sum() for p in self._parameters[optimizer] if p.grad is not None]
         finite = all(bool(torch.as_tensor(value).isfinite()) for value in values)
-        if all(flag for (flag,) in self._prepared.strategy.all_gather_scalars(finite)):
+        if all(flag for (flag,) in self._strategy.all_gather_scalars(finite)):
             self._skipped_in_a_row = 0
             return False
         self.skipped += 1
@@ -258,6 +309,6 @@ class Step:
         return True
 
 
-def _require_grad(parameters: list[nn.Parameter], on: bool) -> None:
+def _require_grad(parameters: list[nn.Parameter], requires_grad: bool) -> None:
     for parameter in parameters:
-        parameter.requires_grad_(on)
+        parameter.requires_grad_(requires_grad)

@@ -1,7 +1,7 @@
 """Splitting a batch that a user's collate function made, without guessing what its parts mean.
 
 The function itself shows how its batches are laid out. Where each entry has a row for each sample, the whole batch is
-cut, so that its padding and its random draws do not depend on the split. Any other batch, such as one with a flat
+cut, so that its padding and its random numbers do not depend on the split. Any other batch, such as one with a flat
 table of boxes or with time as its first dimension, is collated again, one microbatch at a time.
 """
 
@@ -19,9 +19,11 @@ Collate = Callable[[list[Any]], Batch]
 
 
 class _Entry(Enum):
+    """How an entry of a batch depends on its samples."""
+
     ROWS = "one item for each sample"
     CONSTANT = "the same for any number of samples"
-    DRAWN = "drawn once for the batch"
+    RANDOM = "chosen at random, once for the batch"
 
 
 _Layout = _Entry | dict[Any, "_Layout"]
@@ -41,7 +43,7 @@ def split_collated(collate: Collate, batch: Batch, samples: list[Any], size: int
         size: The most samples in a microbatch.
 
     Returns:
-        The microbatches, or None if the batch is stacked, so that `core.batch.rows` cuts it rightly.
+        The microbatches, or None if the batch is stacked, so that `core.batch.rows` slices it correctly.
     """
     ranges = microbatch_ranges(len(samples), size)
     collated = [Microbatch(collate(clone(samples[start:stop])), stop - start) for start, stop in ranges]
@@ -57,7 +59,7 @@ def split_collated(collate: Collate, batch: Batch, samples: list[Any], size: int
 
 
 def makes_stacked_batches(repeated: Callable[[int], Batch]) -> bool:
-    """Whether `repeated(count)`, a batch of `count` copies of one sample, is one that `core.batch.rows` may cut."""
+    """Return whether `repeated(count)`, a batch of `count` copies of one sample, is stacked."""
     try:
         return _is_stacked(repeated(2), _find_layout(repeated))
     except _CannotCut:
@@ -65,7 +67,10 @@ def makes_stacked_batches(repeated: Callable[[int], Batch]) -> bool:
 
 
 def _find_layout(repeated: Callable[[int], Batch]) -> _Layout:
-    """Copies of one sample need no padding, so whatever differs between their rows follows from their position."""
+    """Find the layout by comparing batches of one and two copies of a sample.
+
+    Copies need no padding, so whatever differs between their rows follows from their position.
+    """
     try:
         batches = [repeated(1), repeated(2), repeated(2)]
     except Exception:  # the user's code was not written for such batches
@@ -82,22 +87,25 @@ def _compare(one: Any, two: Any, two_again: Any) -> _Layout:
         raise _CannotCut
     if children(two) is not None:
         entries = _matching_children(one, two, two_again)
-        return {key: _compare(*each) for key, each in entries.items()}
+        return {key: _compare(*nodes) for key, nodes in entries.items()}
     if equal(one, two) and not is_random:
         return _Entry.CONSTANT
     if is_random and is_scalar(two):
-        return _Entry.DRAWN
+        return _Entry.RANDOM
     raise _CannotCut
 
 
 def _cut(whole: Any, layout: _Layout, collated: Any, span: slice, total: int) -> Any:
-    """Take `span` of `whole`. `collated` was made of the same samples alone, and must bear the layout out."""
+    """Take `span` of `whole`. `collated` was made of the same samples alone, and must confirm the layout."""
     if isinstance(layout, dict):
         entries = _matching_children(whole, collated, layout)
-        return rebuild(whole, {key: _cut(own, kind, other, span, total) for key, (own, other, kind) in entries.items()})
+        parts = {}
+        for key, (whole_child, collated_child, child_layout) in entries.items():
+            parts[key] = _cut(whole_child, child_layout, collated_child, span, total)
+        return rebuild(whole, parts)
     if layout is _Entry.ROWS and _count_rows(whole) == total and _count_rows(collated) == span.stop - span.start:
         return whole[span]
-    if layout is _Entry.DRAWN or (layout is _Entry.CONSTANT and equal(whole, collated)):
+    if layout is _Entry.RANDOM or (layout is _Entry.CONSTANT and equal(whole, collated)):
         return whole
     raise _CannotCut
 
@@ -111,11 +119,11 @@ def _is_stacked(node: Any, layout: _Layout) -> bool:
 
 
 def _matching_children(*nodes: Any) -> dict[Any, tuple[Any, ...]]:
-    """The children of containers that have the same keys, side by side."""
-    contents = [found for found in map(children, nodes) if found is not None]
-    if len(contents) < len(nodes) or any(each.keys() != contents[0].keys() for each in contents):
+    """Return the children of containers that have the same keys, side by side."""
+    contents = [entries for entries in map(children, nodes) if entries is not None]
+    if len(contents) < len(nodes) or any(entries.keys() != contents[0].keys() for entries in contents):
         raise _CannotCut
-    return {key: tuple(each[key] for each in contents) for key in contents[0]}
+    return {key: tuple(entries[key] for entries in contents) for key in contents[0]}
 
 
 def _count_rows(node: Any) -> int | None:

@@ -24,53 +24,73 @@ Reader = MemoryReader | SampleReader | Stream
 
 
 class DataLoaders:
+    """Reads a data module's splits in batches, with a reader for each that suits its dataset."""
+
     def __init__(self, data: DataModule, settings: Settings, strategy: Strategy) -> None:
-        self._data, self._settings, self._strategy = data, settings, strategy
+        self._data = data
+        self._settings = settings
+        self._strategy = strategy
         self._readers: dict[str, Reader] = {}
         self._overfit = settings.debug.overfit_batches
 
     def splits(self, kind: str) -> list[str]:
-        """The names of the `val` or `test` splits that have something to score."""
+        """Return the names of the `val` or `test` splits that have samples to evaluate."""
         if self._overfit:
             return ["val"] if kind == "val" else []
         return [name for name in self._data.datasets if name.startswith(kind) and self.samples(name) != 0]
 
     def samples(self, split: str) -> int | None:
-        """How many of the split are used, after the limits under `debug`. None for a stream that cannot say."""
+        """Return how many of a split's samples are used, after the `debug` limits. None if that is unknown."""
         settings = self._settings
         size = size_of(self._dataset(split))
-        if split == "train" and (own := self._own_order(0)) is not None:
+        custom_order = self._custom_order(0) if split == "train" else None
+        if custom_order is not None:
             if is_stream(self._dataset(split)):
                 raise InputError("A data module's order() needs a dataset with indices, not a stream.")
-            size = len(own)
-        kind = "train" if split == "train" or self._overfit else "val" if split.startswith("val") else "test"
+            size = len(custom_order)
+
+        if split == "train" or self._overfit:
+            kind = "train"
+            batch_size = self._batch_size()
+        else:
+            kind = "val" if split.startswith("val") else "test"
+            batch_size = settings.eval_batch_size or settings.batch_size
         limit = self._overfit or getattr(settings.debug, f"limit_{kind}_batches")
-        batch = self._batch_size() if kind == "train" else settings.eval_batch_size or settings.batch_size
+        if limit is None:
+            return size
         if isinstance(limit, float):
             if size is None:
                 raise InputError(f"'debug.limit_{kind}_batches' must be a count, since the data has no length.")
-            limit = max(1, int(limit * math.ceil(size / batch)))
-        return size if limit is None else limit * batch if size is None else min(size, limit * batch)
+            limit = max(1, int(limit * math.ceil(size / batch_size)))
+        return limit * batch_size if size is None else min(size, limit * batch_size)
 
     def clock(self, has_batchnorm: bool) -> Clock:
-        settings, size, batch = self._settings, self.samples("train"), self._batch_size()
+        """Return a new clock for the training split, which knows what is dropped at the end of an epoch."""
+        settings = self._settings
+        size = self.samples("train")
+        batch_size = self._batch_size()
         if size == 0:
             raise InputError("The training split is empty.")
-        drop, sizes = settings.loader.drop_last, settings.batch_sizes()
-        largest = max([batch, *(size for _, size in sizes)])
-        if drop is True and size is not None and size < largest:
-            raise InputError(f"'loader.drop_last' leaves nothing: there are {size} training samples for {largest}.")
-        # BatchNorm cannot take statistics from one sample, and which one is left over differs by epoch.
-        lone = drop == "auto" and has_batchnorm and size != 1
-        return Clock(settings.max_duration, batch, size, largest if drop is True else min(batch, 1 + lone), sizes)
+        drop_last = settings.loader.drop_last
+        batch_schedule = settings.batch_sizes()
+        largest = max([batch_size, *(scheduled for _, scheduled in batch_schedule)])
+        least_batch = 1
+        if drop_last is True:
+            if size is not None and size < largest:
+                raise InputError(f"'loader.drop_last' leaves nothing: there are {size} training samples for {largest}.")
+            least_batch = largest
+        elif drop_last == "auto" and has_batchnorm and size != 1:
+            # BatchNorm cannot take statistics from one sample, and which one is left over differs by epoch.
+            least_batch = min(batch_size, 2)
+        return Clock(settings.max_duration, batch_size, size, least_batch, batch_schedule)
 
     def training(
         self, clock: Clock, microbatch_size: Callable[[int], int | None] = lambda total: None, whole: bool = False
     ) -> Generator[LocalBatch, None, None]:
-        """Yield this rank's share of each training batch, without end.
+        """Yield this rank's part of each training batch, without end.
 
         Args:
-            clock: Where the run stands. The caller advances it after each share.
+            clock: Where the run stands. The caller advances it after each batch.
             microbatch_size: What a step of that many samples will be split by, for the workers to prepare.
             whole: Whether every rank gets all of each batch.
         """
@@ -95,16 +115,18 @@ class DataLoaders:
         grouped: bool = False,
         only: np.ndarray | None = None,
     ) -> Iterator[LocalBatch]:
-        """Yield this rank's shares of a split. Every rank gets equally many.
+        """Yield this rank's batches of a split. Every rank gets equally many.
 
         Args:
             split: Its name.
             batches: The most batches to read.
-            microbatch_size: What the shares will be split by, for the workers to prepare.
-            grouped: Whether each share must be a run of `batch_size` samples, whatever the ranks and `eval_batch_size`.
+            microbatch_size: What the batches will be split by, for the workers to prepare.
+            grouped: Whether each batch must be a run of `batch_size` samples, whatever the ranks and `eval_batch_size`.
             only: The indices of the samples to take, if not all. Not for a stream.
         """
-        settings, strategy, reader = self._settings, self._strategy, self._reader(split)
+        settings = self._settings
+        strategy = self._strategy
+        reader = self._reader(split)
         per_rank = settings.eval_batch_size or math.ceil(settings.batch_size / strategy.size)
         samples = self.samples(split)
         if batches is not None:
@@ -126,19 +148,25 @@ class DataLoaders:
         return reader.read(slots)
 
     def example(self, split: str, size: int = 2) -> LocalBatch:
-        """The split's first samples, the same on every rank. A ready loader's batch that cannot be cut stays whole."""
+        """Return the split's first samples, the same on every rank.
+
+        A ready loader's batch that cannot be sliced stays whole.
+        """
         reader = self._open(split, workers=0, resident=False)
         if isinstance(reader, Stream):
-            shares = list(reader.first(size, size, shrink=True))
+            local_batches = list(reader.first(size, size, shrink=True))
         else:
             size = min(size, len(self._dataset(split)))
-            shares = list(reader.read([_trial_slot(np.arange(size))] if size else []))
-        if not shares:
+            local_batches = list(reader.read([_trial_slot(np.arange(size))] if size else []))
+        if not local_batches:
             raise InputError(f"The {split} split is empty.")
-        return shares[0]
+        return local_batches[0]
 
     def mixed_batches(self, split: str, size: int, count: int) -> Generator[LocalBatch, None, None]:
-        """Up to `count` batches, the same on every rank. They are drawn from all of the split, which may be sorted."""
+        """Yield up to `count` batches of `size`, the same on every rank.
+
+        They are sampled from all of the split, which may be sorted.
+        """
         reader = self._open(split, workers=0, resident=False)
         if isinstance(reader, Stream):
             yield from reader.first(size * count, size, shrink=True)
@@ -149,29 +177,36 @@ class DataLoaders:
         # A small split is gone through several times, so that each sample meets others.
         rounds = math.ceil(size * count / available)
         indices = np.concatenate([rng.choice(available, min(available, size * count), False) for _ in range(rounds)])
-        yield from reader.read(_trial_slot(indices[at : at + size], at) for at in range(0, size * count, size))
+        offsets = range(0, size * count, size)
+        yield from reader.read(_trial_slot(indices[offset : offset + size], offset) for offset in offsets)
 
     def sample(self, count: int, batch_size: int = 64) -> Iterator[Batch]:
-        """Up to `count` training samples, the same on every rank: evenly spaced ones, or a stream's first."""
+        """Yield batches of up to `count` training samples in all, the same on every rank.
+
+        They are evenly spaced, or are a stream's first.
+        """
         reader = self._open("train", workers=0, resident=False)
         if isinstance(reader, Stream):
-            shares = reader.first(count, batch_size)
+            local_batches = reader.first(count, batch_size)
         else:
             size = len(self._dataset("train"))
-            slots = evaluation_slots(count := min(count, size), batch_size, 0, 1)
-            shares = reader.read([slot._replace(indices=slot.indices * size // count) for slot in slots])
-        return (share.batch for share in shares if share.batch is not None)
+            count = min(count, size)
+            slots = evaluation_slots(count, batch_size, 0, 1)
+            local_batches = reader.read([slot._replace(indices=slot.indices * size // count) for slot in slots])
+        return (local_batch.batch for local_batch in local_batches if local_batch.batch is not None)
 
     def workers(self) -> int:
-        asked = self._settings.loader.num_workers
-        if asked != "auto":
-            return asked
-        own = cores() // self._strategy.local_size
-        return min(8, own // 4 if self._strategy.device.type == "cpu" else max(0, own - 1))
+        """Return the number of worker processes that this rank asks for."""
+        num_workers = self._settings.loader.num_workers
+        if num_workers != "auto":
+            return num_workers
+        cores_per_rank = cores() // self._strategy.local_size
+        return min(8, cores_per_rank // 4 if self._strategy.device.type == "cpu" else max(0, cores_per_rank - 1))
 
     def reading(self) -> tuple[str, int]:
-        """How the training split is read, and by how many workers."""
-        reader, dataset = self._reader("train"), self._dataset("train")
+        """Return how the training split is read, and by how many workers."""
+        reader = self._reader("train")
+        dataset = self._dataset("train")
         if isinstance(reader, Stream):
             return ("dataloader", dataset.num_workers) if isinstance(dataset, DataLoader) else ("stream", 0)
         return ("memory", 0) if isinstance(reader, MemoryReader) else ("samples", reader.workers)
@@ -181,7 +216,8 @@ class DataLoaders:
         return reader.state_dict() if isinstance(reader, Stream) else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if isinstance(reader := self._reader("train"), Stream):
+        reader = self._reader("train")
+        if isinstance(reader, Stream):
             reader.load_state_dict(state)
 
     def close(self) -> None:
@@ -202,20 +238,27 @@ class DataLoaders:
         return self._readers[split]
 
     def _open(self, split: str, workers: int, resident: bool) -> Reader:
-        dataset, strategy, collate = self._dataset(split), self._strategy, self._data.collate
+        """Make a reader for a split. One that is not `resident` is for a brief look, and keeps no resources."""
+        dataset = self._dataset(split)
+        strategy = self._strategy
+        collate = self._data.collate
         place = (self._settings.seed, "sample", split)
         if is_stream(dataset):
             return Stream(dataset, collate, place, strategy.rank, strategy.size)
         stacks = self._data.collate_only_stacks or not overriding([self._data], DataModule, "collate")
-        if stacks and (tensors := tensors_of(dataset)):
+        tensors = tensors_of(dataset) if stacks else None
+        if tensors:
             return MemoryReader(tensors, strategy.device if resident else None)
         dataset = dataset if resident else disposable(dataset)
         return SampleReader(dataset, collate, place, self._workers_for(split, workers))
 
     def _workers_for(self, split: str, count: int) -> Workers:
-        settings, strategy = self._settings, self._strategy
+        settings = self._settings
+        strategy = self._strategy
         largest = max([settings.batch_size, *(size for _, size in settings.batch_sizes())])
-        batch_size = (split != "train" and settings.eval_batch_size) or math.ceil(largest / strategy.size)
+        batch_size = math.ceil(largest / strategy.size)
+        if split != "train" and settings.eval_batch_size:
+            batch_size = settings.eval_batch_size
         pin = strategy.device.type == "cuda" and settings.loader.pin_memory is not False
         return Workers(count, settings.loader.num_workers == "auto", pin, strategy.local_size, batch_size)
 
@@ -224,7 +267,8 @@ class DataLoaders:
         before = len(self._dataset("train"))
         seed_cpu(address(self._settings.seed, "refresh", epoch))
         self._data.refresh(epoch)
-        if (after := len(self._dataset("train"))) != before:
+        after = len(self._dataset("train"))
+        if after != before:
             raise InputError(f"refresh({epoch}) changed the training set from {before} samples to {after}.")
 
     def _refresh_stream(self, epoch: int) -> Any:
@@ -232,7 +276,7 @@ class DataLoaders:
         self._data.refresh(epoch)
         return self._dataset("train")
 
-    def _own_order(self, epoch: int) -> np.ndarray | None:
+    def _custom_order(self, epoch: int) -> np.ndarray | None:
         order = self._data.order(epoch, self._rng(epoch))
         return None if order is None else np.asarray(order, dtype=np.int64)
 
@@ -240,16 +284,21 @@ class DataLoaders:
         size = len(self._dataset("train"))
         if self._overfit:
             return np.arange(size)
-        if (own := self._own_order(epoch)) is None:
+        order = self._custom_order(epoch)
+        if order is None:
             return self._rng(epoch).permutation(size) if self._settings.loader.shuffle else np.arange(size)
-        if len(own) < (wanted := self.samples("train") or 0):
-            raise InputError(f"order({epoch}) gave {len(own)} indices, but the first epoch had {wanted}.")
-        return own
+        epoch_size = self.samples("train") or 0
+        if len(order) < epoch_size:
+            raise InputError(f"order({epoch}) gave {len(order)} indices, but the first epoch had {epoch_size}.")
+        return order
 
     def _rng(self, epoch: int) -> np.random.Generator:
         return np.random.default_rng(address(self._settings.seed, "order", epoch))
 
 
 def _trial_slot(indices: np.ndarray, offset: int = 0) -> BatchIndices:
-    """A slot with a microbatch size is collated from copies, so a trial leaves samples in memory as they are."""
+    """Return a slot whose samples are collated from copies, so that a trial cannot change samples in memory.
+
+    A slot that has a microbatch size is collated in that way.
+    """
     return BatchIndices(0, offset, indices, 0, len(indices), microbatch_size=len(indices))

@@ -16,13 +16,15 @@ from trainctl.utils.tree import tensors_in
 
 SHARED_MEMORY = Path("/dev/shm")
 _MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
-_MOST_BYTES_AHEAD = 2 << 30
-_SHARE_OF_MEMORY = 1 / 16  # the batches are held once more in pinned memory, and validation has its own
-_SHARE_OF_SHARED_MEMORY = 0.4  # for one split: training's batches stay there while validation reads
+_MAX_BYTES_AHEAD = 2 << 30
+_MEMORY_FRACTION = 1 / 16  # the batches are held once more in pinned memory, and validation has its own
+_SHARED_MEMORY_FRACTION = 0.4  # for one split: training's batches stay there while validation reads
 _IN_USE = 2  # batches beside those that are read ahead: the step's, and the one before until it is let go
 
 
 class Prefetch(NamedTuple):
+    """How many workers read, and how far ahead."""
+
     workers: int
     batches_per_worker: int
     most_shared_bytes: float
@@ -31,10 +33,11 @@ class Prefetch(NamedTuple):
 
 def plan_prefetch(batch_bytes: int, workers: int, may_use_fewer: bool, local_ranks: int) -> Prefetch:
     """Read two batches ahead in each worker where they fit, else one, and then use fewer workers if allowed."""
-    memory = min(_MOST_BYTES_AHEAD, _memory_limit() * _SHARE_OF_MEMORY / local_ranks)
-    shared = free_shared_memory() * _SHARE_OF_SHARED_MEMORY / local_ranks
-    twice = 2 * workers
-    depth = 2 if twice * batch_bytes <= memory and (twice + _IN_USE) * batch_bytes <= shared else 1
+    memory = min(_MAX_BYTES_AHEAD, _memory_limit() * _MEMORY_FRACTION / local_ranks)
+    shared = free_shared_memory() * _SHARED_MEMORY_FRACTION / local_ranks
+    batches_ahead = 2 * workers
+    fits = batches_ahead * batch_bytes <= memory and (batches_ahead + _IN_USE) * batch_bytes <= shared
+    depth = 2 if fits else 1
     if depth == 1 and may_use_fewer:
         workers = max(1, min(workers, int(memory // max(1, batch_bytes))))
     return Prefetch(workers, depth, shared / (workers * depth + _IN_USE))
@@ -49,7 +52,10 @@ def size_in_bytes(batch: Any) -> int:
 
 
 def for_sending(most_shared_bytes: float, loaded: Any) -> Any:
-    """What a worker returns. Torch would put each of its tensors in shared memory, and die if that is full."""
+    """Wrap a worker's result so that it goes through the pipe, if it is too large for shared memory.
+
+    Torch would put each of its tensors in shared memory, and die if that is full.
+    """
     return loaded if size_in_bytes(loaded) <= most_shared_bytes else _ByValue(loaded)
 
 
@@ -59,7 +65,7 @@ def stack_in_private_memory() -> None:
 
 
 class _ByValue:
-    """Arrives as the value that it holds, whose tensors have travelled as plain bytes."""
+    """A wrapper that unpickles as the value that it holds, whose tensors have travelled as plain bytes."""
 
     def __init__(self, value: Any) -> None:
         self._pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
@@ -69,7 +75,7 @@ class _ByValue:
 
 
 def _memory_limit() -> int:
-    """The machine's memory, or less where a container or Slurm has set a limit."""
+    """Return the machine's memory in bytes, or less where a container or Slurm has set a limit."""
     limits = [psutil.virtual_memory().total]
     for path in (*_MEMORY_LIMITS, *_own_limit_files()):
         with suppress(OSError, ValueError):  # the file is missing, or says "max"
@@ -78,9 +84,12 @@ def _memory_limit() -> int:
 
 
 def _own_limit_files() -> list[Path]:
-    """Outside a container, the process's control group lies below the root, and any above it may have the limit."""
+    """Return the limit files of this process's control group and of all above it.
+
+    Outside a container the group lies below the root, and any of them may have the limit.
+    """
     try:
         group = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
     except OSError:
         return []
-    return [Path("/sys/fs/cgroup", each, "memory.max") for each in (group, *group.parents)]
+    return [Path("/sys/fs/cgroup", cgroup, "memory.max") for cgroup in (group, *group.parents)]

@@ -1,4 +1,4 @@
-"""Turning slots into batches: from tensors in memory, in this process, or in workers."""
+"""Turning a batch's indices into a batch: from tensors in memory, in this process, or in workers."""
 
 import copy
 import multiprocessing
@@ -36,31 +36,40 @@ from trainctl.utils.errors import TrainctlError
 from trainctl.utils.messages import log
 from trainctl.utils.tree import clone
 
-_MOST_AHEAD, _BYTES_AHEAD = 31, 1 << 17
+_MAX_BATCHES_AHEAD = 31
+_MAX_BYTES_AHEAD = 1 << 17
 _MEASURED_SAMPLES = 8
 _STOP_SECONDS = 10
-_SMALL = 64  # a list of datasets or a table of open files, as opposed to a list of samples
+_MAX_COPIED_ITEMS = 64  # a list of datasets or a table of open files, as opposed to a list of samples
 
 
 def tensors_of(dataset: Any) -> tuple[torch.Tensor, ...] | None:
-    """The tensors of a `TensorDataset`, or of a subset of one, unless a subclass reads them its own way."""
-    if type(dataset) is Subset and (tensors := tensors_of(dataset.dataset)):
-        return tuple(tensor[torch.as_tensor(dataset.indices, dtype=torch.int64)] for tensor in tensors)
-    plain = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
-    return dataset.tensors if plain else None
+    """Return the tensors of a `TensorDataset` or of a subset of one, unless a subclass reads them its own way."""
+    if type(dataset) is Subset:
+        tensors = tensors_of(dataset.dataset)
+        if not tensors:
+            return None
+        indices = torch.as_tensor(dataset.indices, dtype=torch.int64)
+        return tuple(tensor[indices] for tensor in tensors)
+    is_plain = isinstance(dataset, TensorDataset) and type(dataset).__getitem__ is TensorDataset.__getitem__
+    return dataset.tensors if is_plain else None
 
 
 def disposable(dataset: Any) -> Any:
-    """A shallow copy to peek into. A file that the original opened at its first read would be shared by all workers."""
-    if type(dataset) in (list, dict) and len(dataset) <= _SMALL:
-        keyed = isinstance(dataset, dict)
-        return {key: disposable(item) for key, item in dataset.items()} if keyed else [*map(disposable, dataset)]
-    # One with a finaliser would close, in the copy's name, what both hold.
+    """Return a shallow copy of the dataset, to read a few samples from.
+
+    A file that the original opened at its first read would be shared by all workers.
+    """
+    if type(dataset) in (list, dict) and len(dataset) <= _MAX_COPIED_ITEMS:
+        if isinstance(dataset, dict):
+            return {key: disposable(item) for key, item in dataset.items()}
+        return [disposable(item) for item in dataset]
+    # One with a finaliser would, when the copy is collected, close what both hold.
     if not isinstance(dataset, Dataset) or not hasattr(dataset, "__dict__") or hasattr(dataset, "__del__"):
         return dataset
-    twin = copy.copy(dataset)
-    vars(twin).update({name: disposable(value) for name, value in vars(twin).items()})
-    return twin
+    duplicate = copy.copy(dataset)
+    vars(duplicate).update({name: disposable(value) for name, value in vars(duplicate).items()})
+    return duplicate
 
 
 class MemoryReader:
@@ -69,14 +78,15 @@ class MemoryReader:
     def __init__(self, tensors: tuple[torch.Tensor, ...], device: torch.device | None) -> None:
         if device is not None and fits_on(device, sum(tensor.nbytes for tensor in tensors)):
             tensors = tuple(tensor.to(device) for tensor in tensors)
-        self._tensors, self._sample_bytes = tensors, sum(tensor[:1].nbytes for tensor in tensors)
+        self._tensors = tensors
+        self._sample_bytes = sum(tensor[:1].nbytes for tensor in tensors)
         self._pin = device is not None and device.type == "cuda" and tensors[0].is_cpu
 
     def read(self, slots: Iterable[BatchIndices]) -> Iterator[LocalBatch]:
-        """Small batches are taken several at a time, while the code for that is in the processor's cache."""
+        """Yield a batch for each slot. Small ones are taken several at a time, while the CPU has that code cached."""
         slots = iter(slots)
         for first in slots:
-            ahead = min(_MOST_AHEAD, _BYTES_AHEAD // max(1, first.total * self._sample_bytes))
+            ahead = min(_MAX_BATCHES_AHEAD, _MAX_BYTES_AHEAD // max(1, first.total * self._sample_bytes))
             yield from [self._take(slot) for slot in (first, *islice(slots, ahead))]
 
     def close(self) -> None:
@@ -85,7 +95,7 @@ class MemoryReader:
     def _take(self, slot: BatchIndices) -> LocalBatch:
         indices = torch.from_numpy(slot.indices).to(self._tensors[0].device, non_blocking=True)
         batch = tuple(tensor.index_select(0, indices) for tensor in self._tensors)
-        return _share(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
+        return _local_batch(slot, tuple(tensor.pin_memory() for tensor in batch) if self._pin else batch)
 
 
 class Workers(NamedTuple):
@@ -103,30 +113,36 @@ class SampleReader:
     """Reads sample by sample, each with its own seed, so that the number of workers cannot matter."""
 
     def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...], workers: Workers) -> None:
-        self._samples = _Samples(dataset, collate, place)
-        self._dataset, self._workers = dataset, workers
+        self._batches = _BatchDataset(dataset, collate, place)
+        self._dataset = dataset
+        self._workers = workers
         self._collate = collate
         self._place = place
-        self._slots = _Slots()
+        self._sampler = _SlotSampler()
         self._loader: DataLoader[Any] | None = None
 
     def read(self, slots: Iterable[BatchIndices]) -> Iterator[LocalBatch]:
-        for loaded in self._in_workers(slots) if self._workers.number else map(self._here, slots):
+        """Yield a batch for each slot."""
+        results = self._in_workers(slots) if self._workers.number else map(self._in_this_process, slots)
+        for loaded in results:
             if isinstance(loaded, TrainctlError):
                 raise loaded
-            share = _share(loaded.slot, loaded.batch)
-            yield share if declares_rows(self._collate) else share._replace(split=partial(self._split, loaded))
+            local_batch = _local_batch(loaded.slot, loaded.batch)
+            if not declares_rows(self._collate):
+                local_batch = local_batch._replace(split=partial(self._split, loaded))
+            yield local_batch
 
     @property
     def workers(self) -> int:
-        """How many read, which may be fewer than were asked for."""
-        return self._workers.number and self._prefetch[0].workers
+        """The number of worker processes, which may be fewer than were asked for."""
+        return self._prefetch[0].workers if self._workers.number else 0
 
     @cached_property
     def _prefetch(self) -> tuple[Prefetch, bool]:
         """The plan for the workers, and whether an ordinary batch is too large for shared memory."""
-        asked, batch_bytes = self._workers, self._sample_bytes() * self._workers.batch_size
-        plan = plan_prefetch(batch_bytes, asked.number, asked.may_be_fewer, asked.local_ranks)
+        requested = self._workers
+        batch_bytes = self._sample_bytes() * self._workers.batch_size
+        plan = plan_prefetch(batch_bytes, requested.number, requested.may_be_fewer, requested.local_ranks)
         piped = batch_bytes > plan.most_shared_bytes
         if piped and "train" in self._place:
             log.info(
@@ -137,12 +153,12 @@ class SampleReader:
         return plan, piped
 
     def _sample_bytes(self) -> int:
-        """A sample's share of a batch, with its padding, from a few that are spread over the dataset."""
+        """Estimate a sample's size in a batch, with its padding, from a few that are spread over the dataset."""
         count = min(_MEASURED_SAMPLES, self._workers.batch_size, len(self._dataset))
         indices = np.arange(count) * len(self._dataset) // max(1, count)
-        samples = _Samples(disposable(self._dataset), self._collate, self._place)
+        batches = _BatchDataset(disposable(self._dataset), self._collate, self._place)
         with generators_kept(), one_thread():
-            loaded = samples[BatchIndices(0, 0, indices, 0, count, microbatch_size=count)]
+            loaded = batches[BatchIndices(0, 0, indices, 0, count, microbatch_size=count)]
         return size_in_bytes(loaded) // max(1, count)
 
     def close(self) -> None:
@@ -158,28 +174,31 @@ class SampleReader:
                 worker.kill()
 
     def _split(self, loaded: "_Loaded", size: int) -> list[Microbatch] | None:
-        """For another size than the worker expected, as after running out of memory, the samples are read again."""
+        """Return the batch's microbatches of at most `size` samples, or None if it is stacked.
+
+        For another size than the worker expected, as after running out of memory, the samples are read again.
+        """
         if size == loaded.slot.microbatch_size:
             return loaded.parts
-        samples = _Samples(disposable(self._dataset), self._collate, self._place)
+        batches = _BatchDataset(disposable(self._dataset), self._collate, self._place)
         with generators_kept(), one_thread():
-            again = samples[loaded.slot._replace(microbatch_size=size)]
-        if isinstance(again, TrainctlError):
-            raise again
-        return again.parts
+            reloaded = batches[loaded.slot._replace(microbatch_size=size)]
+        if isinstance(reloaded, TrainctlError):
+            raise reloaded
+        return reloaded.parts
 
-    def _here(self, slot: BatchIndices) -> "_Loaded | TrainctlError":
+    def _in_this_process(self, slot: BatchIndices) -> "_Loaded | TrainctlError":
         with reading_ahead(self._dataset, slot.indices.tolist(), torch.get_num_threads()), one_thread():
-            return self._samples[slot]
+            return self._batches[slot]
 
     def _in_workers(self, slots: Iterable[BatchIndices]) -> Iterator[Any]:
-        self._slots.slots = slots
+        self._sampler.slots = slots
         if self._loader is None:
             plan, piped = self._prefetch
             self._loader = DataLoader(
-                self._samples,
+                self._batches,
                 batch_size=None,
-                sampler=self._slots,
+                sampler=self._sampler,
                 collate_fn=partial(for_sending, plan.most_shared_bytes),
                 num_workers=plan.workers,
                 prefetch_factor=plan.batches_per_worker,
@@ -195,7 +214,7 @@ class SampleReader:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """As in a worker: a sum over several threads would round differently."""
+    """Limit torch to one thread, as in a worker. A sum over several threads would round differently."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -213,9 +232,13 @@ class _Loaded(NamedTuple):
     """What `split_collated` gives for the slot's `microbatch_size`."""
 
 
-class _Samples(Dataset[Any]):
+class _BatchDataset(Dataset[Any]):
+    """A dataset whose index is a slot and whose item is that slot's collated batch."""
+
     def __init__(self, dataset: Any, collate: Collate, place: tuple[object, ...]) -> None:
-        self._dataset, self._collate, self._place = dataset, collate, place
+        self._dataset = dataset
+        self._collate = collate
+        self._place = place
 
     def __getitem__(self, slot: BatchIndices) -> _Loaded | TrainctlError:
         size = slot.microbatch_size
@@ -240,8 +263,8 @@ class _Samples(Dataset[Any]):
         return samples
 
 
-class _Slots:
-    """Lets lasting workers be handed new slots."""
+class _SlotSampler:
+    """A sampler whose slots can be replaced, so that persistent workers can be given new ones."""
 
     slots: Iterable[BatchIndices] = ()
 
@@ -249,14 +272,17 @@ class _Slots:
         return iter(self.slots)
 
 
-def _share(slot: BatchIndices, batch: Batch) -> LocalBatch:
+def _local_batch(slot: BatchIndices, batch: Batch) -> LocalBatch:
     if not len(slot.indices):
         return LocalBatch(None, slot.start, slot.start, slot.total)
     return LocalBatch(batch, slot.start, slot.start + len(slot.indices), slot.total, False, slot.indices)
 
 
 def _start_method() -> str | None:
-    """Python 3.14's default would have each worker import torch again and unpickle a copy of the data."""
+    """Return how to start workers, which on Linux is `fork` unless the user chose `spawn`.
+
+    Python 3.14's default would have each worker import torch again and unpickle a copy of the data.
+    """
     chosen = multiprocessing.get_start_method(allow_none=True)
     return "fork" if sys.platform == "linux" and chosen in (None, "forkserver") else chosen
 

@@ -24,7 +24,7 @@ CANNOT_SPLIT = (
 
 
 def loader_size(loader: DataLoader[Any]) -> int | None:
-    """Count the samples in a pass, or return None if the loader cannot say."""
+    """Count the samples in an epoch, or return None if the loader cannot say."""
     batches: Any = loader.batch_sampler
     try:
         if type(batches) is not BatchSampler:
@@ -32,7 +32,7 @@ def loader_size(loader: DataLoader[Any]) -> int | None:
         size = len(loader.dataset if isinstance(loader.dataset, IterableDataset) else batches.sampler)  # type: ignore[arg-type]
     except TypeError:
         return None
-    return size - (size % batches.batch_size if batches.drop_last else 0)
+    return size - size % batches.batch_size if batches.drop_last else size
 
 
 class ReadyLoader:
@@ -50,6 +50,7 @@ class ReadyLoader:
         return batch_size if self._size is None else max(1, min(batch_size, self._size - position))
 
     def can_cut(self, batch: Batch) -> bool:
+        """Return whether each entry of `batch` is known to have one row for each sample."""
         return self._declared or (is_stacked(batch) and self._collates_rows)
 
     def require_cut(self, batch: Batch) -> None:
@@ -62,7 +63,7 @@ class ReadyLoader:
 
     @cached_property
     def _collates_rows(self) -> bool:
-        """Try the collate function on the dataset's first samples."""
+        """Whether the collate function makes a stacked batch of the dataset's first samples."""
         if self._loader.batch_sampler is None:  # the dataset makes the batches
             return False
         dataset = disposable(self._loader.dataset)

@@ -11,7 +11,7 @@ from trainctl.core.clock import Clock
 
 
 class BatchIndices(NamedTuple):
-    """A rank's part of a batch, before it is loaded."""
+    """The indices of a rank's part of a batch, before it is loaded. One of these is called a slot."""
 
     epoch: int
     offset: int  # of the whole batch in the epoch's order
@@ -32,33 +32,47 @@ class LocalBatch(NamedTuple):
     start: int
     stop: int
     total: int
-    ends_epoch: bool = False  # said only by a stream, whose end the clock cannot foresee
+    ends_epoch: bool = False  # set only by a stream, whose end the clock cannot foresee
     indices: np.ndarray | None = None  # of the samples in their dataset, if it has indices
     split: Split | None = None  # None if the batch is known to be stacked
 
 
 def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
-    """Near-equal consecutive parts. Nothing is padded or repeated, and rank 0 is never empty."""
+    """Return the start and stop of a rank's part of `total` samples.
+
+    The parts are consecutive and nearly equal. Nothing is padded or repeated, and rank 0's is never empty.
+    """
     base, extra = divmod(total, ranks)
     start = rank * base + min(rank, extra)
-    return start, start + base + (rank < extra)
+    size = base + 1 if rank < extra else base
+    return start, start + size
 
 
 def training_slots(
     clock: Clock, order: Callable[[int], np.ndarray], rank: int, ranks: int, one_epoch: bool = False
 ) -> Iterator[BatchIndices]:
-    """From where `clock` stands onward. It runs on a copy of the clock, since workers load ahead of training."""
+    """Yield the indices of this rank's part of each training batch, from where `clock` stands.
+
+    It runs on a copy of the clock, since workers load ahead of training.
+
+    Args:
+        clock: The position and the batch size.
+        order: Returns the order of the samples in an epoch.
+        rank: This rank.
+        ranks: The number of ranks.
+        one_epoch: Whether to stop at the end of the epoch. Otherwise there is no end.
+    """
     clock = copy.copy(clock)
 
     def slots() -> Iterator[BatchIndices]:
         while True:
-            epoch, indices = clock.epoch, order(clock.epoch)
+            epoch = clock.epoch
+            epoch_order = order(epoch)
             while clock.epoch == epoch:
                 total = clock.next_batch()
                 start, stop = part_of(total, rank, ranks)
-                yield BatchIndices(
-                    epoch, clock.offset, indices[clock.offset + start : clock.offset + stop], start, total
-                )
+                indices = epoch_order[clock.offset + start : clock.offset + stop]
+                yield BatchIndices(epoch, clock.offset, indices, start, total)
                 clock.advance(total)
             if one_epoch:
                 return
@@ -67,12 +81,18 @@ def training_slots(
 
 
 def group_of(total: int, rank: int, size: int) -> tuple[int, int]:
-    """Consecutive parts of exactly `size`, as far as `total` reaches. They do not depend on the number of ranks."""
+    """Return the start and stop of a rank's `size` samples, as far as `total` reaches.
+
+    Unlike those of `part_of`, these parts do not depend on the number of ranks.
+    """
     return min(total, rank * size), min(total, (rank + 1) * size)
 
 
 def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int, grouped: bool = False) -> list[BatchIndices]:
-    """Each sample once, in order. Every rank gets equally many slots. If `grouped`, they are cut by `group_of`."""
+    """Return the indices of this rank's evaluation batches. Over all ranks, each sample occurs once, in order.
+
+    Every rank gets equally many batches. If `grouped`, they are divided by `group_of`.
+    """
     slots = []
     for offset in range(0, samples, per_rank * ranks):
         total = min(per_rank * ranks, samples - offset)

@@ -23,16 +23,16 @@ from trainctl.utils.tree import leaves
 
 _SAMPLES = 24
 _STREAM_SAMPLES = 8
-_MOST_BYTES = 1 << 25
+_MAX_BYTES = 1 << 25
 _TOLERANCE = 0.01
 
 
 def sampled_signature(dataset: Any) -> list[float] | None:
-    """Read a few samples under fixed seeds. Returns None if they differ from one reading to the next, or fail."""
+    """Return the signature of a few samples, read under fixed seeds. None if they vary between reads, or fail."""
     if isinstance(dataset, DataLoader) and not isinstance(dataset.dataset, IterableDataset):
         dataset = dataset.dataset
     read = partial(_read_stream if is_stream(dataset) else _read_dataset, dataset)
-    with generators_kept(), one_thread(), suppress(Exception):  # a fault is left to show where it matters
+    with generators_kept(), one_thread(), suppress(Exception):  # an error is left for training to report
         signature = read(_SAMPLES)
         start = read(2)
         if same_signature(start, signature[: len(start)]):
@@ -45,7 +45,7 @@ def same_signature(first: list[float], second: list[float]) -> bool:
 
 
 def _read_dataset(dataset: Any, count: int) -> list[float]:
-    """The samples are evenly spaced. A smaller `count` gives the first of the same ones."""
+    """Return the signature of evenly spaced samples. A smaller `count` gives the first of the same ones."""
     dataset = disposable(dataset)
     indices = np.unique(np.linspace(0, len(dataset) - 1, min(_SAMPLES, len(dataset))).round().astype(int))
     signature = []
@@ -53,9 +53,9 @@ def _read_dataset(dataset: Any, count: int) -> list[float]:
     for index in indices[:count].tolist():
         seed_cpu(address("signature", index))
         sample = dataset[index]
-        signature += _numbers(sample)
+        signature += _sample_signature(sample)
         size += sum(getattr(leaf, "nbytes", 0) for leaf in leaves(sample))
-        if size > _MOST_BYTES:
+        if size > _MAX_BYTES:
             break
     return signature
 
@@ -65,20 +65,23 @@ def _read_stream(source: Any, count: int) -> list[float]:
         if part is not None and hasattr(part, "set_epoch"):
             part.set_epoch(0)
     stream = Stream(source, one_row_per_sample(lambda samples: samples), ("signature",), 0, 1)
-    return [number for share in stream.first(min(count, _STREAM_SAMPLES), 1) for number in _numbers(share.batch)]
+    batches = stream.first(min(count, _STREAM_SAMPLES), 1)
+    return [number for local_batch in batches for number in _sample_signature(local_batch.batch)]
 
 
-def _numbers(sample: Any) -> list[float]:
-    """One number for what must be exactly the same, such as labels and text, and two for what may be rounded."""
+def _sample_signature(sample: Any) -> list[float]:
+    """Return one number for what must match exactly, such as labels and text, and two for what may be rounded."""
     exact = 0
     direction = 0.0
     scale = 0.0
     for leaf in leaves(sample):
         if isinstance(leaf, str | bytes):
             exact = zlib.crc32(ascii(leaf).encode(), exact)
-        elif (values := _values(leaf)) is None:
             continue
-        elif values.dtype.kind == "f" or (values.dtype == np.uint8 and values.size > 1):
+        values = _values(leaf)
+        if values is None:
+            continue
+        if values.dtype.kind == "f" or (values.dtype == np.uint8 and values.size > 1):
             values = np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
             norm = float(np.linalg.norm(values))
             weights = np.sin(np.arange(1, values.size + 1, dtype=np.float64) ** 1.5)

@@ -25,15 +25,16 @@ from trainctl.utils.tree import clone
 
 _END = object()
 # A source cannot be asked twice where it starts: many give the place last read, not the one last loaded.
-_starts: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_start_positions: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def is_stream(dataset: Any) -> bool:
+    """Return whether the dataset can only be read in order."""
     return isinstance(dataset, IterableDataset | DataLoader) or not hasattr(dataset, "__getitem__")
 
 
 def size_of(dataset: Any) -> int | None:
-    """Samples in a pass over a dataset or a stream, if it can say."""
+    """Return the number of samples in an epoch of a dataset or a stream, or None if it is unknown."""
     if isinstance(dataset, DataLoader):
         return loader_size(dataset)
     try:
@@ -43,43 +44,55 @@ def size_of(dataset: Any) -> int | None:
 
 
 class Stream:
-    """Every rank reads all of it and keeps its own part of each batch, so the batches do not depend on the ranks."""
+    """Reads batches from a source that has no indices.
+
+    Every rank reads all of it and keeps its own part of each batch, so the batches do not depend on the ranks.
+    """
 
     def __init__(self, source: Any, collate: Collate, place: tuple[object, ...], rank: int, ranks: int) -> None:
-        self._source, self._collate, self._place = _Source(source), collate, place
-        self._rank, self._ranks = rank, ranks
+        self._source = _Source(source)
+        self._collate = collate
+        self._place = place
+        self._rank = rank
+        self._ranks = ranks
         self._saved: dict[str, Any] = {}  # where the last batch of training left the source
         self._ahead: list[Any] = []  # read, and not yet handed out
 
     def training(self, clock: Clock, refresh: Callable[[int], Any], whole: bool) -> Iterator[LocalBatch]:
-        """Endless. `refresh` is called before each epoch, and may return another source.
+        """Yield this rank's part of each training batch, without end.
 
-        With `whole`, every rank keeps all of each batch.
+        Args:
+            clock: Where the run stands. The caller advances it after each batch.
+            refresh: Called with the number of each epoch before it begins. It may return another source.
+            whole: Whether every rank keeps all of each batch.
         """
-        astray = True  # whether the source stands elsewhere than `_saved` says
+        needs_seek = True  # whether the source stands elsewhere than `_saved` says
         while True:
-            epoch, saved = clock.epoch, self._saved
-            if astray and not clock.offset:
-                self._source.go_to(saved.get("source", self._source.start), saved.get("generators_after"))
-            if (refreshed := refresh(epoch)) is not None and refreshed is not self._source.data:
+            epoch = clock.epoch
+            saved = self._saved
+            if needs_seek and not clock.offset:
+                self._source.seek(saved.get("source", self._source.start), saved.get("generators_after"))
+            refreshed = refresh(epoch)
+            if refreshed is not None and refreshed is not self._source.data:
                 self._source = _Source(refreshed)
             self._source.set_epoch(epoch)
             if clock.offset:
-                self._source.go_to(saved.get("source", self._source.start), saved.get("generators"))
-            for share in self._training_epoch(clock, whole):
-                yield share
+                self._source.seek(saved.get("source", self._source.start), saved.get("generators"))
+            for local_batch in self._training_epoch(clock, whole):
+                yield local_batch
                 if clock.epoch != epoch:
                     break
-            astray = not share.ends_epoch  # the clock ended the epoch, and what was read ahead is given back
+            needs_seek = not local_batch.ends_epoch  # the clock ended the epoch, and what was read ahead is given back
 
     def evaluation(self, per_rank: int, limit: int | None, grouped: bool = False) -> Iterator[LocalBatch]:
-        """From the start each time. The source is left at its start.
+        """Yield this rank's batches of up to `limit` samples in all, from the start. The source is rewound afterwards.
 
-        If `grouped`, the shares do not depend on the number of ranks: each has `per_rank` samples, or is one of a
+        If `grouped`, the batches do not depend on the number of ranks: each has `per_rank` samples, or is one of a
         ready loader's batches.
         """
-        source, generators = self._source, self._source.generator_states()
-        source.go_to(source.start)
+        source = self._source
+        generators = self._source.generator_states()
+        source.seek(source.start)
         try:
             items = self._items(0, 0)
             if source.loader:
@@ -89,63 +102,79 @@ class Stream:
             while taken := list(islice(limited, per_rank * self._ranks)):
                 total = len(taken)
                 span = group_of(total, self._rank, per_rank) if grouped else part_of(total, self._rank, self._ranks)
-                yield self._share(taken, *span, total)
+                yield self._local_batch(taken, *span, total)
         finally:
-            source.go_to(source.start, generators)
+            source.seek(source.start, generators)
 
     def first(self, count: int, batch_size: int, shrink: bool = False) -> Iterator[LocalBatch]:
-        """The first samples, whichever rank asks. With `shrink`, a ready loader's batches are cut down if possible."""
+        """Yield the first `count` samples on any rank. With `shrink`, slice a ready loader's batches if possible."""
         loader = self._source.loader
-        for share in Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(batch_size, count):
-            if shrink and loader and share.total > batch_size and loader.can_cut(share.batch):
-                yield LocalBatch(rows(share.batch, 0, batch_size), 0, batch_size, batch_size)
+        for local_batch in Stream(self._source.data, self._collate, self._place, 0, 1).evaluation(batch_size, count):
+            if shrink and loader and local_batch.total > batch_size and loader.can_cut(local_batch.batch):
+                yield LocalBatch(rows(local_batch.batch, 0, batch_size), 0, batch_size, batch_size)
             else:
-                yield share
+                yield local_batch
 
     def state_dict(self) -> dict[str, Any]:
-        replayed = self._ahead and "source" not in self._saved
-        return self._saved | ({"next": _digest(self._ahead[0])} if replayed else {})
+        state = dict(self._saved)
+        if self._ahead and "source" not in state:  # a resume will replay the epoch, and check it against this
+            state["next"] = _digest(self._ahead[0])
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._saved = state
 
     def _training_epoch(self, clock: Clock, whole: bool) -> Iterator[LocalBatch]:
-        source, generators = self._source, self._source.generator_states()
-        items = self._resumed(clock) if clock.offset else self._started(clock.epoch)
+        source = self._source
+        generators = self._source.generator_states()
+        items = self._resume_epoch(clock) if clock.offset else self._start_epoch(clock.epoch)
         # What is read ahead shows whether the epoch ends here. The next batch must be able to take all of it.
-        least = min(clock.least_batch, clock.batch_size, *(size for _, size in clock.batch_schedule))
-        least = 1 if source.batched else least
+        least_batch = min(clock.least_batch, clock.batch_size, *(size for _, size in clock.batch_schedule))
+        lookahead = 1 if source.batched else least_batch
         while True:
-            taken = self._ahead + list(islice(items, 0 if source.batched else clock.next_batch() - len(self._ahead)))
+            missing = 0 if source.batched else clock.next_batch() - len(self._ahead)
+            taken = self._ahead + list(islice(items, missing))
             position = source.position()
-            self._ahead = list(islice(items, least))
-            if last := len(self._ahead) < least:
-                position, self._ahead = source.position(), []
+            self._ahead = list(islice(items, lookahead))
+            ends_epoch = len(self._ahead) < lookahead
+            if ends_epoch:
+                position = source.position()
+                self._ahead = []
             self._saved = position
             if generators:
                 self._saved |= {"generators": generators, "generators_after": source.generator_states()}
             total = source.count(taken, clock.offset)
             start, stop = (0, total) if whole else part_of(total, self._rank, self._ranks)
-            yield self._share(taken, start, stop, total)._replace(ends_epoch=last)
+            yield self._local_batch(taken, start, stop, total)._replace(ends_epoch=ends_epoch)
 
-    def _started(self, epoch: int) -> Iterator[Any]:
-        """A source that stands at its end may start over once it has been found empty, or may need rewinding."""
-        for attempt in range(3 if self._source.keeper is not None else 1):
+    def _start_epoch(self, epoch: int) -> Iterator[Any]:
+        """Return the epoch's items, with the first one read ahead.
+
+        A source that stands at its end may start over once it has been found empty, or may need rewinding.
+        """
+        for attempt in range(3 if self._source.stateful is not None else 1):
             if attempt == 2:
-                self._source.go_to(self._source.start)
+                self._source.seek(self._source.start)
             items = self._items(epoch, 0)
             self._ahead = list(islice(items, 1))
             if self._ahead:
                 return items
         raise InputError(f"The training data gave no batch in epoch {epoch + 1}. Can it be iterated twice?")
 
-    def _resumed(self, clock: Clock) -> Iterator[Any]:
-        replay = self._source.keeper is None or "source" not in self._saved
-        items, position = self._items(clock.epoch, 0 if replay else clock.offset), 0
+    def _resume_epoch(self, clock: Clock) -> Iterator[Any]:
+        """Return the rest of the epoch's items, with the first one read ahead.
+
+        A source without a saved position is read again up to the clock's.
+        """
+        replay = self._source.stateful is None or "source" not in self._saved
+        items = self._items(clock.epoch, 0 if replay else clock.offset)
+        position = 0
         if replay:
             log.info(f"The training data has no state_dict, so its first {clock.offset:,} samples are read again.")
-        while replay and position < clock.offset and (item := next(items, _END)) is not _END:
-            position += self._source.count([item], position)
+            for item in items:
+                position += self._source.count([item], position)
+                if position >= clock.offset:
+                    break
         self._ahead = list(islice(items, 1))
         if not self._ahead:
             raise InputError(
@@ -154,18 +183,19 @@ class Stream:
             )
         if replay and self._saved.get("next") not in (None, _digest(self._ahead[0])):
             log.warning(
-                "The training data gave other samples this time, so the run does not go on exactly as it would have. "
+                "The training data gave other samples this time, so the run differs from an uninterrupted one. "
                 "Give the data a state_dict and a load_state_dict."
             )
         return items
 
     def _items(self, epoch: int, position: int) -> Iterator[Any]:
-        """Each item is read under its own seed, so what the source draws cannot depend on the model's draws."""
+        """Yield the source's items, each under its own seed, so that the model's use of the RNGs cannot matter."""
         seed_cpu(address(*self._place, epoch))
         iterator = iter(self._source.data)
         while True:
             seed_cpu(address(*self._place, epoch, position))
-            if (item := next(iterator, _END)) is _END:
+            item = next(iterator, _END)
+            if item is _END:
                 return
             yield item
             position += self._source.count([item], position)
@@ -173,12 +203,12 @@ class Stream:
     def _loader_evaluation(
         self, loader: ReadyLoader, batches: Iterator[Batch], limit: int | None, grouped: bool
     ) -> Iterator[LocalBatch]:
-        """A batch that is not to be cut goes whole to one rank, and the ranks take turns."""
+        """Yield this rank's part of a ready loader's batches. Unsliced ones go whole to the ranks in turn."""
         seen = 0
         for number, batch in enumerate(batches):
             total = loader.count(batch, seen)
             if self._ranks > 1 and not grouped and loader.can_cut(batch):
-                yield self._share([batch], *part_of(total, self._rank, self._ranks), total)
+                yield self._local_batch([batch], *part_of(total, self._rank, self._ranks), total)
             elif number % self._ranks == self._rank:
                 yield LocalBatch(batch, 0, total, total, split=partial(_cut_or_keep, loader, Microbatch(batch, total)))
             else:
@@ -187,7 +217,7 @@ class Stream:
             if limit is not None and seen >= limit:
                 return
 
-    def _share(self, taken: list[Any], start: int, stop: int, total: int) -> LocalBatch:
+    def _local_batch(self, taken: list[Any], start: int, stop: int, total: int) -> LocalBatch:
         """Make samples `start` to `stop` of what was read into this rank's batch."""
         loader = self._source.loader
         if loader and stop - start < total:
@@ -210,7 +240,10 @@ class Stream:
 
 
 def _cut_or_keep(loader: ReadyLoader, whole: Microbatch, size: int) -> list[Microbatch] | None:
-    """Scoring does without microbatches where it must, since the loader's batch size is the user's own choice."""
+    """Return None if the batch can be sliced, and otherwise the batch as its only microbatch.
+
+    Evaluation does without microbatches where it must, since the loader's batch size is the user's own choice.
+    """
     return None if loader.can_cut(whole.batch) else [whole]
 
 
@@ -218,7 +251,8 @@ class _Source:
     """The user's object, and whatever in it decides what comes next."""
 
     def __init__(self, data: Any) -> None:
-        self.data, self.batched = data, isinstance(data, DataLoader)
+        self.data = data
+        self.batched = isinstance(data, DataLoader)
         self.loader = ReadyLoader(data) if self.batched else None
         self._parts = [data]
         if self.batched:
@@ -226,45 +260,48 @@ class _Source:
         if any(getattr(part, "num_replicas", 1) > 1 for part in self._parts):
             raise InputError("trainctl splits each batch over the ranks itself. Drop the loader's DistributedSampler.")
         # A loader's workers move copies of its dataset, whose position therefore says nothing.
-        inner = self.batched and isinstance(data.dataset, IterableDataset) and not data.num_workers
-        self.keeper = next(filter(_keeps_state, self._parts[: 1 + inner]), None)
-        if self.keeper is None and isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+        candidates = [data]
+        if self.batched and isinstance(data.dataset, IterableDataset) and not data.num_workers:
+            candidates.append(data.dataset)
+        self.stateful = next(filter(_keeps_state, candidates), None)  # the object whose state_dict is the position
+        if self.stateful is None and isinstance(data, Iterator) and not isinstance(data, IterableDataset):
             raise InputError(
                 f"The data is a {type(data).__name__}, which can be read only once. "
                 "Give an IterableDataset whose __iter__ makes it."
             )
         self.start = self._first_position()
-        found = (getattr(part, "generator", None) for part in self._parts if self.keeper is not data)
-        self._generators = [generator for generator in found if isinstance(generator, torch.Generator)]
+        generators = (getattr(part, "generator", None) for part in self._parts if self.stateful is not data)
+        self._generators = [generator for generator in generators if isinstance(generator, torch.Generator)]
 
     def count(self, items: list[Any], position: int) -> int:
         """Count the samples in what was read at `position` of the epoch: one batch of a loader, or else samples."""
         return self.loader.count(items[0], position) if self.loader else len(items)
 
     def position(self) -> dict[str, Any]:
-        return {} if self.keeper is None else {"source": copy.deepcopy(self.keeper.state_dict())}
+        return {} if self.stateful is None else {"source": copy.deepcopy(self.stateful.state_dict())}
 
     def generator_states(self) -> list[torch.Tensor]:
         return [generator.get_state() for generator in self._generators]
 
-    def go_to(self, position: Any, generators: list[torch.Tensor] | None = None) -> None:
-        if self.keeper is not None:
-            self.keeper.load_state_dict(copy.deepcopy(position))
+    def seek(self, position: Any, generators: list[torch.Tensor] | None = None) -> None:
+        """Move the source to a saved position, and restore its generators' states if they are given."""
+        if self.stateful is not None:
+            self.stateful.load_state_dict(copy.deepcopy(position))
         for generator, state in zip(self._generators, generators or (), strict=False):
             generator.set_state(state.clone())
 
     def set_epoch(self, epoch: int) -> None:
-        """How samplers and Hugging Face's streams learn to shuffle anew."""
+        """Call `set_epoch` wherever it exists, by which samplers and Hugging Face's streams reshuffle."""
         for part in self._parts:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
     def _first_position(self) -> Any:
         with suppress(TypeError, KeyError):  # TypeError: it cannot be hashed
-            return _starts[self.keeper]
+            return _start_positions[self.stateful]
         position = self.position().get("source")
         with suppress(TypeError):
-            _starts[self.keeper] = position
+            _start_positions[self.stateful] = position
         return position
 
 
@@ -273,9 +310,10 @@ def _keeps_state(data: Any) -> bool:
 
 
 def _digest(item: Any, running: int = 0) -> int:
-    """A checksum of the numbers and text in a sample or a batch."""
+    """Return a checksum of the numbers and text in a sample or a batch."""
     if isinstance(item, Mapping | tuple | list):
-        for part in item.values() if isinstance(item, Mapping) else item:
+        parts = item.values() if isinstance(item, Mapping) else item
+        for part in parts:
             running = _digest(part, running)
         return running
     if isinstance(item, torch.Tensor) and item.layout is torch.strided:

@@ -13,7 +13,7 @@ from trainctl.config.trust import untrusted
 from trainctl.config.validate import check_settings
 from trainctl.core.hooks import Callback
 from trainctl.distributed.strategy import Strategy
-from trainctl.engine.fit import fit
+from trainctl.engine.loop import fit
 from trainctl.engine.run_context import RunContext, opened
 from trainctl.runner.data_changes import current_data
 from trainctl.runner.observers import add_observers

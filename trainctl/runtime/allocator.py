@@ -6,27 +6,32 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+# The parameter numbers of mallopt, from malloc.h
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 _MB = 1 << 20
-_USUAL = 32 * _MB  # as far as glibc raises its threshold by itself, and all that it accepts before 2.35
+_DEFAULT_THRESHOLD = 32 * _MB  # as far as glibc raises its threshold by itself, and all that it accepts before 2.35
 _LARGEST_KEPT = 256 * _MB
-_MOST_IDLE = 2047 * _MB
+_MAX_IDLE = 2047 * _MB
 
 
 @contextmanager
 def keeping_memory() -> Iterator[None]:
-    """For training on the CPU, where those faults can take a fifth of a step. The user's own malloc settings win."""
-    chosen = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys()
-    if chosen or "malloc" in os.environ.get("GLIBC_TUNABLES", "") or platform.libc_ver()[0] != "glibc":
+    """Make glibc keep freed memory, unless the user has malloc settings of their own.
+
+    This is for training on the CPU, where page faults can take a fifth of a step.
+    """
+    user_settings = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"} & os.environ.keys()
+    if user_settings or "malloc" in os.environ.get("GLIBC_TUNABLES", "") or platform.libc_ver()[0] != "glibc":
         yield
         return
     libc = ctypes.CDLL(None)
-    libc.mallopt(_MMAP_THRESHOLD, _USUAL)
+    libc.mallopt(_MMAP_THRESHOLD, _DEFAULT_THRESHOLD)
     libc.mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT)
-    libc.mallopt(_TRIM_THRESHOLD, _MOST_IDLE)
+    libc.mallopt(_TRIM_THRESHOLD, _MAX_IDLE)
     try:
         yield
     finally:
-        libc.mallopt(_MMAP_THRESHOLD, _USUAL)
-        libc.mallopt(_TRIM_THRESHOLD, 2 * _USUAL)
+        libc.mallopt(_MMAP_THRESHOLD, _DEFAULT_THRESHOLD)
+        libc.mallopt(_TRIM_THRESHOLD, 2 * _DEFAULT_THRESHOLD)
         libc.malloc_trim(0)

@@ -13,42 +13,42 @@ from torch import nn
 
 from trainctl.utils.tree import map_tensors, tensors_in
 
-_MOST_STATIC_SHAPES = 8
-_MOST_GRAPHS = 64  # of one function; past its limit torch falls back to eager mode
+_MAX_STATIC_SHAPES = 8
+_MAX_GRAPHS = 64  # of one function; past its limit torch falls back to eager mode
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 class Compiled:
     """A function with a static graph for each shape of its arguments, or with one graph for all shapes.
 
-    After `_MOST_STATIC_SHAPES`, further shapes share a dynamic graph.
+    After `_MAX_STATIC_SHAPES`, further shapes share a dynamic graph.
     """
 
     def __init__(self, function: Callable[..., Any], mode: str | None, dynamic: bool) -> None:
         self._static = torch.compile(function, mode=mode)
         self._dynamic = torch.compile(function, mode=mode, dynamic=True)
-        self._most_shapes = 0 if dynamic else _MOST_STATIC_SHAPES
+        self._max_shapes = 0 if dynamic else _MAX_STATIC_SHAPES
         self._shapes: set[tuple[torch.Size, ...]] = set()
         self._copies_results = mode in _CUDA_GRAPH_MODES
 
     def __call__(self, *arguments: Any, **named: Any) -> Any:
         tensors = tensors_in((arguments, named))
         shapes = tuple(tensor.shape for tensor in tensors)
-        if len(self._shapes) < self._most_shapes:
+        if len(self._shapes) < self._max_shapes:
             self._shapes.add(shapes)
         graph = self._static if shapes in self._shapes else self._dynamic
         if graph is self._static:
             # Only the arguments are pinned. Sizes that the model derives from values may still turn dynamic.
             for tensor in tensors:
                 torch._dynamo.mark_static(tensor)
-        with torch._dynamo.config.patch(recompile_limit=_MOST_GRAPHS):
+        with torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS):
             results = graph(*arguments, **named)
         # A CUDA graph writes its next results over these, and a logged loss is read many steps later.
         return map_tensors(torch.clone, results) if self._copies_results else results
 
 
 class CompiledNetworks:
-    """Makes calls of some modules go through their compiled `forward` for a while."""
+    """The compiled `forward` of some modules, which their calls use inside `in_use`."""
 
     def __init__(self, modules: Iterable[nn.Module], mode: str | None, dynamic: bool) -> None:
         networks = [network for module in modules for network in _networks(module)]
@@ -56,6 +56,7 @@ class CompiledNetworks:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Replace each module's `forward` with the compiled one, and put the original back on exit."""
         with ExitStack() as restore:
             for network, compiled in self._forwards.items():
                 attributes = vars(network)
@@ -68,7 +69,7 @@ class CompiledNetworks:
 
 
 def _networks(model: nn.Module) -> list[nn.Module]:
-    """The model, or its parts if it only holds them and has no `forward`."""
+    """Return the model, or its parts if it only holds them and has no `forward`."""
     if type(model).forward is not nn.Module.forward:
         return [model]
     return [network for child in model.children() for network in _networks(child)]

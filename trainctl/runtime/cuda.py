@@ -4,13 +4,14 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
 import torch
 
 from trainctl.utils.errors import InputError
 
-_LEAST_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
-_ON_THE_CPU = "To use the CPU instead, set accelerator=cpu (for predict and serve: --device cpu)."
+_MIN_DRIVER = {"11": 450, "12": 525, "13": 580}  # by CUDA's major version
+_CPU_HINT = "To use the CPU instead, set accelerator=cpu (for predict and serve: --device cpu)."
 
 
 def require_driver() -> None:
@@ -25,7 +26,7 @@ def require_driver() -> None:
             cause = f" {_first_sentence(error)}"
     raise InputError(
         f"This machine has a GPU, but torch cannot start CUDA on it.{cause} {_driver_needed()} Update the driver, or "
-        f"install a build of torch for an older CUDA. {_ON_THE_CPU}"
+        f"install a build of torch for an older CUDA. {_CPU_HINT}"
     )
 
 
@@ -45,7 +46,7 @@ def try_kernel(device: torch.device) -> None:
         with warnings.catch_warnings(action="ignore"):
             torch.ones(1, device=device).add_(1).item()
     except RuntimeError as error:
-        raise InputError(f"torch cannot use the GPU {device}. {_explained(device, error)} {_ON_THE_CPU}") from None
+        raise InputError(f"torch cannot use the GPU {device}. {_explain_failure(device, error)} {_CPU_HINT}") from None
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def library_switches(tf32: bool, benchmark: bool) -> Iterator[None]:
         restore.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
         cudnn.benchmark = benchmark
         # Torch has old and new switches for TF32, and raises if an old one is read while they disagree. All are set,
-        # so that code which reads any of them goes on working. Setting an old one changes the new ones too.
+        # so that code which reads any of them keeps working. Setting an old one changes the new ones too.
         for owner in (*new_switches, torch.backends.mkldnn.matmul):  # type: ignore[attr-defined]
             restore.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
         with suppress(RuntimeError):
@@ -83,7 +84,7 @@ def without_cudnn_attention() -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
-def _explained(device: torch.device, error: Exception) -> str:
+def _explain_failure(device: torch.device, error: Exception) -> str:
     cause = _first_sentence(error)
     if "no kernel image" not in cause:
         return f"{cause} {_driver_needed()}" if "driver" in cause else f"{cause} See `nvidia-smi` for what holds it."
@@ -96,8 +97,8 @@ def _explained(device: torch.device, error: Exception) -> str:
 
 def _driver_needed() -> str:
     version = str(torch.version.cuda)
-    least = _LEAST_DRIVER.get(version.partition(".")[0])
-    driver = f"NVIDIA driver {least} or later" if least else "a driver of that version"
+    min_driver = _MIN_DRIVER.get(version.partition(".")[0])
+    driver = f"NVIDIA driver {min_driver} or later" if min_driver else "a driver of that version"
     return f"Torch {torch.__version__} is built for CUDA {version}, which needs {driver}."
 
 

@@ -10,21 +10,26 @@ from trainctl.core.settings import Settings
 from trainctl.runtime.allocator import keeping_memory
 from trainctl.runtime.cuda import library_switches, require_driver
 from trainctl.utils.errors import InputError
+from trainctl.utils.text import plural
 
 _OUT_OF_MEMORY = (
-    *("out of memory", "can't allocate memory", "not enough memory", "_alloc_failed", "_allocation_failed"),
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "_alloc_failed",
+    "_allocation_failed",
     "unable to find an engine",  # what a convolution says once each of its plans has lacked a workspace
 )
 
 
 def accelerator(settings: Settings) -> str:
-    """`cpu`, `cuda` or `mps`. A GPU that is there but cannot be used is refused, and not passed over."""
+    """Return `cpu`, `cuda` or `mps`. A GPU that is present but cannot be used is an error, even with `auto`."""
     if settings.accelerator == "cpu":
         return "cpu"
     present = {"cuda": torch.cuda.device_count() > 0, "mps": torch.backends.mps.is_available()}
     kind: str = settings.accelerator
     if kind == "auto":
-        kind = next((name for name, found in present.items() if found), "cpu")
+        kind = next((name for name, is_present in present.items() if is_present), "cpu")
     elif not present[kind]:
         raise InputError(f"'accelerator' is {kind}, but torch finds no such device. Use auto or cpu.")
     if kind == "cuda":
@@ -33,13 +38,16 @@ def accelerator(settings: Settings) -> str:
 
 
 def device_name(device: torch.device) -> str:
+    """Describe the device for the user, with a GPU's model or the CPU's number of threads."""
     if device.type == "cuda":
         return f"{device} ({torch.cuda.get_device_name(device)})"
-    threads = torch.get_num_threads()
-    return f"cpu ({threads} thread{'s' * (threads > 1)})" if device.type == "cpu" else device.type
+    if device.type == "cpu":
+        return f"cpu ({plural(torch.get_num_threads(), 'thread')})"
+    return device.type
 
 
 def cores() -> int:
+    """Return the number of CPU cores that this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -76,12 +84,15 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 
 
 def fits_on(device: torch.device, size: int) -> bool:
-    """Whether data of `size` bytes can live on the device and leave the model plenty."""
+    """Return whether `size` bytes of data can stay on the device and leave plenty for the model."""
     return device.type == "cuda" and size < torch.cuda.mem_get_info(device)[0] // 8
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """CUDA has a class for it; the CPU and MPS allocators, cuDNN and cuBLAS have only words."""
+    """Return whether `error` means that memory ran out.
+
+    CUDA has an exception class for it. The CPU and MPS allocators, cuDNN and cuBLAS say so only in their messages.
+    """
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
         isinstance(error, RuntimeError) and any(phrase in str(error).lower() for phrase in _OUT_OF_MEMORY)
     )

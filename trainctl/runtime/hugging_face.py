@@ -34,10 +34,10 @@ def masks_left_unread() -> Iterator[None]:
 
 
 def use_torch_kernels(model: nn.Module) -> None:
-    """On a GPU, a model from `from_pretrained` would download kernels from the hub at each change of mode.
+    """Turn off a Hugging Face model's hub kernels, unless it has asked for them with a `kernel_config`.
 
-    That fails without a network, and a resumed run, whose model is built from its config, would round differently.
-    A model that was given a `kernel_config` has asked for them.
+    On a GPU, a model from `from_pretrained` would download them at each change of mode. That fails without a network,
+    and a resumed run, whose model is built from its config, would round differently.
     """
     for module in model.modules():
         if getattr(module, "use_kernels", False) is True and getattr(module, "kernel_config", None) is None:

@@ -8,33 +8,39 @@ import torch
 from trainctl.runtime.update import update
 from trainctl.utils.errors import InputError, RunError
 
-_LEAST_SCALE = 2.0**-14  # 30 halvings from the start; below it fp16 has hardly a gradient left
-_NOTHING = nullcontext()
+_MIN_SCALE = 2.0**-14  # 30 halvings from the start; below it fp16 has hardly a gradient left
+_NO_AUTOCAST = nullcontext()
 _DTYPES = {"fp32": None, "amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
 def at_least_float32(outputs: torch.Tensor) -> torch.Tensor:
-    """For a loss. CUDA's autocast would leave the softmax inside cross-entropy in 16 bits."""
+    """Cast 16-bit outputs to float32 for a loss. CUDA's autocast would leave cross-entropy's softmax in 16 bits."""
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
 class Precision:
+    """The forward pass's autocast context, and the backward pass and optimizer step that go with it."""
+
     def __init__(self, name: str, device: torch.device) -> None:
         native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        if name == "auto":
-            name = "fp32" if device.type != "cuda" else "amp_bf16" if native_bf16 else "amp_fp16"
+        if name == "auto" and device.type == "cuda":
+            name = "amp_bf16" if native_bf16 else "amp_fp16"
+        elif name == "auto":
+            name = "fp32"
         if name == "amp_bf16" and device.type == "cuda" and not native_bf16:
             raise InputError("'precision' is amp_bf16, which this GPU does not support. Use amp_fp16 or auto.")
-        self.name, self.dtype, self._device = name, _DTYPES[name], device
+        self.name = name
+        self.dtype = _DTYPES[name]
+        self._device = device
         self.scaler = torch.amp.GradScaler(device.type) if name == "amp_fp16" else None
         self._one = torch.ones((), device=device)
         self._overflows = torch.zeros((), dtype=torch.int64, device=device)
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self._device.type, self.dtype) if self.dtype else _NOTHING
+        return torch.autocast(self._device.type, self.dtype) if self.dtype else _NO_AUTOCAST
 
     def backward(self, total: torch.Tensor, divisor: torch.Tensor | float) -> None:
-        """Of `total / divisor`. Where it can, the division is the gradient that the pass starts from."""
+        """Run the backward pass of `total / divisor`. Where it can, it folds the division into the first gradient."""
         if self.scaler:
             self.scaler.scale(total / divisor).backward()
         elif isinstance(divisor, torch.Tensor):
@@ -47,18 +53,22 @@ class Precision:
             self.scaler.unscale_(optimizer)
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """An overflow skips the update and halves the scale. With a fused optimizer neither waits for the device."""
+        """Step the optimizer. An fp16 overflow skips the update and halves the loss scale.
+
+        With a fused optimizer, neither waits for the device.
+        """
         if self.scaler is None:
             update(optimizer)
             return
         before = self.scaler.scale(self._one)
         self.scaler.step(optimizer)
         self.scaler.update()
-        self._overflows += self.scaler.scale(self._one) < before
+        overflowed = self.scaler.scale(self._one) < before  # a tensor, since a branch would wait for the device
+        self._overflows += overflowed
 
     def overflows(self) -> int:
-        """Updates skipped so far. This waits for the device."""
-        if self.scaler and self.scaler.get_scale() < _LEAST_SCALE:
+        """Return the number of updates that fp16 has skipped. This waits for the device."""
+        if self.scaler and self.scaler.get_scale() < _MIN_SCALE:
             raise RunError(
                 "The gradients are not finite at any loss scale, so fp16 skips every step. Use precision=fp32 with "
                 "debug.detect_anomaly=true to find the operation."

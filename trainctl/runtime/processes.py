@@ -17,11 +17,12 @@ from trainctl.runtime import signals
 
 # Children are forked from a server that has imported these and run nothing, so they are both cheap and clean.
 _PRELOAD = ["torch", "torch._dynamo", "trainctl.runner.launch"]
-_HELD_BACK = (*signals.STOP_SIGNALS, signal.SIGUSR2)  # Slurm sends submitit's SIGUSR2 to every process of a job
+# Slurm sends submitit's SIGUSR2 to every process of a job.
+_BLOCKED_SIGNALS = (*signals.STOP_SIGNALS, signal.SIGUSR2)
 
 
 def preload(modules: Iterable[str]) -> None:
-    """Have the server import these too, unless it has started already."""
+    """Have the fork server import these modules too, unless it has started already."""
     _PRELOAD.extend(name for name in modules if name not in _PRELOAD)
 
 
@@ -43,33 +44,34 @@ def die_with(pid: int) -> None:
 def start(function: Callable[..., int], *args: Any, env: Mapping[str, str] | None = None) -> BaseProcess:
     """Run `function(*args)` in a new process, whose exit status is its result.
 
-    The child has our streams, folder and environment plus `env`, and its own process group, so that it hears a Ctrl-C
+    The child has our streams, folder and environment plus `env`, and its own process group, so that it gets a Ctrl-C
     only when we pass it on.
     """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_PRELOAD)
-    # The server reports its children's fates, so a signal to our whole group must not end it. It inherits the mask.
+    # The server reports how its children end, so a signal to our whole group must not end it. It inherits the mask.
     resource_tracker.ensure_running()
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD_BACK)
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _BLOCKED_SIGNALS)
     try:
         forkserver.ensure_running()
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
     environment = {**os.environ, **(env or {})}
-    process = context.Process(target=_child, args=(os.getpid(), environment, [_Stream(1), _Stream(2)], function, args))
+    streams = [_InheritedDescriptor(1), _InheritedDescriptor(2)]
+    process = context.Process(target=_child, args=(os.getpid(), environment, streams, function, args))
     process.start()
     return process
 
 
 def fate(status: int) -> str:
-    """How a child ended, from its exit code."""
+    """Describe how a child ended, from its exit code."""
     if status >= 0:
         return f"exited with status {status}"
     guess = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
     return f"was killed by {signal.Signals(-status).name}{guess}"
 
 
-class _Stream:
+class _InheritedDescriptor:
     """A file descriptor that reaches the child as a duplicate."""
 
     def __init__(self, descriptor: int) -> None:
@@ -85,7 +87,7 @@ def _detach(duplicate: Any) -> int:
 
 def _child(parent: int, env: dict[str, str], streams: list[int], function: Callable[..., int], args: Any) -> None:
     os.setsid()
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD_BACK)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED_SIGNALS)
     die_with(parent)
     for number, descriptor in enumerate(streams, start=1):
         os.dup2(descriptor, number)

@@ -1,4 +1,4 @@
-"""Running torch's LSTM, GRU and RNN layers on cuDNN without its two surprises.
+"""Running torch's LSTM, GRU and RNN layers on cuDNN without two of its problems.
 
 Under autocast cuDNN computes in fp16 even when bf16 was asked for, and then no loss scaling protects the gradients.
 Such a layer runs in fp32 here.
@@ -24,7 +24,7 @@ from trainctl.utils.tree import map_leaves
 @contextmanager
 def recurrent_layers_adapted(model: nn.Module, unstack: bool) -> Iterator[None]:
     """Replace the `forward` of each recurrent layer. `unstack` is false where parameters get replaced, as by FSDP."""
-    layers = [each for each in model.modules() if isinstance(each, nn.RNNBase) and "forward" not in vars(each)]
+    layers = [module for module in model.modules() if isinstance(module, nn.RNNBase) and "forward" not in vars(module)]
     for layer in layers:
         singles = _single_layers(layer) if unstack and _has_plain_dropout(layer) else []
         layer.forward = MethodType(_Forward(layer, singles), layer)  # type: ignore[method-assign]
@@ -37,7 +37,10 @@ def recurrent_layers_adapted(model: nn.Module, unstack: bool) -> Iterator[None]:
 
 
 class _Forward:
-    """It is bound as a method, so that a deep copy of the model uses the copy's own weights."""
+    """The replacement for a layer's `forward`.
+
+    It is bound as a method, so that a deep copy of the model uses the copy's own weights.
+    """
 
     def __init__(self, layer: nn.RNNBase, singles: list[nn.RNNBase]) -> None:
         self.__name__ = "forward"  # by which a bound method is pickled
@@ -75,10 +78,10 @@ class _Forward:
 
 
 def _has_plain_dropout(layer: nn.RNNBase) -> bool:
-    """Whether it drops out between layers, and nothing computes its weights anew in each pass."""
-    plain = type(layer) in (nn.LSTM, nn.GRU, nn.RNN) and not layer._forward_pre_hooks
-    own = all(isinstance(weight, nn.Parameter) for weights in layer.all_weights for weight in weights)
-    return plain and own and layer.num_layers > 1 and layer.dropout > 0
+    """Return whether it has dropout between layers, and nothing recomputes its weights in each pass."""
+    is_plain = type(layer) in (nn.LSTM, nn.GRU, nn.RNN) and not layer._forward_pre_hooks
+    has_plain_weights = all(isinstance(weight, nn.Parameter) for weights in layer.all_weights for weight in weights)
+    return is_plain and has_plain_weights and layer.num_layers > 1 and layer.dropout > 0
 
 
 def _single_layers(stack: nn.RNNBase) -> list[nn.RNNBase]:

@@ -15,7 +15,9 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 _ECHO_SECONDS = 0.05
 
 
-class _Watch:
+class _SignalState:
+    """What the handler, the listening thread and the rest of the process share."""
+
     def __init__(self) -> None:
         self.received = 0
         self.deferred = False
@@ -25,34 +27,40 @@ class _Watch:
         self.first = 0.0  # when the first signal was handled
 
 
-_watch = _Watch()
+_state = _SignalState()
 
 
 def heeded() -> list[signal.Signals]:
-    """The stop signals to handle. SIGHUP stays ignored where it is, as under `nohup`."""
-    return [each for each in STOP_SIGNALS if each != signal.SIGHUP or signal.getsignal(each) != signal.SIG_IGN]
+    """Return the stop signals to handle. SIGHUP is left out where it is ignored, as under `nohup`."""
+    return [signum for signum in STOP_SIGNALS if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN]
 
 
 def received() -> int:
-    """The first stop signal's number, or 0."""
-    return _watch.received
+    """Return the first stop signal's number, or 0."""
+    return _state.received
 
 
 @contextmanager
 def watching(quiet: bool = False, exits: bool = True) -> Iterator[None]:
-    """Within this, a stop signal raises `Stopped`, or inside `deferred` is only noted. It can be nested.
+    """Handle stop signals: one raises `Stopped`, or inside `deferred` is only noted. This can be nested.
 
-    Unless it `exits`, a second Ctrl-C raises `KeyboardInterrupt`, which spares a notebook's kernel.
+    Args:
+        quiet: Whether to print nothing when a signal arrives.
+        exits: Whether a second Ctrl-C ends the process. If not, it raises `KeyboardInterrupt`, which spares a
+            notebook's kernel.
     """
-    if _watch.active or threading.current_thread() is not threading.main_thread():
+    if _state.active or threading.current_thread() is not threading.main_thread():
         yield
         return
-    # Python runs a handler only between bytecodes, which a long kernel delays. A thread hears the signal at once.
+    # Python runs a handler only between bytecodes, which a long kernel delays. A thread sees the signal at once.
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     listener = threading.Thread(target=_listen, args=(reader,), daemon=True, name="trainctl-signals")
     listener.start()
-    _watch.received, _watch.active, _watch.quiet, _watch.exits = 0, True, quiet, exits
+    _state.received = 0
+    _state.active = True
+    _state.quiet = quiet
+    _state.exits = exits
     wakeup = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     handlers = {signum: signal.signal(signum, _handle) for signum in heeded()}
     try:
@@ -65,26 +73,28 @@ def watching(quiet: bool = False, exits: bool = True) -> Iterator[None]:
         listener.join()
         os.close(writer)
         os.close(reader)
-        _watch.received, _watch.active = 0, False
+        _state.received = 0
+        _state.active = False
 
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """For work that must not be cut short. The caller asks `received` when it can stop."""
-    before, _watch.deferred = _watch.deferred, True
+    """Only note stop signals, for work that must not be interrupted. The caller checks `received` when it can stop."""
+    before = _state.deferred
+    _state.deferred = True
     try:
         yield
     finally:
-        _watch.deferred = before
+        _state.deferred = before
 
 
 def deferring() -> bool:
-    return _watch.deferred
+    return _state.deferred
 
 
 @contextmanager
 def blocked() -> Iterator[None]:
-    """Processes started within this hold stop signals back until they call `ignore` or `unblock`."""
+    """Block stop signals. Processes started meanwhile keep them blocked until they call `ignore` or `unblock`."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -97,23 +107,25 @@ def unblock() -> None:
 
 
 def ignore() -> None:
-    """For a loader's worker, which must outlive a signal to the process group so that the step can finish."""
+    """Ignore stop signals, as a loader's worker must: the step has to finish after a signal to the process group."""
     for signum in STOP_SIGNALS:
         signal.signal(signum, signal.SIG_IGN)
     unblock()
 
 
 def _handle(signum: int, frame: FrameType | None) -> None:
-    if _watch.received:
-        if signum == signal.SIGINT and not _watch.exits and time.monotonic() - _watch.first > _ECHO_SECONDS:
+    if _state.received:
+        if signum == signal.SIGINT and not _state.exits and time.monotonic() - _state.first > _ECHO_SECONDS:
             raise KeyboardInterrupt
         return
-    _watch.received, _watch.first = signum, time.monotonic()
-    if not _watch.deferred:
+    _state.received = signum
+    _state.first = time.monotonic()
+    if not _state.deferred:
         raise Stopped(signum)
 
 
 def _listen(reader: int) -> None:
+    """Read signal numbers from the wakeup pipe until a 0 arrives, tell the user, and exit on a second Ctrl-C."""
     first = None
     while signum := os.read(reader, 1)[0]:
         if signum not in STOP_SIGNALS:
@@ -122,16 +134,20 @@ def _listen(reader: int) -> None:
             leave_closed_terminal()
         if first is None:
             first = time.monotonic()
-            if _watch.deferred:
-                _say(f"\n{signal.Signals(signum).name}: finishing the step and saving. Ctrl-C again quits at once.\n")
-        elif signum == signal.SIGINT and _watch.exits and time.monotonic() - first > _ECHO_SECONDS:
+            if _state.deferred:
+                name = signal.Signals(signum).name
+                _write_to_stderr(f"\n{name}: finishing the step and saving. Ctrl-C again quits at once.\n")
+        elif signum == signal.SIGINT and _state.exits and time.monotonic() - first > _ECHO_SECONDS:
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
-            _say(f"{show_cursor}\nQuit without saving. The last checkpoint is whole.\n")
+            _write_to_stderr(f"{show_cursor}\nQuit without saving. The last checkpoint is intact.\n")
             os._exit(128 + signum)
 
 
 def leave_closed_terminal() -> None:
-    """Every write to a terminal that has hung up fails, and a user's `print` would end the run before it is saved."""
+    """Redirect stdout and stderr to the null device if their terminal has hung up.
+
+    Every write to it fails, so a user's `print` would end the run before it is saved.
+    """
     for descriptor in (1, 2):
         try:
             os.write(descriptor, b"")
@@ -140,19 +156,19 @@ def leave_closed_terminal() -> None:
                 os.dup2(nowhere.fileno(), descriptor)
 
 
-def _say(text: str) -> None:
-    if not _watch.quiet:
+def _write_to_stderr(text: str) -> None:
+    if not _state.quiet:
         with suppress(OSError):
             os.write(2, text.encode())
 
 
-def _forget() -> None:
-    """A forked child has no listener, and must not report its own signals to its parent's."""
-    if _watch.active:
-        _watch.__init__()  # type: ignore[misc]
+def _reset_after_fork() -> None:
+    """Stop watching in a forked child, which has no listener and must not report its signals to its parent's."""
+    if _state.active:
+        _state.__init__()  # type: ignore[misc]
         signal.set_wakeup_fd(-1)
         for signum in heeded():
             signal.signal(signum, signal.default_int_handler if signum == signal.SIGINT else signal.SIG_DFL)
 
 
-os.register_at_fork(after_in_child=_forget)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -10,11 +10,13 @@ _TORCH = vars(sys.modules[Optimizer.__module__])
 
 
 def update(optimizer: Optimizer) -> None:
-    """`optimizer.step()`. For a small model the wrapper costs as much as the fused update inside it.
+    """Call `optimizer.step()`, skipping torch's wrapper where that would do nothing.
 
-    It is left out only when it would do nothing. Whatever looks unfamiliar, as in a newer torch, gets the plain call.
+    For a small model the wrapper costs as much as the fused update inside it. Whatever looks unfamiliar, as in a newer
+    torch, gets the plain call.
     """
-    step, own = type(optimizer).step, vars(optimizer)
+    step = type(optimizer).step
+    own = vars(optimizer)
     if (
         "step" in own
         or getattr(getattr(step, "__code__", None), "co_qualname", None) != _WRAPPER

@@ -19,22 +19,39 @@ from trainctl.utils.messages import FILE_ONLY, log
 
 
 class AsyncCheckpointWriter:
-    """One save is in flight at a time, so memory holds at most one copy of the state."""
+    """Writes checkpoints on a background thread.
+
+    One save is in flight at a time, so memory holds at most one copy of the state.
+    """
 
     def __init__(self, context: RunContext, settings: Checkpointing, strategy: Strategy) -> None:
-        self._session, self._store, self._settings, self._strategy = context, context.store, settings, strategy
+        self._context = context
+        self._store = context.store
+        self._settings = settings
+        self._strategy = strategy
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="trainctl-checkpoint")
         self._saving: Future[None] | None = None
-        self._surveys: dict[str, tuple[str | None, bool]] = {}  # each would be a request to a remote store
+        self._surveys: dict[str, tuple[str | None, bool]] = {}  # cached, since each may be a remote request
+        self.has_started = False
+        """Whether `submit` or `prepare` has been called."""
 
-    def submit(self, files: Files, name: str, ranked: list[int], summary: dict[str, Any]) -> None:
-        """`ranked` are the steps to keep for their score, best first. `summary` is recorded once the save is safe."""
+    def submit(self, files: Files, name: str, best_steps: list[int], summary: dict[str, Any]) -> None:
+        """Start a save. With FSDP, every rank writes its files before this returns.
+
+        Args:
+            files: What this rank has to write.
+            name: The checkpoint's name.
+            best_steps: The steps to keep for their score, best first.
+            summary: Recorded in the run's summary once the checkpoint is published.
+        """
+        self.has_started = True
         staged = self._write_shards(files, name) if self._strategy.sharded else None
         if self._strategy.rank == 0:
-            self._saving = self._thread.submit(self._save, files, staged, name, ranked, summary)
+            self._saving = self._thread.submit(self._save, files, staged, name, best_steps, summary)
 
     def prepare(self, work: Callable[[], None]) -> None:
         """Do `work` in the background, before the first save."""
+        self.has_started = True
         self._saving = self._thread.submit(work)
 
     def check(self) -> None:
@@ -43,7 +60,9 @@ class AsyncCheckpointWriter:
             self.wait()
 
     def wait(self) -> None:
-        saving, self._saving = self._saving, None
+        """Wait for the save in flight, and raise its error if it fails."""
+        saving = self._saving
+        self._saving = None
         if saving is not None:
             saving.result()
 
@@ -51,8 +70,10 @@ class AsyncCheckpointWriter:
         self._thread.shutdown()
 
     def _write_shards(self, files: Files, name: str) -> Path:
-        strategy, where = self._strategy, self._store.where(name)
-        staging = partial(self._store.staging, name, self._session.folder)
+        """Write every rank's files into one staging folder, and return it."""
+        strategy = self._strategy
+        where = self._store.where(name)
+        staging = partial(self._store.staging, name, self._context.folder)
         staged = strategy.run_on_rank_zero(lambda: retrying(staging, where, self._settings.retries))
         try:
             retrying(partial(files.write, staged), where, self._settings.retries)
@@ -64,8 +85,12 @@ class AsyncCheckpointWriter:
             raise RunError(failures[0])
         return staged
 
-    def _save(self, files: Files, staged: Path | None, name: str, ranked: list[int], summary: dict[str, Any]) -> None:
-        store, context = self._store, self._session
+    def _save(
+        self, files: Files, staged: Path | None, name: str, best_steps: list[int], summary: dict[str, Any]
+    ) -> None:
+        """Write the files unless they are `staged`, publish the checkpoint, and prune older ones."""
+        store = self._store
+        context = self._context
 
         def attempt() -> None:
             folder = staged or store.staging(name, context.folder)
@@ -93,34 +118,38 @@ class AsyncCheckpointWriter:
                 shutil.rmtree(staged, ignore_errors=True)
         store.damaged.discard(name)
         log.info(f"Saved {store.where(name)}", extra=FILE_ONLY)
-        context.update(**summary, **context.checkpoints(name, ranked))
-        self.tidy(name, ranked)
+        context.update(**summary, **context.checkpoints(name, best_steps))
+        self.prune(name, best_steps)
 
-    def tidy(self, last: str, ranked: list[int]) -> None:
-        """Keep the last few, the best, and the newest that can be resumed. Other runs' checkpoints are left alone."""
+    def prune(self, last: str, best_steps: list[int]) -> None:
+        """Remove all of this run's checkpoints but the last few, the best, and the newest that can be resumed."""
         store = self._store
         try:
             store.require_own()
             # Later steps than `last` are from before a resume that could not use them.
-            found = [name for name in store.names() if step_of(name) <= step_of(last) and self._is_own(name)]
-            damaged = store.damaged.intersection(found)
-            own = [name for name in found if name not in damaged]
-            current = [name for name in own if name == last or not name.endswith("-unscored")]
-            keep = {last, *current[-(self._settings.keep or len(current)) :], *map(checkpoint_name, ranked)}
-            keep.update([name for name in own if self._survey(name)[1]][-1:])
-            for name in sorted(damaged | set(own) - keep):
+            names = [name for name in store.names() if step_of(name) <= step_of(last) and self._is_own(name)]
+            damaged = store.damaged.intersection(names)
+            valid = [name for name in names if name not in damaged]
+            current = [name for name in valid if name == last or not name.endswith("-unscored")]
+            keep = {last, *current[-(self._settings.keep or len(current)) :], *map(checkpoint_name, best_steps)}
+            keep.update([name for name in valid if self._survey(name)[1]][-1:])
+            for name in sorted(damaged | set(valid) - keep):
                 self._surveys.pop(name, None)
                 store.remove(name)
         except Exception as error:  # the new checkpoint is safe, and the next save tries again
             log.warning(f"Could not clear old checkpoints from {store.location}: {cause(error)}.")
 
     def _is_own(self, name: str) -> bool:
-        """Where the manifest cannot say, only what was passed over as damaged and holds nothing else is."""
+        """Return whether this run wrote the checkpoint `name`.
+
+        One without a readable manifest counts only if it was skipped as damaged and holds no foreign files.
+        """
         if writer := self._survey(name)[0]:
-            return writer == self._session.run_id
+            return writer == self._context.run_id
         return name in self._store.damaged and not self._store.holds_other_things(name)
 
     def _survey(self, name: str) -> tuple[str | None, bool]:
+        """Return the id of the run that wrote a checkpoint, and whether it can be resumed."""
         if name not in self._surveys:
             self._surveys[name] = self._store.survey(name)
         return self._surveys[name]

@@ -30,11 +30,11 @@ TaskLoss = Callable[[Any, Batch], Loss]
 
 _BATCH_SIZE = 7  # its parts are unequal, since a mean of means is right for equal ones
 _FORWARDED_BATCHES = 4  # further ones are tried with outputs that are at hand, if those are sure to fit
-_MOST_BATCHES = 64  # enough to meet a class that one sample in a hundred has
-_MOST_BYTES = 64 << 20
+_MAX_BATCHES = 64  # enough to meet a class that one sample in a hundred has
+_MAX_BYTES = 64 << 20
 _SAME_OUTPUTS_TOLERANCE = 2e-5  # where only the order of a sum differs
 
-_DECLARE = "If the loss is a sum over samples after all, set `loss_decomposes = True` on the task."
+_DECLARE_HINT = "If the loss is a sum over samples after all, set `loss_decomposes = True` on the task."
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,12 @@ class Coupling:
     """How to join the outputs of several passes. None if `forward` itself must see all samples at once."""
 
     def require_layout(self) -> OutputLayout:
+        """Return the layout, or raise if the outputs of several passes cannot be joined."""
         if self.layout is None:
             raise InputError(
                 "The task's loss depends on which samples share a forward pass, so microbatches or several devices "
                 "would change the update. Return values for each sample from `forward`, and compare or average them "
-                f"in `loss`; or use one device without microbatch_size. {_DECLARE}"
+                f"in `loss`; or use one device without microbatch_size. {_DECLARE_HINT}"
             )
         return self.layout
 
@@ -58,7 +59,7 @@ def find_coupling(prepared: PreparedJob, training: bool, wrapped_loss: TaskLoss 
     """Test the task's loss, leaving no trace. Every rank must call this, and all get the same answer.
 
     Args:
-        rig: The job.
+        prepared: The job.
         training: Whether to test the loss of training, or that of evaluation.
         wrapped_loss: The loss within the algorithms that wrap it, if there are any.
 
@@ -68,13 +69,13 @@ def find_coupling(prepared: PreparedJob, training: bool, wrapped_loss: TaskLoss 
     task = prepared.state.task
     if prepared.state.device.type == "meta" or (task.loss_decomposes and wrapped_loss is None):
         return None
-    found = _probe(prepared, training, wrapped_loss)
+    coupling = _probe(prepared, training, wrapped_loss)
     if training:
         # Without the randomness of training, a test can also show that `forward` itself mixes the samples.
         in_evaluation = _probe(prepared, False, None)
         if in_evaluation is not None and in_evaluation.layout is None:
-            found = in_evaluation
-    return prepared.strategy.gather(found)[0]
+            coupling = in_evaluation
+    return prepared.strategy.gather(coupling)[0]
 
 
 def require_decomposing(prepared: PreparedJob, batch: Batch, loss: Callable[[Batch], Loss]) -> None:
@@ -88,7 +89,7 @@ def require_decomposing(prepared: PreparedJob, batch: Batch, loss: Callable[[Bat
         with prepared.precision.autocast():
             return _as_numbers(loss(part))
 
-    with _traceless(prepared, training=True):
+    with _isolated(prepared, training=True):
         whole = value(first, 0)
         is_random = value(first, 1) != whole
         parts = [value(part.batch, 0) for part in split_stacked(first, math.ceil(length(first) / 2))]
@@ -96,42 +97,51 @@ def require_decomposing(prepared: PreparedJob, batch: Batch, loss: Callable[[Bat
         raise InputError(
             "The loss that the task's train_step gives to step.optimize depends on which samples share a pass, so "
             "microbatches or several devices would change the update. Make it the task's `forward` and `loss`, or use "
-            f"one device without microbatch_size. {_DECLARE}"
+            f"one device without microbatch_size. {_DECLARE_HINT}"
         )
 
 
 def _probe(prepared: PreparedJob, training: bool, wrapped_loss: TaskLoss | None) -> Coupling | None:
-    """Passes are no larger than the job's own, and shrink if memory runs out all the same."""
+    """Run a `_Probe` with passes no larger than the job's own, and with smaller ones if memory runs out."""
     state = prepared.state
-    own_size = state.microbatch_size or math.ceil(state.settings.batch_size / prepared.strategy.size)
+    job_pass_size = state.microbatch_size or math.ceil(state.settings.batch_size / prepared.strategy.size)
     if not training:
-        own_size = state.settings.eval_batch_size or own_size
-    pass_size = max(2, min(own_size, _BATCH_SIZE))
+        job_pass_size = state.settings.eval_batch_size or job_pass_size
+    pass_size = max(2, min(job_pass_size, _BATCH_SIZE))
     while True:
         try:
-            with _traceless(prepared, training):
+            with _isolated(prepared, training):
                 return _Probe(prepared, wrapped_loss, pass_size).run()
         except Exception as error:
-            if not is_out_of_memory(error):  # a fault of the job itself is left to show where it matters
+            if not is_out_of_memory(error):  # an error in the job itself is left for training to report
                 return Coupling(None) if state.task.loss_decomposes is False else None
             if pass_size == 2 or prepared.strategy.sharded:
-                raise RunError(f"Out of memory while testing the loss on {pass_size} samples. {_DECLARE}") from error
+                raise RunError(
+                    f"Out of memory while testing the loss on {pass_size} samples. {_DECLARE_HINT}"
+                ) from error
         pass_size = (pass_size + 1) // 2
         release_memory(state.device)
 
 
 class _Probe:
-    """One test, in the mode that the task is in. Users' code may fail on its small batches, which is an answer too."""
+    """One test of the loss, in the mode that the task is in.
+
+    Users' code may fail on its small batches, which is an answer too.
+    """
 
     def __init__(self, prepared: PreparedJob, wrapped_loss: TaskLoss | None, pass_size: int) -> None:
         self._prepared = prepared
         self._pass_size = pass_size
         self._task = prepared.state.task
+        self._state = prepared.state
+        self._strategy = prepared.strategy
+        self._precision = prepared.precision
         self._wrapped_loss = wrapped_loss
         self._rollback = ForwardRollback(self._task)
         self._needs_gradients = False  # as a loss does that differentiates the model by its inputs
 
     def run(self) -> Coupling | None:
+        """Return None if the loss decomposes, and otherwise what is known about joining outputs."""
         loaders = self._prepared.loaders
         (first,) = loaders.mixed_batches(self._prepared.split, self._pass_size, 1)
         whole, parts = self._split(first)
@@ -142,8 +152,8 @@ class _Probe:
             return Coupling(layout)
         if layout is None:
             return None if agrees else Coupling(None)
-        with closing(loaders.mixed_batches(self._prepared.split, _BATCH_SIZE, _MOST_BATCHES)) as shares:
-            return None if self._sums_agree(layout, shares) else Coupling(layout)
+        with closing(loaders.mixed_batches(self._prepared.split, _BATCH_SIZE, _MAX_BATCHES)) as local_batches:
+            return None if self._sums_agree(layout, local_batches) else Coupling(layout)
 
     def _try_passes(self, whole: Batch, parts: list[Microbatch]) -> tuple[OutputLayout | None, bool]:
         """Return how outputs are joined, if they can be, and whether separate passes gave the loss of the whole."""
@@ -174,7 +184,10 @@ class _Probe:
         return layout, agrees
 
     def _first_pass(self, whole: Batch) -> tuple[Any, Loss | None]:
-        """Settle how the loss can be called: outside a step an algorithm's wrapper may fail, for one."""
+        """Return the batch's outputs and loss, having found out how the loss can be called.
+
+        It may need gradients, and an algorithm's wrapper may fail outside a step.
+        """
         for wrapped_loss in dict.fromkeys((self._wrapped_loss, None)):
             for needs_gradients in (False, True):
                 self._wrapped_loss = wrapped_loss
@@ -185,73 +198,77 @@ class _Probe:
                     if is_out_of_memory(error):
                         raise
                     continue
-                if (loss := self._loss(outputs, whole)) is not None:
+                loss = self._loss(outputs, whole)
+                if loss is not None:
                     return outputs, loss
         self._needs_gradients = False
         return self._forward(whole), None
 
-    def _sums_agree(self, layout: OutputLayout, shares: Iterator[LocalBatch]) -> bool:
-        """Compare on the very same outputs, so that a small coupled term shows too."""
+    def _sums_agree(self, layout: OutputLayout, local_batches: Iterator[LocalBatch]) -> bool:
+        """Return whether the loss of each batch is the sum of its parts' losses.
+
+        Both are computed from the very same outputs, so that a small coupled term shows too.
+        """
         outputs: list[Any] = []
         shapes = None
         output_shapes = set()
         passes = 0
         loaded_bytes = 0
-        for number, share in enumerate(shares):
-            whole, parts = self._split(share)
-            own_shapes = [tensor.shape for tensor in tensors_in([part.batch for part in parts])]
-            if passes < _FORWARDED_BATCHES and own_shapes != shapes:
+        for number, local_batch in enumerate(local_batches):
+            whole, parts = self._split(local_batch)
+            batch_shapes = [tensor.shape for tensor in tensors_in([part.batch for part in parts])]
+            if passes < _FORWARDED_BATCHES and batch_shapes != shapes:
                 outputs = [self._forward(part.batch) for part in parts]
-                shapes = own_shapes
+                shapes = batch_shapes
                 output_shapes.add(tuple(tensor.shape for tensor in tensors_in(outputs)))
                 passes += 1
-            if own_shapes == shapes or (len(output_shapes) == 1 and share.total == _BATCH_SIZE):
+            if batch_shapes == shapes or (len(output_shapes) == 1 and local_batch.total == _BATCH_SIZE):
                 self._prepared.reseed("probe", "outputs", number)
                 varied = map_tensors(_vary, outputs)
                 for batch, pieces in self._with_varied_targets(whole, parts):
                     if not self._sum_agrees(layout, varied, batch, pieces):
                         return False
             loaded_bytes += sum(tensor.nbytes for tensor in tensors_in(whole))
-            if loaded_bytes > _MOST_BYTES and number + 1 >= _FORWARDED_BATCHES:
+            if loaded_bytes > _MAX_BYTES and number + 1 >= _FORWARDED_BATCHES:
                 break
         return True
 
     def _sum_agrees(self, layout: OutputLayout, outputs: list[Any], whole: Batch, parts: list[Microbatch]) -> bool:
         whole_loss = self._loss(join_outputs(layout, outputs, [part.size for part in parts]), whole)
-        losses = [self._loss(each, part.batch) for each, part in zip(outputs, parts, strict=True)]
+        losses = [self._loss(part_outputs, part.batch) for part_outputs, part in zip(outputs, parts, strict=True)]
         return whole_loss is not None and _agree([whole_loss], losses, _SAME_OUTPUTS_TOLERANCE)
 
     def _with_varied_targets(self, whole: Batch, parts: list[Microbatch]) -> list[tuple[Batch, list[Microbatch]]]:
-        varied = self._task.vary_targets(whole) if self._prepared.state.stacked_batches else whole
+        varied = self._task.vary_targets(whole) if self._state.stacked_batches else whole
         if varied is whole:
             return [(whole, parts)]
         return [(whole, parts), (varied, split_stacked(varied, self._part_size(length(varied))))]
 
-    def _split(self, share: LocalBatch) -> tuple[Batch, list[Microbatch]]:
-        batch = DeviceBatch(share, self._prepared.prepare_for_evaluation, self._prepared.state.stacked_batches)
-        return batch.whole, batch.parts(self._part_size(share.total))
+    def _split(self, local_batch: LocalBatch) -> tuple[Batch, list[Microbatch]]:
+        batch = DeviceBatch(local_batch, self._prepared.prepare_for_evaluation, self._state.stacked_batches)
+        return batch.whole, batch.parts(self._part_size(local_batch.total))
 
     def _part_size(self, total: int) -> int:
-        return max(1, min(total - 1, total // 2 + 1, self._prepared.state.microbatch_size or total, self._pass_size))
+        return max(1, min(total - 1, total // 2 + 1, self._state.microbatch_size or total, self._pass_size))
 
     def _forward(self, batch: Batch, seed: int = 0) -> Any:
         self._prepared.reseed("probe", "forward", seed)
         self._rollback.mark()
         try:
-            with torch.set_grad_enabled(self._needs_gradients), self._prepared.precision.autocast():
-                return self._prepared.strategy.forward(lambda: self._task(batch))
+            with torch.set_grad_enabled(self._needs_gradients), self._precision.autocast():
+                return self._strategy.forward(lambda: self._task(batch))
         finally:
             self._rollback.revert()
 
     def _loss(self, outputs: Any, batch: Batch) -> Loss | None:
-        """In full precision if the loss takes that, and else as in a step. None if it fails either way."""
+        """Return the loss as numbers: in full precision if it takes that, else under autocast. None if both fail."""
         loss = self._wrapped_loss or self._task.loss
         widened = map_tensors(lambda t: t.float() if t.dtype in (torch.float16, torch.bfloat16) else t, outputs)
-        for given, context in ((widened, nullcontext), (outputs, self._prepared.precision.autocast)):
+        for loss_inputs, context in ((widened, nullcontext), (outputs, self._precision.autocast)):
             self._prepared.reseed("probe", "loss")
             self._rollback.mark()
             with torch.set_grad_enabled(self._needs_gradients), context():
-                result = self._prepared.strategy.forward(lambda given=given: _attempt(loss, given, batch))  # type: ignore[misc]
+                result = self._strategy.forward(lambda loss_inputs=loss_inputs: _attempt(loss, loss_inputs, batch))  # type: ignore[misc]
             self._rollback.revert()
             if result is not None:
                 return result
@@ -259,12 +276,12 @@ class _Probe:
 
 
 @contextmanager
-def _traceless(prepared: PreparedJob, training: bool) -> Iterator[None]:
-    """Afterwards the modules have the modes, buffers and attributes that they had, and the generators their states."""
+def _isolated(prepared: PreparedJob, training: bool) -> Iterator[None]:
+    """Set the mode for a test. On exit, restore the modules' modes, buffers and attributes, and the RNG states."""
     task = prepared.state.task
     attributes = {module: dict(vars(module)) for module in task.modules()}
-    undo = ForwardRollback(task)
-    undo.mark()
+    rollback = ForwardRollback(task)
+    rollback.mark()
     try:
         with modes_kept(task), generators_kept(prepared.state.device):
             if training:
@@ -274,9 +291,9 @@ def _traceless(prepared: PreparedJob, training: bool) -> Iterator[None]:
                 task.eval()
             yield
     finally:
-        for module, kept in attributes.items():
-            vars(module).update(kept)
-        undo.revert()
+        for module, saved in attributes.items():
+            vars(module).update(saved)
+        rollback.revert()
 
 
 def _attempt(loss: TaskLoss, outputs: Any, batch: Batch) -> Loss | None:
@@ -294,12 +311,12 @@ def _as_numbers(loss: Loss) -> Loss:
 
 
 def _agree(first: Sequence[Loss | None], second: Sequence[Loss | None], tolerance: float) -> bool:
-    """Whether two sets of losses give the same mean. A loss that failed or is not finite agrees only with its like."""
-    ours = _mean(first)
-    theirs = _mean(second)
-    if not math.isfinite(ours) or not math.isfinite(theirs):
-        return math.isfinite(ours) == math.isfinite(theirs)
-    return math.isclose(ours, theirs, rel_tol=tolerance, abs_tol=1e-9)
+    """Return whether two sets of losses give the same mean. A failed or non-finite one agrees only with another."""
+    first_mean = _mean(first)
+    second_mean = _mean(second)
+    if not math.isfinite(first_mean) or not math.isfinite(second_mean):
+        return math.isfinite(first_mean) == math.isfinite(second_mean)
+    return math.isclose(first_mean, second_mean, rel_tol=tolerance, abs_tol=1e-9)
 
 
 def _mean(losses: Sequence[Loss | None]) -> float:
@@ -310,10 +327,16 @@ def _mean(losses: Sequence[Loss | None]) -> float:
 
 
 def _pass_tolerance(prepared: PreparedJob) -> float:
-    """Passes of different sizes may run different kernels, which a GPU or 16 bits round coarsely."""
+    """Return the relative tolerance between passes of different sizes.
+
+    They may run different kernels, which a GPU or 16 bits round coarsely.
+    """
     return 1e-4 if prepared.state.device.type == "cpu" and prepared.precision.dtype is None else 1e-2
 
 
 def _vary(output: torch.Tensor) -> torch.Tensor:
-    """An untrained model's outputs are much alike. Shrinking each at random keeps signs, and probabilities in range."""
+    """Shrink each value at random, which keeps signs, and keeps probabilities in range.
+
+    Without this, an untrained model's outputs are too much alike.
+    """
     return output * (0.5 + 0.5 * torch.rand_like(output)) if output.is_floating_point() and output.ndim else output

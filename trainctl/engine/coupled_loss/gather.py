@@ -16,7 +16,7 @@ _ALIGNMENT = 16  # bytes, so that any type can be viewed at a tensor's place in 
 
 
 def gather_nests(strategy: Strategy, nest: Any) -> list[Any]:
-    """Return each rank's nest of tensors. This rank's own is returned as it is, with its graph.
+    """All-gather a nest of tensors: return every rank's. This rank's own is returned as it is, with its graph.
 
     The shapes travel between the hosts, and the values between the devices in one buffer. Nothing waits for a device.
     """
@@ -39,7 +39,7 @@ def gather_batch(strategy: Strategy, batch: Batch, sizes: list[int], lazy: bool)
     """Join the ranks' stacked batches.
 
     Args:
-        parallel: The ranks.
+        strategy: The ranks.
         batch: This rank's. A rank without samples gives one of the same form.
         sizes: Each rank's number of samples.
         lazy: Whether tensors of several dimensions travel only once they are used. Most losses never read the inputs.
@@ -49,8 +49,8 @@ def gather_batch(strategy: Strategy, batch: Batch, sizes: list[int], lazy: bool)
     def is_deferred(column: Any) -> bool:
         return lazy and isinstance(column, torch.Tensor) and column.ndim > 1
 
-    def concatenate(by_rank: list[Any]) -> Any:
-        pieces = [piece for piece, size in zip(by_rank, sizes, strict=True) if size]
+    def concatenate(per_rank: list[Any]) -> Any:
+        pieces = [piece for piece, size in zip(per_rank, sizes, strict=True) if size]
         if not isinstance(pieces[0], torch.Tensor):
             return [item for piece in pieces for item in piece]
         if len({piece.shape[1:] for piece in pieces}) > 1:
@@ -79,7 +79,7 @@ class _Placeholder:
         self._offset = 0
 
     def place_at(self, offset: int) -> int:
-        """Returns the offset of the next tensor."""
+        """Put the tensor at `offset` in the buffer, and return the offset of the next one."""
         self._offset = offset
         return offset + math.ceil(self._bytes / _ALIGNMENT) * _ALIGNMENT
 
@@ -103,8 +103,8 @@ class _Deferred(torch.Tensor):
     )
 
     @classmethod
-    def of(cls, own: torch.Tensor, rows: int, fetch: Callable[[], torch.Tensor]) -> "_Deferred":
-        deferred = own.new_zeros(()).expand(rows, *own.shape[1:]).as_subclass(cls)
+    def of(cls, local_part: torch.Tensor, rows: int, fetch: Callable[[], torch.Tensor]) -> "_Deferred":
+        deferred = local_part.new_zeros(()).expand(rows, *local_part.shape[1:]).as_subclass(cls)
         deferred._fetch = cache(fetch)
         return deferred
 
@@ -112,5 +112,7 @@ class _Deferred(torch.Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function in cls._WITHOUT_VALUES:
             return super().__torch_function__(function, types, args, kwargs)
-        args, kwargs = map_tensors(lambda each: each._fetch() if isinstance(each, cls) else each, (args, kwargs or {}))
+        args, kwargs = map_tensors(
+            lambda tensor: tensor._fetch() if isinstance(tensor, cls) else tensor, (args, kwargs or {})
+        )
         return function(*args, **kwargs)

@@ -25,7 +25,7 @@ OutputLayout = Concatenated | Averaged | dict[Any, "OutputLayout"]
 
 
 def output_layout(larger: Any, smaller: Any) -> OutputLayout:
-    """Compare the outputs of two passes on different numbers of samples.
+    """Return how outputs are joined, by comparing those of two passes on different numbers of samples.
 
     Raises:
         ValueError: If they differ in more than their size.
@@ -35,10 +35,14 @@ def output_layout(larger: Any, smaller: Any) -> OutputLayout:
         return Concatenated(grown[0]) if grown else Averaged()
     if isinstance(larger, list | tuple) and isinstance(smaller, list | tuple) and len(larger) != len(smaller):
         return Concatenated()
-    ours = children(larger)
-    theirs = children(smaller)
-    if ours is not None and theirs is not None and ours.keys() == theirs.keys():
-        return {key: output_layout(ours[key], theirs[key]) for key in ours}
+    larger_children = children(larger)
+    smaller_children = children(smaller)
+    if (
+        larger_children is not None
+        and smaller_children is not None
+        and larger_children.keys() == smaller_children.keys()
+    ):
+        return {key: output_layout(larger_children[key], smaller_children[key]) for key in larger_children}
     if isinstance(larger, str | int | float | None) and larger == smaller:
         return Averaged()
     raise ValueError(f"the outputs hold a {type(larger).__name__} that cannot be joined")
@@ -50,14 +54,14 @@ def join_outputs(layout: OutputLayout, outputs: Sequence[Any], sizes: Sequence[i
     if len(outputs) == 1:
         return first
     if isinstance(layout, dict):
-        contents = [children(each) or {} for each in outputs]
-        joined = {key: join_outputs(layout[key], [each[key] for each in contents], sizes) for key in contents[0]}
+        contents = [children(output) or {} for output in outputs]
+        joined = {key: join_outputs(layout[key], [entry[key] for entry in contents], sizes) for key in contents[0]}
         return rebuild(first, joined)
     if isinstance(layout, Concatenated):
         if isinstance(first, torch.Tensor):
             return torch.cat(list(outputs), layout.dim)
-        return type(first)(item for each in outputs for item in each)
+        return type(first)(item for output in outputs for item in output)
     if isinstance(first, torch.Tensor) and first.is_floating_point():
-        shares = [each.float() * (size / sum(sizes)) for each, size in zip(outputs, sizes, strict=True)]
-        return torch.stack(shares).sum(0).to(first.dtype)
+        weighted = [output.float() * (size / sum(sizes)) for output, size in zip(outputs, sizes, strict=True)]
+        return torch.stack(weighted).sum(0).to(first.dtype)
     return first
