@@ -88,6 +88,7 @@ def test_an_srun_with_one_task_per_node_starts_the_ranks_of_each(monkeypatch, no
 def four_gpus(monkeypatch, project):
     """As torch and nvidia-smi would report them. Returns a function that sets the memory in use."""
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(uuid=f"id{3 - index}"))
     monkeypatch.setenv("PATH", f"{project}{os.pathsep}{os.environ['PATH']}")
 
