@@ -41,7 +41,7 @@ def kill_in_save(unbroken, step, operation):
     env = {"MEDDLE": f"SIGKILL,{step},{operation}"}
     if spawn("fit", *NOISY, *IN_SAVE, f"output_dir={folder}", env=env, status=None).status == 0:
         return False
-    assert "passed over" not in cli("resume", folder).err
+    assert "It is skipped" not in cli("resume", folder).err
     runs.assert_same_ending(folder, unbroken)
     assert not litter(folder)
     assert runs.checkpoints(folder)[-2:] == ["step-000008", "step-000009"] and len(runs.checkpoints(folder)) <= 3

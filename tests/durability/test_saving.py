@@ -156,7 +156,7 @@ def test_a_full_disk_fails_the_run_and_leaves_it_resumable(unbroken, monkeypatch
     assert (summary["status"], summary["last_checkpoint"]) == ("failed", "checkpoints/step-000004")
     assert "run/checkpoints/step-000006: No space left on device" in summary["error"]
     assert not litter("run")
-    assert "passed over" not in cli("resume", "run").err
+    assert "It is skipped" not in cli("resume", "run").err
     runs.assert_same_ending("run", unbroken)
 
 

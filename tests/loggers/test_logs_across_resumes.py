@@ -37,7 +37,8 @@ def test_a_csv_cut_at_any_byte_after_the_checkpoint():
 
 def test_a_csv_that_a_spreadsheet_has_saved():
     logged(CSVLogger, 1, 6)
-    path, whole = Path("run/metrics.csv"), runs.rows("run")
+    path = Path("run/metrics.csv")
+    whole = runs.rows("run")
     text = path.read_text()
     path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     logged(CSVLogger, 5, 6)
@@ -53,8 +54,10 @@ def test_a_csv_that_a_spreadsheet_has_saved():
 def test_events_cut_at_any_byte_after_the_checkpoint():
     logged(TensorBoardLogger, 1, 3, "short")
     logged(TensorBoardLogger, 1, 4)
-    (short,), (path,) = Path("short/tensorboard").iterdir(), Path("run/tensorboard").iterdir()
-    whole, data = runs.events("run"), path.read_bytes()
+    (short,) = Path("short/tensorboard").iterdir()
+    (path,) = Path("run/tensorboard").iterdir()
+    whole = runs.events("run")
+    data = path.read_bytes()
     for end in range(short.stat().st_size, len(data), 3):
         for each in path.parent.iterdir():
             each.unlink()

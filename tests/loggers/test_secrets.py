@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.loggers.wandb_support import WANDB, recorded, sync
+from tests.loggers.wandb_support import WANDB, recorded
 from tests.support import runs
 from tests.support.commands import callback, job
 from tests.support.processes import spawn
@@ -14,6 +14,7 @@ from trainctl.utils.errors import InputError
 
 CORE = "c0rrect-h0rse"
 SECRET = f"{CORE}/b'attery\\ +"
+TYPED = "typed-on-the-command-line"
 LEAKY = """
 import os
 from urllib.parse import quote
@@ -72,17 +73,18 @@ def test_another_resolver_cannot_take_it():
 @pytest.mark.slow
 @pytest.mark.parametrize("how", [["-m", "seed=0"], ["devices=2"]], ids=["sweep", "ranks"])
 def test_no_byte_of_the_folder_holds_it(how, monkeypatch):
-    monkeypatch.setenv("WANDB_API_KEY", key := "1234abcd" * 5)
+    key = "1234abcd" * 5
+    monkeypatch.setenv("WANDB_API_KEY", key)
     Path("leaky.py").write_text(LEAKY)
     reference = "${oc.env:DB_PASSWORD}"
     leaks = [*callback("leaky", "leaky.Leaky", token=reference), f"logger.wandb.config.password={reference}"]
+    leaks.append(f"logger.wandb.config.api_key={TYPED}")
     result = spawn("fit", *how, *job(), WANDB, *leaks, "output_dir=out", status=1)
-    sync("out")
     run = "out/trial-000" if "-m" in how else "out"
     assert f"https://me:{reference}@db" in runs.summary(run)["error"]
     assert runs.checkpoints(run) and recorded(run)[0].config["password"] == reference
     files = {path: path.read_bytes() for folder in ("out", "../wandb-home") for path in _files(folder)}
-    assert [path for path, data in files.items() if CORE.encode() in data or key.encode() in data] == []
+    assert [path for path, data in files.items() if any(text.encode() in data for text in (CORE, key, TYPED))] == []
     assert CORE not in result.out + result.err
 
 

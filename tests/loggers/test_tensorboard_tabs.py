@@ -94,7 +94,8 @@ def test_images_and_text_stand_once_and_text_stays_text():
             logger.log_images("samples", [picture], [""], step)
             logger.log_text("samples", text, step)
             logger.log_images("pairs", [picture, Image.new("L", (3, 30))], ["cat\nnot dog", "猫"], step)
-    client, run = served("run"), {"run": "tensorboard"}
+    client = served("run")
+    run = {"run": "tensorboard"}
 
     for markdown in ("true", "false"):
         shown = client.get("/data/plugin/text/text", query_string=run | {"tag": "samples/text", "markdown": markdown})

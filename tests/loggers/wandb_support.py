@@ -8,24 +8,25 @@ import struct
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-import psutil
-
 WANDB = "+logger=[wandb]"
-_BLOCK, _CHUNK_HEADER = 32_768, 7
+_BLOCK = 32_768
+_CHUNK_HEADER = 7
 
 
 def records(path):
     """A .wandb file is a LevelDB log of protobuf records, after a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
 
-    data, at, record = Path(path).read_bytes(), 7, b""
+    data = Path(path).read_bytes()
+    at = 7
+    record = b""
     while at + _CHUNK_HEADER <= len(data):
-        if (room := _BLOCK - at % _BLOCK) < _CHUNK_HEADER:
+        room = _BLOCK - at % _BLOCK
+        if room < _CHUNK_HEADER:
             at += room
             continue
         _, length, kind = struct.unpack_from("<IHB", data, at)
@@ -54,11 +55,11 @@ class Recorded:
 
 
 def recorded(run):
-    """A run's offline records, oldest first, once W&B's process has ended."""
-    sync(run)
+    """A run's offline records, oldest first."""
     found = []
     for path in Path(run, "wandb").glob("offline-run-*/*.wandb"):
-        found.append(each := Recorded(path.parent))
+        each = Recorded(path.parent)
+        found.append(each)
         for record in records(path):
             match record.WhichOneof("record_type"):
                 case "run":
@@ -73,33 +74,12 @@ def recorded(run):
                     each.artifacts.append(record.artifact)
                 case "exit":
                     each.exit_code = record.exit.exit_code
+    found = [each for each in found if each.run]  # a kill can leave an empty record
     return sorted(found, key=lambda each: each.run.start_time.ToNanoseconds())
 
 
 def points(rows, name):
     return [(row["step"], row[name]) for row in rows if name in row]
-
-
-def senders(run):
-    folder = f"{Path(run).absolute()}/"
-    alive = (each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"])
-    return [each for each in alive if each.info["cmdline"][-1].startswith(folder) and "-P" in each.info["cmdline"]]
-
-
-def sync(run, timeout=240):
-    deadline = time.monotonic() + timeout
-    while senders(run):
-        assert time.monotonic() < deadline, "W&B's process is still running"
-        time.sleep(0.1)
-
-
-def patch_wandb(monkeypatch, source):
-    """Have W&B's process run `source`, which may change `wandb`, before it uses the library."""
-    (folder := Path("patched").absolute()).mkdir(exist_ok=True)
-    lines = "".join(f"    {line}\n" for line in source.splitlines())
-    guard = "import os, signal, sys, time\nif 'wandb_sender' in ' '.join(sys.orig_argv):\n    import wandb\n"
-    (folder / "sitecustomize.py").write_text(guard + lines)
-    monkeypatch.setenv("PYTHONPATH", str(folder))
 
 
 def _items(items):
@@ -119,8 +99,12 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.lines, self.ids, self.exit_codes = [], set(), []
-        self.answer, self.stopped, self.closed = None, False, threading.Event()
+        self.lines = []
+        self.ids = set()
+        self.exit_codes = []
+        self.answer = None
+        self.stopped = False
+        self.closed = threading.Event()
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     @property
@@ -135,9 +119,10 @@ class Server(ThreadingHTTPServer):
     def handle_error(self, request, address):
         """Clients are killed in the middle of requests."""
 
-    def sync(self, run):
+    def sync(self, command):
+        """Run a `wandb sync` command as trainctl printed it."""
         assert os.environ["WANDB_BASE_URL"] == self.url
-        command = [sys.executable, "-P", "-m", "wandb", "sync", f"{run}/wandb"]
+        command = [sys.executable, "-P", "-m", *command.split()]
         done = subprocess.run(command, capture_output=True, text=True, timeout=240, stdin=subprocess.DEVNULL)
         assert done.returncode == 0 and "ERROR" not in done.stderr, done.stderr
 
@@ -170,8 +155,11 @@ class Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """Answers for `Server`."""
+
     def do_POST(self):
-        server, data = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        server = self.server
+        data = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if server.answer == "hang":
             server.closed.wait()
             return
@@ -187,7 +175,8 @@ class _Handler(BaseHTTPRequestHandler):
             reply = {"data": server.query(name, body.get("variables") or {})}
         self.send_response(server.answer or 200)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(text := json.dumps(reply).encode())))
+        text = json.dumps(reply).encode()
+        self.send_header("Content-Length", str(len(text)))
         self.end_headers()
         self.wfile.write(text)
 

@@ -1,12 +1,12 @@
-"""Where metrics are recorded."""
+"""Loggers, which record metrics, images and text."""
 
 from trainctl.utils.lazy import exports
 
 __getattr__, __all__ = exports(
     __name__,
     {
-        "CSVLogger": "csv_file",
-        "TensorBoardLogger": "tensorboard_events",
-        "WandbLogger": "wandb_logger",
+        "CSVLogger": "csv",
+        "TensorBoardLogger": "tensorboard.logger",
+        "WandbLogger": "wandb.logger",
     },
 )

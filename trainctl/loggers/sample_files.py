@@ -1,4 +1,4 @@
-"""Logged pictures and texts as files in the run's `samples/`. Every run has this logger, whichever others it has."""
+"""Logged images and text as files in the run's `samples/` folder."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,16 +11,20 @@ from trainctl.core.hooks import Logger
 from trainctl.storage.files import retrying
 from trainctl.utils.secrets import redact
 
-_OURS = re.compile(r"step-(\d{6,})\.(png|txt)")
+_SAMPLE_FILE = re.compile(r"step-(\d{6,})\.(png|txt)")
 
 
 class SampleFiles(Logger):
-    """A task's own `samples` lie at the top, and each other name has a folder."""
+    """A logger that every run has, whichever others it has.
+
+    What is logged under the name `samples` goes at the top of the folder, and each other name gets a subfolder.
+    """
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
         self._folder = folder / "samples"
         for path in [*self._folder.glob("step-*"), *self._folder.glob("*/step-*")]:
-            if (match := _OURS.fullmatch(path.name)) and int(match[1]) > step and path.is_file():
+            match = _SAMPLE_FILE.fullmatch(path.name)
+            if match and int(match[1]) > step and path.is_file():
                 path.unlink()
 
     def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:

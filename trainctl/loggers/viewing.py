@@ -1,4 +1,4 @@
-"""How to look at what the loggers wrote: commands to paste, and addresses."""
+"""Commands and URLs for viewing what the loggers wrote."""
 
 import os
 import shlex
@@ -6,40 +6,45 @@ import shutil
 import sys
 from pathlib import Path
 
-from trainctl.loggers.wandb_spool import Spool
+from trainctl.loggers.wandb import records
 
 
 def tensorboard_command(folder: Path) -> str:
-    return _tool("tensorboard", "tensorboard.main", "--logdir", _shown(folder))
+    return _tool_command("tensorboard", "tensorboard.main", "--logdir", _display_path(folder))
 
 
 def wandb_sync_command(run: Path) -> str:
-    return _tool("wandb", "wandb", "sync", _shown(Spool(run).wandb))
+    return _sync_command(records.unsynced(run), run / "wandb")
 
 
 def wandb_pointer(run: Path) -> str | None:
-    """The command that uploads what is offline, or else the run's address."""
-    spool = Spool(run)
-    return wandb_sync_command(run) if spool.unsynced() else spool.receipt().get("url")
+    """Return the command that uploads what W&B lacks, or else the run's URL."""
+    return wandb_sync_command(run) if records.unsynced(run) else records.read_identity(run).get("url")
 
 
 def wandb_sweep_command(sweep: Path) -> str | None:
-    """The command that uploads the trials, if any of them is offline."""
-    if not any(Spool(trial).unsynced() for trial in sweep.glob("trial-*")):
-        return None
-    return _tool("wandb", "wandb", "sync", _shown(sweep)) + "/trial-*/wandb"
+    """Return the command that uploads the trials, if W&B lacks any of them."""
+    unsynced = [record for trial in sweep.glob("trial-*") for record in records.unsynced(trial)]
+    return _sync_command(unsynced, sweep) + "/trial-*/wandb" if unsynced else None
 
 
-def _shown(path: Path) -> str:
+def _sync_command(unsynced: list[Path], path: Path) -> str:
+    all_offline = all(record.parent.name.startswith("offline-") for record in unsynced)
+    options = [] if all_offline else ["--no-skip-online"]
+    return _tool_command("wandb", "wandb", "sync", *options, _display_path(path))
+
+
+def _display_path(path: Path) -> str:
     text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
     return f"./{text}" if text.startswith("-") else text
 
 
-def _tool(name: str, module: str, *arguments: str) -> str:
-    """This environment's copy of a library's program, for a shell that may not have the environment activated."""
-    script, found = Path(sys.executable).with_name(name), shutil.which(name)
+def _tool_command(name: str, module: str, *arguments: str) -> str:
+    """Return a command that runs this environment's copy of a program, even if the environment is not activated."""
+    script = Path(sys.executable).with_name(name)
+    on_path = shutil.which(name)
     if not os.access(script, os.X_OK):
         program = [sys.executable, "-m", module]
     else:
-        program = [name if found and script.samefile(found) else str(script)]
+        program = [name if on_path and script.samefile(on_path) else str(script)]
     return shlex.join([*program, *arguments])

@@ -1,4 +1,4 @@
-"""One checkpoint: a folder of files, and a manifest that vouches for them."""
+"""One checkpoint: a folder of files, and a manifest with their sizes and checksums."""
 
 from __future__ import annotations
 
@@ -45,17 +45,20 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path, location: str | None = None) -> Checkpoint:
+        """Verify the folder `path` against its manifest. Raise `Damaged` if they differ."""
         location = location or str(path)
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
             refuse_newer(manifest["format"], location)
-            files, run_id = dict(manifest["files"]), str(manifest["run_id"])
+            files = dict(manifest["files"])
+            run_id = str(manifest["run_id"])
             if not set(_REQUIRED) <= set(files) or any("/" in name for name in files):
                 raise ValueError
             for name, expected in files.items():
                 if not (path / name).is_file():
                     raise Damaged(f"{location} is damaged: {name} is missing.")
-                if (size := (path / name).stat().st_size) != expected["bytes"]:
+                size = (path / name).stat().st_size
+                if size != expected["bytes"]:
                     raise Damaged(f"{location} is damaged: {name} has {size:,} bytes, not {expected['bytes']:,}.")
                 if _digest(path / name) != expected["sha256"]:
                     raise Damaged(f"{location} is damaged: {name} fails its checksum.")
@@ -87,11 +90,11 @@ class Checkpoint:
 
     @property
     def full(self) -> bool:
-        """Whether training can go on from it, as it cannot from a weights-only save."""
+        """Whether it has the training state that a resume needs, which a weights-only save lacks."""
         return "state.json" in self.files
 
     def extended_by(self, max_duration: Duration) -> bool:
-        """Whether `max_duration` is longer than the one that the run had."""
+        """Return whether `max_duration` is longer than the one that the run had."""
         before = Duration.parse(self.progress["max_duration"])
         if before.unit == max_duration.unit:
             return max_duration.value > before.value
@@ -99,7 +102,7 @@ class Checkpoint:
         return max_duration.value > {**self.progress["clock"], "epochs": self.progress["epochs"]}[counter]
 
     def weights(self) -> dict[str, Any]:
-        """The model's state dict to evaluate and predict with: the averaged weights, where there are any."""
+        """Return the model's state dict to evaluate and predict with: the averaged weights, if there are any."""
         from trainctl.storage import tensors
 
         weights: dict[str, Any] = tensors.read(self._tensor_files("model"))
@@ -108,7 +111,7 @@ class Checkpoint:
         return weights
 
     def task_state(self) -> dict[str, Any]:
-        """The entries of the task's state dict that are not the model's."""
+        """Return the entries of the task's state dict that are not the model's."""
         from trainctl.storage import tensors
 
         if "extra.json" not in self.files:
@@ -116,7 +119,7 @@ class Checkpoint:
         return tensors.read_tree(self.path / "extra.json", self._tensors("extra"))["task"]
 
     def state(self) -> dict[str, Any]:
-        """Everything else that training needs, by the name of the part."""
+        """Return everything else that training needs, by the name of the part."""
         from trainctl.storage import tensors
 
         return tensors.read_tree(self.path / "state.json", self._tensors("state"))
@@ -131,7 +134,7 @@ class Checkpoint:
 
 
 def seal(folder: Path, run_id: str) -> None:
-    """Sync the files in `folder` and write the manifest, without which they count for nothing."""
+    """Sync the files in `folder` and write the manifest, without which they are not a checkpoint."""
     files = {}
     for path in sorted(folder.iterdir()):
         if path.name != MANIFEST:
@@ -147,13 +150,15 @@ def is_checkpoint_file(name: str) -> bool:
 
 
 def describe_data(info: DataInfo) -> str:
+    """Return the text of a checkpoint's `data.json`."""
     return json.dumps(dataclasses.asdict(info), indent=2) + "\n"
 
 
-def refuse_newer(found: int, location: object) -> None:
-    if found > FORMAT:
+def refuse_newer(stored_format: int, location: object) -> None:
+    """Raise `InputError` if a newer trainctl wrote what is at `location`."""
+    if stored_format > FORMAT:
         raise InputError(
-            f"{location} has format {found}, and this trainctl reads up to format {FORMAT}. Upgrade trainctl."
+            f"{location} has format {stored_format}, and this trainctl reads up to format {FORMAT}. Upgrade trainctl."
         )
 
 

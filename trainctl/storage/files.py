@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Reading and writing a run's files, so that a crash or a full disk never leaves half of one."""
 
 import json
 import math
@@ -18,44 +18,46 @@ from trainctl.utils.messages import log
 T = TypeVar("T")
 
 FORMAT = 2
-"""Of run folders and checkpoints alike. `docs/checkpoints.md` describes it."""
+"""The format version of both run folders and checkpoints. `docs/checkpoints.md` describes it."""
 
 FIRST_RETRY_SECONDS = 0.5
-_MOST_VALUES = 1_000_000
+_MAX_VALUES = 1_000_000
 
 
 class Unreachable(InputError):
-    """A folder that cannot be read or written: a mistake at the start, and worth another try later on."""
+    """A folder that cannot be read or written: an input error at the start, and worth a retry later on."""
 
 
-def reachable(given: str | Path) -> Path:
-    """A path that the user typed. It need not exist, but asking whether it does will not raise."""
-    path = Path(os.path.expanduser(given))  # noqa: PTH111  (it never raises)
+def reachable(typed: str | Path) -> Path:
+    """Expand a path that the user typed, and raise `InputError` if it cannot be accessed. It need not exist."""
+    path = Path(os.path.expanduser(typed))  # noqa: PTH111  (it never raises)
     try:
         os.stat(f"{path}/.")  # noqa: PTH116  (a folder must also let us look inside)
     except (FileNotFoundError, NotADirectoryError):
         pass
     except OSError as error:
-        raise InputError(f"Cannot use {given}: {cause(error)}.") from None
+        raise InputError(f"Cannot use {typed}: {cause(error)}.") from None
     return path
 
 
 def write_atomically(path: Path, text: str) -> None:
-    aside = path.with_name(f".{path.name}.partial")
+    """Replace the file at `path`, so that after a crash it has either the old text or the new."""
+    temporary = path.with_name(f".{path.name}.partial")
     try:
-        aside.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-        sync(aside)
-        aside.replace(path)
+        temporary.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        sync(temporary)
+        temporary.replace(path)
         sync(path.parent)
     finally:
         with suppress(OSError):
-            aside.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
 
 def append(path: Path, data: bytes) -> None:
-    """All of `data` or none, so that a retry after a full disk does not follow half a record."""
+    """Append all of `data` or none, so that a retry after a full disk does not follow half a record."""
     with path.open("ab", buffering=0) as file:
-        size, rest = file.tell(), memoryview(data)
+        size = file.tell()
+        rest = memoryview(data)
         try:
             while rest:
                 rest = rest[file.write(rest) :]
@@ -77,7 +79,7 @@ def sync(path: Path) -> None:
 
 
 def retrying(write: Callable[[], T], path: object, retries: int = 5) -> T:
-    """Try again after each failure, waiting twice as long each time. `write` must be safe to repeat."""
+    """Call `write`, and retry each failure with exponential backoff. `write` must be safe to repeat."""
     attempt = 0
     while True:
         try:
@@ -94,13 +96,14 @@ def retrying(write: Callable[[], T], path: object, retries: int = 5) -> T:
 
 
 def cause(error: BaseException) -> str:
+    """Return the reason for an error, as a phrase to put in a message."""
     if isinstance(error, Unreachable) and error.__cause__:
         error = error.__cause__
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 
 
 def to_json(value: Any) -> str:
-    """Strict JSON, in which NaN and infinity become null."""
+    """Return strict JSON, in which NaN and infinity become null."""
     return json.dumps(_finite(value), indent=2, ensure_ascii=False, default=str) + "\n"
 
 
@@ -109,33 +112,39 @@ def to_yaml(config: dict[str, Any]) -> str:
 
 
 def from_yaml(path: Path, location: object = None) -> dict[str, Any]:
-    """A stored config, which may have been edited by hand or have come from a stranger."""
+    """Read a stored config, which may have been edited by hand or have come from an untrusted source."""
     location = location or path
     try:
-        config = yaml.load(data := path.read_bytes(), _Loader)
+        data = path.read_bytes()
+        config = yaml.load(data, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        odd = " YAML takes no tabs or no-break spaces in place of spaces." * (b"\t" in data or b"\xc2\xa0" in data)
-        raise InputError(f"{location}{line}: {error.problem}.{odd}") from None
+        hint = ""
+        if b"\t" in data or b"\xc2\xa0" in data:
+            hint = " YAML takes no tabs or no-break spaces in place of spaces."
+        raise InputError(f"{location}{line}: {error.problem}.{hint}") from None
     except yaml.reader.ReaderError:
         raise InputError(f"{location} is not UTF-8 text. Save it as UTF-8.") from None
     except (OSError, ValueError, RecursionError) as error:
         raise InputError(f"Cannot read {location}: {cause(error)}.") from None
     if not isinstance(config, dict):
         raise InputError(f"{location} is not a config. Each checkpoint holds a copy to restore it from.")
-    waiting: list[Any] = [config]
-    for _ in range(_MOST_VALUES):  # aliases let a small file stand for an endless one
-        if not waiting or len(waiting) > _MOST_VALUES:
+    unvisited: list[Any] = [config]
+    for _ in range(_MAX_VALUES):  # aliases let a small file stand for an endless one
+        if not unvisited or len(unvisited) > _MAX_VALUES:
             break
-        node = waiting.pop()
-        waiting += node.values() if isinstance(node, dict) else node if isinstance(node, list) else ()
-    if waiting:
-        raise InputError(f"{location} expands to more than the {_MOST_VALUES:,} values that a config may have.")
+        node = unvisited.pop()
+        if isinstance(node, dict):
+            unvisited += node.values()
+        elif isinstance(node, list):
+            unvisited += node
+    if unvisited:
+        raise InputError(f"{location} expands to more than the {_MAX_VALUES:,} values that a config may have.")
     return config
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads as OmegaConf does: `1e-3` is a number, a date is text, and a key stands once."""
+    """A YAML loader that reads as OmegaConf does: `1e-3` is a number, a date is text, and keys must be unique."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -149,14 +158,14 @@ class _Loader(yaml.SafeLoader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e3`, which OmegaConf would read back as a number, and writes no anchors."""
+    """A YAML dumper that writes no anchors, and quotes text such as `1e3` that OmegaConf would read as a number."""
 
     def ignore_aliases(self, data: Any) -> bool:
         return True
 
 
-for _each in (_Loader, _Dumper):
-    _each.add_implicit_resolver(
+for _class in (_Loader, _Dumper):
+    _class.add_implicit_resolver(
         "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+0123456789.")
     )
 yaml.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str, _Loader)

@@ -1,4 +1,4 @@
-"""From what the user typed as RUN to a checkpoint."""
+"""Finding the checkpoint that a command's RUN argument names."""
 
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,15 @@ from trainctl.utils.messages import log
 
 
 def read_config(folder: Path) -> dict[str, Any]:
-    """The run's config, or if that is lost its newest checkpoint's copy."""
+    """Return the run's config, or if that is lost its newest checkpoint's copy."""
     if (folder / CONFIG).exists():
         config = from_yaml(folder / CONFIG)
     elif newest := store_of(folder, {}).newest():
         config = newest.config
     else:
         raise InputError(f"The run in {folder} never started. Repeat its `trainctl fit` command.")
-    saving, origin = config.get("checkpoint", {}), config.get("output_dir")
+    saving = config.get("checkpoint", {})
+    origin = config.get("output_dir")
     if not isinstance(saving, dict) or not isinstance(saving.get("dir"), str | None):
         raise InputError(f"{folder / CONFIG}: 'checkpoint' must be a group of keys, whose 'dir' is a path or null.")
     if saving.get("dir") and isinstance(origin, str) and Path(saving["dir"]).is_relative_to(origin):
@@ -30,7 +31,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def find(run: str | Path) -> Store | Checkpoint:
-    """The checkpoint that `run` names, or the checkpoints of the run or checkpoint folder that it names."""
+    """Return the checkpoint that `run` names, or the store of the run or checkpoint folder that it names."""
     run = str(run).removeprefix("file://")
     if "://" in run:
         parent, _, name = run.rstrip("/").rpartition("/")
@@ -43,17 +44,18 @@ def find(run: str | Path) -> Store | Checkpoint:
         return store_of(path, read_config(path))
     if (path / MANIFEST).exists() or is_checkpoint_name(path.name):
         return Checkpoint.open(path)
-    if (store := open_store(path)).names():
+    store = open_store(path)
+    if store.names():
         return store
     if (path / SWEEP).is_file():
         raise InputError(f"{run} is a sweep. Name one of its trials, which this ranks: {command('compare', run)}")
-    inside = sorted(str(Path(run, found.parent.name)) for found in path.glob("*/summary.json"))
+    inside = sorted(str(Path(run, summary.parent.name)) for summary in path.glob("*/summary.json"))
     hint = f" The newest runs inside it: {abridge(reversed(inside), 3)}." if inside else ""
     raise InputError(f"{run} is neither a run nor a checkpoint.{hint}")
 
 
 def origin_of(run: str | Path) -> Path | None:
-    """The local folder that came with `run`: the whole run, if `run` is one of its checkpoints."""
+    """Return the local folder that came with `run`: the whole run, if `run` is one of its checkpoints."""
     run = str(run).removeprefix("file://")
     if "://" in run:
         return None
@@ -62,13 +64,16 @@ def origin_of(run: str | Path) -> Path | None:
 
 
 def best_checkpoint(run: str | Path) -> Checkpoint:
-    """The run's best checkpoint; its last, if nothing may pick one; or the checkpoint that `run` itself is."""
-    found = find(run)
-    if isinstance(found, Checkpoint):
-        return found
-    last = found.newest()
+    """Return the run's best checkpoint, or its last if no valid metric ranks them.
+
+    If `run` names a checkpoint, that one is returned.
+    """
+    source = find(run)
+    if isinstance(source, Checkpoint):
+        return source
+    last = source.newest()
     if last is None:
-        raise InputError(f"{run} has no sound checkpoint.")
+        raise InputError(f"{run} has no valid checkpoint.")
     scores = last.progress["ranking"]["scores"]
     if last.info.val_is_test and str(last.progress["ranking"]["metric"]).startswith("val"):
         if last.format == 1 and scores and scores[0][1] != last.step:
@@ -76,7 +81,7 @@ def best_checkpoint(run: str | Path) -> Checkpoint:
         return last
     for _, step in scores:
         try:
-            return last if step == last.step else found.open(checkpoint_name(step))
+            return last if step == last.step else source.open(checkpoint_name(step))
         except Damaged as damage:
             log.warning(f"{damage} The next best is used.")
     return last

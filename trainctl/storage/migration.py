@@ -1,4 +1,4 @@
-"""Converts what an earlier format stored as it is read. Stored files are never rewritten."""
+"""Converting data in an earlier format as it is read. Stored files are never rewritten."""
 
 from typing import Any
 

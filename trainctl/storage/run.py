@@ -27,14 +27,16 @@ from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.text import csv_line
 
-SUMMARY, CONFIG, LOCK = "summary.json", "config.yaml", ".trainctl-lock"
+SUMMARY = "summary.json"
+CONFIG = "config.yaml"
+LOCK = ".trainctl-lock"
 HOLDOUT = "holdout.csv"
 SWEEP = "sweep.json"
 """Marks a folder whose subfolders are a sweep's runs."""
 SWEEP_LOCK = ".trainctl-sweep-lock"  # a run's lock would make the folder look like a run
 
 _HARMLESS = {".DS_Store", "Thumbs.db", "lost+found"}
-_SILENT_SECONDS = 900  # a run on another machine that writes nothing for so long is taken for dead
+_SILENT_SECONDS = 900  # a run on another machine that writes nothing for so long is assumed dead
 _RESERVE_BYTES = 65_536
 _held: set[Path] = set()
 
@@ -45,8 +47,9 @@ def new_folder(parent: Path) -> Path:
     try:
         parent.mkdir(parents=True, exist_ok=True)
         for number in range(1, 100_000):
+            folder = parent / (stamp if number == 1 else f"{stamp}_{number}")
             with suppress(FileExistsError):
-                (folder := parent / (stamp if number == 1 else f"{stamp}_{number}")).mkdir()
+                folder.mkdir()
                 break
     except OSError as error:
         raise InputError(f"Cannot create a run folder in {parent}: {cause(error)}. Set 'output_dir'.") from None
@@ -54,11 +57,12 @@ def new_folder(parent: Path) -> Path:
 
 
 def default_parent(name: str) -> Path:
+    """Return the folder for the runs of a job that sets no `output_dir`."""
     return Path.cwd() / "runs" / (re.sub(r"[/\\\0]+", "_", name).lstrip(".") or "run")
 
 
 def read_summary(folder: Path) -> dict[str, Any] | None:
-    """None if the folder has no readable summary of ours."""
+    """Return the run's `summary.json`, or None if the folder has no readable one that trainctl wrote."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
     except (OSError, ValueError):
@@ -70,7 +74,7 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
 
 
 def sweep_split_by(folder: Path) -> SplitBy:
-    """How new runs in `folder` choose their hold-out. The trials of a sweep from format 1 must all share its split."""
+    """Return how new runs in `folder` choose their hold-out. All trials of a format 1 sweep must share its split."""
     with suppress(OSError, ValueError, AttributeError, RecursionError):
         stored = json.loads((folder / SWEEP).read_bytes())
         if stored.get("format") == 1 or stored.get("split_by") == "position":
@@ -83,7 +87,10 @@ def is_run(folder: Path) -> bool:
 
 
 def is_live(folder: Path, summary: dict[str, Any], lock_name: str = LOCK) -> bool:
-    """Whether a process is at work in a run's or a sweep's folder. A killed one leaves the status `running`."""
+    """Return whether a process is running in a run's or a sweep's folder.
+
+    The summary cannot tell, since a killed process leaves the status `running`.
+    """
     lock = (folder / lock_name).resolve()
     if lock in _held:  # closing the file would release this process's own lock
         return True
@@ -102,6 +109,7 @@ def is_live(folder: Path, summary: dict[str, Any], lock_name: str = LOCK) -> boo
 
 
 def store_of(folder: Path, config: dict[str, Any]) -> Store:
+    """Open the checkpoint store of the run in `folder`."""
     return open_store(config.get("checkpoint", {}).get("dir") or folder / "checkpoints")
 
 
@@ -110,7 +118,10 @@ def same_folder(first: Path, second: Path) -> bool:
 
 
 def refuse_links(folder: Path) -> None:
-    """Logs and locks are written in place, so a link among them, as a stranger could send, would spoil another file."""
+    """Raise `InputError` if a run's file is a symbolic link to a file elsewhere.
+
+    Logs and locks are written in place, so such a link in an untrusted run would overwrite its target.
+    """
     for path in (*folder.glob("*"), *folder.glob("*/*")):
         # A link to a folder is fine: that is how checkpoints are kept on another disk.
         leads_to_file = path.is_symlink() and not path.is_dir()
@@ -123,7 +134,7 @@ def _contents(folder: Path) -> list[str]:
 
 
 class FolderLock:
-    """Held until `release` or the death of the process.
+    """An exclusive lock on a folder, held until `release` or the end of the process.
 
     It is a POSIX record lock, because loader workers would inherit a `flock` and keep it after a `kill -9`.
     The file also holds some space in reserve, so that a run that has filled the disk can still record why it failed.
@@ -148,6 +159,7 @@ class FolderLock:
         _held.add(self._path)
 
     def free_reserve(self) -> None:
+        """Give the reserved disk space back."""
         with suppress(OSError):
             os.ftruncate(self._descriptor, 16)
 
@@ -158,13 +170,19 @@ class FolderLock:
 
 
 class RunFolder:
-    """Open for writing, by one process."""
+    """A run's folder, locked for writing by this process.
+
+    Args:
+        path: The folder. It must be new, empty or a run.
+        made_for_it: Whether the caller has just created it for this run, so that `discard` may remove it.
+    """
 
     def __init__(self, path: Path, made_for_it: bool = False) -> None:
         self.path = path
         try:
             self._existed = path.is_dir() and not made_for_it
-            if self._existed and (others := _contents(path)) and not is_run(path):
+            others = _contents(path) if self._existed else []
+            if others and not is_run(path):
                 raise InputError(
                     f"'output_dir' {path} is not a run, and holds other things ({abridge(others, 3)}). "
                     "Choose a new or empty folder."
@@ -175,7 +193,7 @@ class RunFolder:
             self._lock = FolderLock(path / LOCK)
         except OSError as error:
             raise InputError(f"Cannot write to 'output_dir' {path}: {cause(error)}.") from None
-        # Only under the lock does the folder hold still.
+        # Read the contents under the lock, when no other process can change them.
         self.is_new = not _contents(path)
         self.summary: dict[str, Any] = read_summary(path) or {}
         clear_partial(path)
@@ -183,14 +201,16 @@ class RunFolder:
         self._writing = threading.Lock()
 
     def attach(self, config: dict[str, Any], start: str | None = None) -> Store:
-        """Claim the checkpoint folder.
+        """Claim the checkpoint folder and return its store.
 
         A run whose own folder was lost takes its checkpoints over again: by having the same `output_dir`, or by
         asking to `start` from the newest of them.
         """
         store = store_of(self.path, config)
-        owner, names = store.owner() or {}, store.names()
-        writer = owner.get("run_id") or next(filter(None, (store.survey(name)[0] for name in reversed(names))), None)
+        owner = store.owner() or {}
+        names = store.names()
+        ids_in_manifests = (store.survey(name)[0] for name in reversed(names))
+        writer = owner.get("run_id") or next(filter(None, ids_in_manifests), None)
         home = Path(owner.get("output_dir", self.path))
         inside = Path(store.location).is_relative_to(self.path)
         # The summary of the run that wrote here, if that is still in another folder.
@@ -210,7 +230,7 @@ class RunFolder:
                 self.run_id = writer
             elif names or other.get("status") == "running":
                 raise InputError(
-                    f"{where} belongs to another run. Choose another folder, or go on with that run: "
+                    f"{where} belongs to another run. Choose another folder, or resume that run: "
                     + shlex.join(["trainctl", "resume", str(home) if other else store.location])
                 )
         store.claim(self.run_id, self.path)
@@ -243,21 +263,24 @@ class RunFolder:
     def update(self, retries: int = 5, **fields: Any) -> None:
         """Change fields of `summary.json`. The checkpoint writer's thread calls this too."""
         with self._writing:
-            self.summary = {"format": FORMAT, "run_id": None, **_BLANK, **self.summary, **fields}
+            self.summary = {"format": FORMAT, "run_id": None, **_EMPTY_SUMMARY, **self.summary, **fields}
             self.summary["run_id"] = self.run_id
             if fields.get("status") == "failed":
                 self._lock.free_reserve()
             retrying(lambda: write_atomically(self.path / SUMMARY, to_json(self.summary)), self.path / SUMMARY, retries)
 
     def relative(self, location: str) -> str:
-        """A checkpoint's place as the summary gives it."""
+        """Return a checkpoint's location as the summary stores it: a URL, or a path relative to the run."""
         return location if "://" in location else os.path.relpath(location, self.path)
 
     def discard(self) -> None:
-        """Take back a new folder's few files, after a mistake that kept its run from starting."""
+        """Remove a new folder's few files, after an error that kept its run from starting."""
         for name in (CONFIG, SUMMARY, "train.log", "checkpoints/.trainctl-run", LOCK):
             (self.path / name).unlink(missing_ok=True)
-        for folder in [self.path / "checkpoints"] + [self.path] * (not self._existed):
+        folders = [self.path / "checkpoints"]
+        if not self._existed:
+            folders.append(self.path)
+        for folder in folders:
             with suppress(OSError):
                 folder.rmdir()
 
@@ -265,7 +288,7 @@ class RunFolder:
         self._lock.release()
 
 
-_BLANK: dict[str, Any] = {
+_EMPTY_SUMMARY: dict[str, Any] = {
     "status": "running",
     "step": 0,
     "epoch": 0,

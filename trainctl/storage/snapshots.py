@@ -1,4 +1,4 @@
-"""Copies of tensors for a checkpoint, in memory that is used again, since touching new memory is slow."""
+"""Copies of tensors for a checkpoint, in reused memory, since first touching new memory is slow."""
 
 import ctypes
 import mmap
@@ -16,12 +16,17 @@ _WIPE_ON_FORK = 18  # from Linux's mman.h
 
 
 class Snapshots:
+    """A pool of CPU buffers for the tensors of one checkpoint at a time."""
+
     def __init__(self) -> None:
         self._spare: defaultdict[Kind, list[torch.Tensor]] = defaultdict(list)
         self._taken: list[torch.Tensor] = []
 
     def reserve(self, kinds: Iterable[Kind]) -> None:
-        """Touch memory for the first copies. It is meant for another thread, and ends before any is taken."""
+        """Allocate and touch the buffers of the first save.
+
+        This is meant for a background thread, which must end before the first `take`.
+        """
         with suppress(OSError, RuntimeError):  # if memory is short, the save will say so
             for kind in kinds:
                 spare = _allocate(*kind)
@@ -29,19 +34,19 @@ class Snapshots:
                 self._spare[kind].append(spare)
 
     def begin(self) -> None:
-        """The copies taken so far may now be overwritten."""
+        """Start a save. The copies taken so far may now be overwritten."""
         for copy in self._taken:
             self._spare[copy.shape, copy.dtype].append(copy)
         self._taken = []
 
     def take(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A contiguous copy in main memory."""
+        """Return a contiguous copy in CPU memory."""
         spares = self._spare[tensor.shape, tensor.dtype]
         self._taken.append(spares.pop() if spares else _allocate(tensor.shape, tensor.dtype))
         return self._taken[-1].copy_(tensor.detach())
 
     def end(self) -> None:
-        """Free what this save had no use for."""
+        """Free the buffers that this save did not use."""
         self._spare.clear()
 
 

@@ -24,7 +24,7 @@ from trainctl.utils.extras import install_command
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable
 
-# A step is "unscored" when a signal came before or during its evaluation. It gives way to the scored one.
+# A step is "unscored" when a signal came before or during its evaluation. The evaluated one replaces it.
 _NAME = re.compile(r"step-(\d+)(-unscored)?")
 _OWNER = ".trainctl-run"
 _WRITER = ".trainctl-writer"
@@ -33,7 +33,7 @@ _CREDENTIALS = re.compile(r"://[^/@]*:[^@]*@|\?|\$\{")
 
 
 class TakenOver(RunError):
-    """Another process has resumed the run."""
+    """The error of a run that another process has resumed."""
 
 
 def checkpoint_name(step: int, scored: bool = True) -> str:
@@ -49,6 +49,7 @@ def is_checkpoint_name(name: str) -> bool:
 
 
 def open_store(location: str | Path) -> Store:
+    """Return the store for a local path or an fsspec URL."""
     text = str(location).removeprefix("file://")
     if "://" not in text:
         return Store(text)
@@ -70,31 +71,33 @@ def clear_partial(folder: Path) -> None:
 
 
 class Store:
-    """On a local disk, where renaming a folder is atomic."""
+    """A folder of checkpoints on a local disk, where renaming a folder is atomic."""
 
     def __init__(self, location: str) -> None:
         self.location = location.rstrip("/") or "/"
-        self.damaged: set[str] = set()  # those that `newest` passed over
-        self._writer: str | None = None  # this process's mark, once it has taken the folder over
+        self.damaged: set[str] = set()  # those that `newest` skipped
+        self._writer: str | None = None  # this process's id, once it has taken the folder over
 
     def where(self, name: str) -> str:
+        """Return the path or URL of an entry."""
         return f"{self.location}/{name}"
 
     def names(self) -> list[str]:
-        """Of the checkpoints, sound or not, oldest first."""
+        """Return the names of the checkpoints, valid or not, oldest first."""
         names = filter(is_checkpoint_name, self._list())
         return sorted(names, key=lambda name: (step_of(name), not name.endswith("-unscored")))
 
     def open(self, name: str) -> Checkpoint:
+        """Verify and return a checkpoint. A remote store downloads it first."""
         return Checkpoint.open(Path(self.where(name)))
 
     def newest(self, wanted: Callable[[Checkpoint], bool] = lambda checkpoint: True) -> Checkpoint | None:
-        """The newest sound checkpoint that is `wanted`. Damaged ones are passed over with a notice."""
+        """Return the newest valid checkpoint that is `wanted`. Damaged ones are skipped with a warning."""
         for name in reversed(self.names()):
             try:
                 checkpoint = self.open(name)
             except Damaged as damage:
-                log.warning(f"{damage} It is passed over.")
+                log.warning(f"{damage} It is skipped.")
                 self.damaged.add(name)
                 continue
             if wanted(checkpoint):
@@ -102,22 +105,22 @@ class Store:
         return None
 
     def owner(self) -> dict[str, str] | None:
-        """The `run_id` and `output_dir` of the run that writes here."""
+        """Return the `run_id` and `output_dir` of the run that writes here."""
         with suppress(ValueError, KeyError, TypeError):
             owner = json.loads(self._read(_OWNER) or b"")
             return {key: str(owner[key]) for key in ("run_id", "output_dir")}
         return None
 
     def claim(self, run_id: str, output_dir: Path) -> None:
-        """Mark the folder as this run's, which also proves that it can be written, and clear a crash's leavings."""
-        with self._explained("write to"):
+        """Mark the folder as this run's, which also proves that it can be written, and clear what a crash left."""
+        with self._as_unreachable("write to"):
             self._write(_OWNER, json.dumps({"run_id": run_id, "output_dir": str(output_dir)}))
             self._clear_partial()
 
     def take_over(self) -> None:
         """Become the folder's one writer. No lock reaches other machines: an earlier writer stops at its next save."""
         self._writer = f"{socket.gethostname()}/{os.getpid()}/{uuid.uuid4().hex[:8]}"
-        with self._explained("write to"):
+        with self._as_unreachable("write to"):
             self._write(_WRITER, self._writer)
 
     def require_own(self) -> None:
@@ -128,7 +131,7 @@ class Store:
             raise TakenOver(f"The run has been resumed on {host}, which now writes to {self.location}. This one stops.")
 
     def newest_info(self) -> DataInfo | None:
-        """The newest checkpoint's description of its data. No weights are fetched or verified."""
+        """Return the newest checkpoint's description of its data. No weights are fetched or verified."""
         for name in reversed(self.names()):
             with suppress(ValueError, KeyError, TypeError):
                 stored_format = json.loads(self._read(f"{name}/{MANIFEST}") or b"")["format"]
@@ -136,35 +139,39 @@ class Store:
         return None
 
     def survey(self, name: str) -> tuple[str | None, bool]:
-        """By its manifest alone: the run that wrote a checkpoint, if that can be read, and whether it is a full one."""
+        """Return the id of the run that wrote a checkpoint, and whether it has training state.
+
+        Only the manifest is read. If that fails, the result is `(None, False)`.
+        """
         with suppress(ValueError, KeyError, TypeError):
             manifest = json.loads(self._read(f"{name}/{MANIFEST}") or b"")
             return manifest["run_id"], "state.json" in manifest["files"]
         return None, False
 
     def holds_other_things(self, name: str) -> bool:
-        """Whether a folder with a checkpoint's name has anything that a checkpoint would not."""
+        """Return whether a folder with a checkpoint's name has anything that a checkpoint would not."""
         files = self._list(name)
         return not all(map(is_checkpoint_file, files)) if files else self._is_file(name)
 
     def move_aside(self, name: str) -> None:
-        """Free a name that something else has taken, and lose nothing."""
+        """Rename something that has taken a checkpoint's name, so that nothing is lost."""
         aside = f"other-{name}-{uuid.uuid4().hex[:6]}"
         self._move(name, aside)
         log.warning(f"{self.where(name)} was not this run's, and is now {aside}.")
 
     def staging(self, name: str, scratch: Path | None = None) -> Path:
-        """A new, empty local folder in which to write checkpoint `name`. A remote store makes it in `scratch`."""
+        """Create an empty local folder in which to write checkpoint `name`. A remote store makes it in `scratch`."""
         folder = Path(self.where(_PARTIAL + name))
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         return folder
 
     def share_unchanged(self, staged: Path) -> None:
-        """Put hard links in place of weight files that an earlier checkpoint has byte for byte: a frozen backbone."""
+        """Hard-link the weight files that an earlier checkpoint has byte for byte, such as a frozen backbone's."""
         for path in sorted(staged.glob("model-*.safetensors")):
             for name in reversed(self.names()):
-                earlier, link = Path(self.where(name), path.name), staged / "link"
+                earlier = Path(self.where(name), path.name)
+                link = staged / "link"
                 with suppress(OSError):  # it has no such file, or the file system has no hard links
                     if not earlier.is_symlink() and filecmp.cmp(path, earlier, shallow=False):
                         link.hardlink_to(earlier)
@@ -173,9 +180,13 @@ class Store:
                     break
 
     def publish(self, staged: Path, name: str) -> None:
-        """A sound checkpoint of the same name stands in as the step's unscored one until its successor is in place."""
+        """Make the folder `staged` the checkpoint `name`.
+
+        A valid checkpoint of that name is first renamed to the step's unscored one, so that a crash leaves one of them.
+        """
         self.require_own()
-        target, stand_in = Path(self.where(name)), checkpoint_name(step_of(name), scored=False)
+        target = Path(self.where(name))
+        stand_in = checkpoint_name(step_of(name), scored=False)
         if target.exists() and name != stand_in and name not in self.damaged:
             self.remove(stand_in)
             self._move(name, stand_in)
@@ -184,11 +195,18 @@ class Store:
         sync(target.parent)
 
     def remove(self, name: str) -> None:
-        if (path := Path(self.where(name))).exists():
-            # Renamed first, so that a crash cannot leave half of it looking like a checkpoint.
-            doomed = path.with_name(f"{_PARTIAL}removed-{name}")
-            shutil.rmtree(doomed, ignore_errors=True)
-            (Path.unlink if path.is_symlink() else shutil.rmtree)(path.rename(doomed))
+        """Delete a checkpoint, if it exists."""
+        path = Path(self.where(name))
+        if not path.exists():
+            return
+        # Renamed first, so that a crash cannot leave half of it looking like a checkpoint.
+        renamed = path.with_name(f"{_PARTIAL}removed-{name}")
+        shutil.rmtree(renamed, ignore_errors=True)
+        path.rename(renamed)
+        if renamed.is_symlink():
+            renamed.unlink()
+        else:
+            shutil.rmtree(renamed)
 
     def _move(self, name: str, to: str) -> None:
         Path(self.where(name)).rename(self.where(to))
@@ -197,12 +215,12 @@ class Store:
         return Path(self.where(name)).is_file()
 
     def _list(self, name: str = "") -> list[str]:
-        with self._explained("read"), suppress(FileNotFoundError, NotADirectoryError):
+        with self._as_unreachable("read"), suppress(FileNotFoundError, NotADirectoryError):
             return [path.name for path in Path(self.where(name)).iterdir()]
         return []
 
     def _read(self, name: str) -> bytes | None:
-        with self._explained("read"), suppress(FileNotFoundError, NotADirectoryError):
+        with self._as_unreachable("read"), suppress(FileNotFoundError, NotADirectoryError):
             return Path(self.where(name)).read_bytes()
         return None
 
@@ -214,7 +232,8 @@ class Store:
         clear_partial(Path(self.location))
 
     @contextmanager
-    def _explained(self, verb: str) -> Iterator[None]:
+    def _as_unreachable(self, verb: str) -> Iterator[None]:
+        """Turn a file system's errors into `Unreachable`."""
         try:
             yield
         except TrainctlError:
@@ -224,7 +243,10 @@ class Store:
 
 
 class RemoteStore(Store):
-    """Object stores cannot rename, so a checkpoint counts from the moment that its manifest, sent last, arrives."""
+    """A folder of checkpoints behind an fsspec URL.
+
+    Object stores cannot rename, so a checkpoint exists once its manifest, which is uploaded last, has arrived.
+    """
 
     def __init__(self, location: str) -> None:
         import fsspec
@@ -241,10 +263,11 @@ class RemoteStore(Store):
     def open(self, name: str) -> Checkpoint:
         folder = Path(tempfile.mkdtemp(prefix="trainctl-"))
         try:
-            with self._explained("read"), suppress(FileNotFoundError):  # what is missing is named below
+            with self._as_unreachable("read"), suppress(FileNotFoundError):  # what is missing is named below
                 files = self._list(name)
-                for file in filter(is_checkpoint_file, files if MANIFEST in files else ()):
-                    self._fs.get_file(self._key(f"{name}/{file}"), str(folder / file))
+                if MANIFEST in files:
+                    for file in filter(is_checkpoint_file, files):
+                        self._fs.get_file(self._key(f"{name}/{file}"), str(folder / file))
             checkpoint = Checkpoint.open(folder, self.where(name))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -256,7 +279,7 @@ class RemoteStore(Store):
         return Path(tempfile.mkdtemp(prefix=f"{_PARTIAL}{name}-", dir=scratch))
 
     def share_unchanged(self, staged: Path) -> None:
-        """An object store has no links."""
+        """Do nothing, since an object store has no links."""
 
     def publish(self, staged: Path, name: str) -> None:
         stand_in = checkpoint_name(step_of(name), scored=False)
@@ -283,7 +306,8 @@ class RemoteStore(Store):
             raise
 
     def remove(self, name: str) -> None:
-        if self._fs.exists(manifest := self._key(f"{name}/{MANIFEST}")):
+        manifest = self._key(f"{name}/{MANIFEST}")
+        if self._fs.exists(manifest):
             self._fs.rm_file(manifest)
         with suppress(FileNotFoundError):
             self._fs.rm(self._key(name), recursive=True)
@@ -298,12 +322,12 @@ class RemoteStore(Store):
         return self._fs._strip_protocol(self.where(name))
 
     def _list(self, name: str = "") -> list[str]:
-        with self._explained("read"), suppress(FileNotFoundError):
+        with self._as_unreachable("read"), suppress(FileNotFoundError):
             return [path.rstrip("/").rpartition("/")[2] for path in self._fs.ls(self._key(name), detail=False)]
         return []
 
     def _read(self, name: str) -> bytes | None:
-        with self._explained("read"), suppress(FileNotFoundError):
+        with self._as_unreachable("read"), suppress(FileNotFoundError):
             return self._fs.cat_file(self._key(name))
         return None
 
@@ -313,7 +337,7 @@ class RemoteStore(Store):
         self._fs.pipe_file(self._key(name), text.encode())
 
     def _clear_partial(self) -> None:
-        """An upload or a removal that was cut short has left a checkpoint's files without their manifest."""
+        """Remove checkpoints without a manifest, which an interrupted upload or removal leaves."""
         for name in self.names():
             if MANIFEST not in self._list(name) and not self.holds_other_things(name):
                 log.warning(f"{self.where(name)} is incomplete: it has no {MANIFEST}. It is removed.")

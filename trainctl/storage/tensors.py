@@ -15,7 +15,10 @@ Tensors = dict[str, torch.Tensor]
 
 
 def split(tree: Any, path: str, tensors: Tensors) -> Any:
-    """`tree` as JSON values, with its tensors moved into `tensors`. What JSON lacks becomes `{"$kind": ...}`."""
+    """Return `tree` as JSON values, and add its tensors to `tensors` under keys that start with `path`.
+
+    A type that JSON lacks becomes `{"$kind": ...}`.
+    """
     if isinstance(tree, np.generic):
         tree = tree.item()
     if tree is None or isinstance(tree, bool | int | float | str):
@@ -37,7 +40,9 @@ def split(tree: Any, path: str, tensors: Tensors) -> Any:
         return {"$dict": split([list(pair) for pair in tree.items()], path, tensors)}
     if isinstance(tree, list | tuple | set):
         items = [split(item, f"{path}/{index}", tensors) for index, item in enumerate(tree)]
-        return items if isinstance(tree, list) else {"$tuple" if isinstance(tree, tuple) else "$set": items}
+        if isinstance(tree, list):
+            return items
+        return {"$tuple" if isinstance(tree, tuple) else "$set": items}
     raise InputError(
         f"Cannot save '{path}', a {type(tree).__name__}. A state_dict may hold tensors, arrays, numbers, text and "
         "bytes, in dicts, lists, tuples and sets."
@@ -45,7 +50,7 @@ def split(tree: Any, path: str, tensors: Tensors) -> Any:
 
 
 def join(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
-    """Undoes `split`."""
+    """Rebuild the tree that `split` took apart."""
     if isinstance(tree, list):
         return [join(item, tensors) for item in tree]
     if not isinstance(tree, dict):
@@ -65,7 +70,7 @@ def join(tree: Any, tensors: Mapping[str, torch.Tensor]) -> Any:
 
 
 def snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy in main memory that training cannot change."""
+    """Return a copy in CPU memory that training cannot change."""
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
@@ -75,7 +80,7 @@ def write(tensors: Tensors, path: Path) -> None:
 
 
 def read(paths: Iterable[Path]) -> Tensors:
-    """Mapped into memory, so only what is used is read."""
+    """Load safetensors files. They are memory-mapped, so only what is used is read."""
     return {name: tensor for path in paths for name, tensor in load_file(path).items()}
 
 

@@ -1,4 +1,4 @@
-"""Calling a user's function with the arguments that it takes, out of those on offer."""
+"""Calling a user's function with only those keyword arguments that it takes."""
 
 import importlib
 import inspect
@@ -18,7 +18,7 @@ Deferred = Annotated[Any, "deferred"]
 
 
 def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Its parameters by name; none for a callable that has no signature."""
+    """Return the function's parameters by name, or none for a callable that has no signature."""
     try:
         return dict(inspect.signature(function, **_LAZY).parameters)
     except (TypeError, ValueError):
@@ -26,6 +26,11 @@ def parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
 
 
 def call_with_offers(function: Callable[..., T], /, *args: Any, **offers: Any) -> T:
-    """Pass on the offers that `function` names, unless it is a `partial` that already has a value for them."""
-    taken, given = parameters(function), getattr(function, "keywords", {})
-    return function(*args, **{name: offers[name] for name in offers if name in taken and given.get(name) is None})
+    """Call `function` with `args`, and with those keyword arguments in `offers` that it has parameters for.
+
+    A `partial` keeps the values that it already has.
+    """
+    accepted = parameters(function)
+    bound = getattr(function, "keywords", {})
+    kwargs = {name: value for name, value in offers.items() if name in accepted and bound.get(name) is None}
+    return function(*args, **kwargs)

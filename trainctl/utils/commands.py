@@ -10,16 +10,18 @@ from trainctl.utils.secrets import redact, without_secrets
 
 
 def command_line() -> str:
-    """The command that started this process, without its secrets."""
+    """Return the command that started this process, without its secrets."""
     program, *arguments = sys.argv or [""]
-    ours = Path(program).name == "trainctl" or program.endswith("trainctl/__main__.py")
-    return redact(shlex.join([*(["trainctl"] if ours else ["python", program]), *without_secrets(arguments)]))
+    is_cli = Path(program).name == "trainctl" or program.endswith("trainctl/__main__.py")
+    launcher = ["trainctl"] if is_cli else ["python", program]
+    return redact(shlex.join([*launcher, *without_secrets(arguments)]))
 
 
 def command(*arguments: object) -> str:
-    """`trainctl ARGUMENTS`, spelled for a shell that may not have this environment activated."""
-    script, found = Path(sys.executable).with_name("trainctl"), shutil.which("trainctl")
-    if found and (not script.exists() or script.samefile(found)):
+    """Return `trainctl ARGUMENTS`, spelled for a shell that may not have this environment activated."""
+    script = Path(sys.executable).with_name("trainctl")
+    on_path = shutil.which("trainctl")
+    if on_path and (not script.exists() or script.samefile(on_path)):
         program = ["trainctl"]
     else:
         program = [str(script)] if os.access(script, os.X_OK) else [sys.executable, "-m", "trainctl"]

@@ -25,9 +25,10 @@ def require(module: str, extra: str) -> ModuleType:
 
 
 def install_command(extra: str) -> str:
-    """The name `trainctl` on PyPI is another project's, so the command points at where this copy came from.
+    """Return the command that installs an extra.
 
-    If that place is gone, unknown or secret, it names the extra's own packages.
+    The name `trainctl` on PyPI is another project's, so the command points at where this copy came from. If that place
+    is gone, unknown or secret, it names the extra's own packages.
     """
     from importlib import metadata
 
@@ -42,27 +43,31 @@ def install_command(extra: str) -> str:
 
 
 def _source(origin: dict[str, Any], extra: str) -> list[str]:
+    """Return pip's arguments for this copy's origin with the extra, or none if the origin cannot be used."""
     url = urlsplit(origin.get("url", ""))
     path = Path(unquote(url.path))
     # Installers are meant to leave credentials out of this record. A user's name, or a query, may be a token.
     secret = url.query or url.password or url.username not in (None, "git")
     if not url.scheme or secret or (url.scheme == "file" and not path.exists()):
         return []
-    inside = origin.get("subdirectory", "")
-    if url.scheme == "file" and "vcs_info" not in origin and (path.is_dir() or not inside):
+    subdirectory = origin.get("subdirectory", "")
+    if url.scheme == "file" and "vcs_info" not in origin and (path.is_dir() or not subdirectory):
         editable = ["-e"] if origin.get("dir_info", {}).get("editable") else []
-        return [*editable, f"{path / inside}[{extra}]"]
+        return [*editable, f"{path / subdirectory}[{extra}]"]
     # The pip that comes with Python 3.11 refuses `NAME @ git+file:///...` for its lack of a host.
     address = re.sub("^file:///", "file://localhost/", origin["url"].partition("#")[0])
     if vcs := origin.get("vcs_info"):  # the same commit, so that adding an extra upgrades nothing
         address = f"{vcs['vcs']}+{address}@{vcs['commit_id']}"
-    return [f"trainctl[{extra}] @ {address}{f'#subdirectory={inside}' if inside else ''}"]
+    if subdirectory:
+        address += f"#subdirectory={subdirectory}"
+    return [f"trainctl[{extra}] @ {address}"]
 
 
 def _installer(name: str) -> list[str]:
-    """The start of a command that installs into this environment, whether or not it is activated."""
+    """Return the start of a command that installs into this environment, whether or not it is activated."""
     if name.strip() == "uv":  # its environments have no pip
         return ["uv", "pip", "install", "--python", sys.executable]
-    found = shutil.which("pip")
-    ours = found and Path(found).parent == Path(sys.executable).parent
-    return ["pip", "install"] if ours else [sys.executable, "-m", "pip", "install"]
+    pip = shutil.which("pip")
+    if pip and Path(pip).parent == Path(sys.executable).parent:
+        return ["pip", "install"]
+    return [sys.executable, "-m", "pip", "install"]

@@ -1,4 +1,4 @@
-"""Paying for imports late, and as little as possible."""
+"""Lazy exports, and faster imports of large libraries."""
 
 import gc
 import sys
@@ -11,38 +11,38 @@ from typing import Any
 
 
 def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], Any], list[str]]:
-    """A package's `__getattr__` and `__all__`, from each public name's module.
+    """Return a package's `__getattr__` and `__all__`, given the module of each public name.
 
-    `_target_`s are saved in runs, so they name the package, never the file. A job pays only for what it names.
+    `_target_`s are saved in runs, so they name the package, never the file. A job imports only what it names.
     """
 
     def find(name: str) -> Any:
         if name not in modules:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(_imported(f"{package}.{modules[name]}"), name)
+        return getattr(_import_preserving_rng(f"{package}.{modules[name]}"), name)
 
     return find, sorted(modules)
 
 
-def _imported(module: str) -> ModuleType:
-    """Rich draws from `random` as it is imported, which a program that has seeded it must not notice."""
-    # Another thread would undo the draws that the main one makes meanwhile.
+def _import_preserving_rng(module: str) -> ModuleType:
+    """Import `module` and leave the state of `random` as it was. Rich consumes that RNG when it is imported."""
+    # Restoring the state from another thread would rewind the RNG under the main one.
     if module in sys.modules or threading.current_thread() is not threading.main_thread():
         return import_module(module)
     import random
 
-    before = random.getstate()
+    rng_state = random.getstate()
     try:
         return import_module(module)
     finally:
-        random.setstate(before)
+        random.setstate(rng_state)
 
 
 @contextmanager
 def importing(module: str, freeze: bool = False) -> Iterator[None]:
-    """Around what may be the first import of a large library. Looking for garbage in it takes a seventh of a start.
+    """Disable garbage collection during the first import of a large library, which saves about 14% of start-up.
 
-    With `freeze`, later collections pass over all that exists so far. That is only for a process that is ours.
+    With `freeze`, later collections skip every object that exists so far. Use that only in trainctl's own processes.
     """
     if module in sys.modules or not gc.isenabled():
         yield

@@ -15,6 +15,8 @@ FILE_ONLY = {"file_only": True}
 
 
 class _Stderr(logging.Handler):
+    """A handler that prints redacted messages to standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
             return
@@ -25,11 +27,13 @@ class _Stderr(logging.Handler):
 
 
 class _File(logging.FileHandler):
+    """A handler that writes redacted messages to a file."""
+
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
-        """A full disk is reported by the next write that matters."""
+        """Ignore the error. A full disk is reported by the next write that matters."""
 
 
 stderr = _Stderr()
@@ -40,6 +44,7 @@ log.propagate = False
 
 @contextmanager
 def copied_to(path: Path) -> Iterator[None]:
+    """Also append messages to the file `path` within this context."""
     handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     log.addHandler(handler)
@@ -53,6 +58,7 @@ def copied_to(path: Path) -> Iterator[None]:
 
 @contextmanager
 def only_warnings() -> Iterator[None]:
+    """Drop messages below warnings within this context."""
     level = log.level
     log.setLevel(logging.WARNING)
     try:
@@ -62,9 +68,11 @@ def only_warnings() -> Iterator[None]:
 
 
 def human_time(seconds: float) -> str:
-    """`45s`, `12m 05s`, `3h 20m`, `4d 6h`."""
+    """Format a duration as `45s`, `12m 05s`, `3h 20m` or `4d 6h`."""
     minutes, rest = divmod(round(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 48:
         return f"{hours // 24}d {hours % 24}h"
-    return f"{hours}h {minutes:02}m" if hours else f"{minutes}m {rest:02}s" if minutes else f"{rest}s"
+    if hours:
+        return f"{hours}h {minutes:02}m"
+    return f"{minutes}m {rest:02}s" if minutes else f"{rest}s"

@@ -37,12 +37,12 @@ _references: dict[str, str] = {}
 
 
 def is_secret_variable(name: str) -> bool:
-    """Whether an environment variable holds a secret, by its name or by credentials in its value."""
+    """Return whether an environment variable holds a secret, by its name or by credentials in its value."""
     return bool(_SECRET_VARIABLE.search(name.upper())) or bool(_credentials(os.environ.get(name, "")))
 
 
 def is_secret_key(key: str) -> bool:
-    """Whether a config key's last part names a secret."""
+    """Return whether a config key's last part names a secret."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", key.rpartition(".")[2]).lower()
     return bool(_SECRET_KEY.fullmatch(name))
 
@@ -69,7 +69,9 @@ def without_secrets(arguments: Iterable[str]) -> list[str]:
     for argument in arguments:
         key, equals, value = argument.partition("=")
         if not equals or not re.fullmatch(r"[\w+~@/.-]+", key):
-            key, equals, value = "", "", argument
+            key = ""
+            equals = ""
+            value = argument
         # Within braces a value has keys of its own.
         value = re.sub(r"([\w-]+)(\s*:\s*)([^,{}]+)", _hide_field, value) if value.startswith("{") else value
         shown.append(key + equals + _substitute(value, (key or option).lstrip("+-"), lambda name, secret: "***"))
@@ -78,7 +80,7 @@ def without_secrets(arguments: Iterable[str]) -> list[str]:
 
 
 def remember(name: str, value: str) -> None:
-    """From now on, `redact` hides this value of the environment variable `name`, also where it has been quoted."""
+    """Make `redact` hide this value of the environment variable `name`, also in its quoted forms."""
     for secret in (value.strip(), *(value[start:end] for start, end in _credentials(value))):
         if len(secret) >= _SHORTEST:
             raw = secret.encode(errors="surrogateescape")
@@ -88,12 +90,12 @@ def remember(name: str, value: str) -> None:
 
 
 def redact(text: str) -> str:
-    """`text` with `${oc.env:NAME}` in place of each secret."""
+    """Return `text` with `${oc.env:NAME}` in place of each secret."""
     if not _references:
         return text
     # A reference matches as itself, so that doing this twice changes nothing more.
-    found = sorted({*_references, *_references.values()}, key=len, reverse=True)
-    return re.sub("|".join(map(re.escape, found)), lambda match: _references.get(match[0], match[0]), text)
+    longest_first = sorted({*_references, *_references.values()}, key=len, reverse=True)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda match: _references.get(match[0], match[0]), text)
 
 
 def _substitute(node: Any, key: str, stand_in: Callable[[str, str], str]) -> Any:
@@ -110,19 +112,23 @@ def _substitute(node: Any, key: str, stand_in: Callable[[str, str], str]) -> Any
         return stand_in(variable, text)
     spans = _credentials(text)
     for number, (start, end) in reversed(list(enumerate(spans))):
-        text = text[:start] + stand_in(variable + (f"_{number + 1}" if number else ""), text[start:end]) + text[end:]
+        name = f"{variable}_{number + 1}" if number else variable
+        text = text[:start] + stand_in(name, text[start:end]) + text[end:]
     return text if spans else node
 
 
 def _may_be_secret(text: str, key: str) -> bool:
-    """A reference is none, nor is the path of a file that holds one. A `token` of a few letters is a model's."""
+    """Return whether the value of a secret key could be a secret.
+
+    A reference is not, nor is the path of a file that holds one. A `token` of a few letters is a tokenizer's.
+    """
     if "${" in text or _NO_SECRET.fullmatch(text) or ("/" in text and os.path.exists(os.path.expanduser(text))):  # noqa: PTH110, PTH111
         return False
     return len(text) > 6 or not key.lower().endswith(("token", "auth"))
 
 
 def _credentials(text: str) -> list[tuple[int, int]]:
-    """Where a URL or a connection string has a password, a token or a signature."""
+    """Return the spans where a URL or a connection string has a password, a token or a signature."""
     spans = [match.span(match.lastgroup or 0) for match in _IN_TEXT.finditer(text[:10_000])]
     return [(start, end) for start, end in spans if "${" not in text[start:end] and text[start:end] != "***"]
 

@@ -1,4 +1,4 @@
-"""Users' text where it could be taken for something else: on a terminal, and in a spreadsheet."""
+"""Formatting text, and escaping users' text for a terminal or a spreadsheet."""
 
 import csv
 import io
@@ -8,20 +8,21 @@ from typing import Any
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_SPACES = "\u00a0\u3000"  # which `isprintable` rejects, though they steer nothing
+_SPACES = "\u00a0\u3000"  # which `isprintable` rejects, though they are harmless
 
 
 def printable(text: object) -> str:
-    """With escapes in place of whatever would move a terminal's cursor, or hide or reorder what follows."""
-    return "".join(each if each.isprintable() or each in _SPACES else ascii(each)[1:-1] for each in str(text))
+    """Escape the characters that would move a terminal's cursor, or hide or reorder what follows."""
+    return "".join(char if char.isprintable() or char in _SPACES else ascii(char)[1:-1] for char in str(text))
 
 
 def csv_line(values: Iterable[Any], delimiter: str = ",") -> str:
-    """Text that a spreadsheet would run gets the apostrophe that marks it as text."""
-    cells, line = [f"'{value}" if _is_formula(value) else value for value in values], io.StringIO()
+    """Return one CSV line. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    cells = [f"'{value}" if _is_formula(value) else value for value in values]
     # Where Excel splits at semicolons, what follows an unquoted one would be a cell of its own.
     risky = any(isinstance(cell, str) and re.search("[;\t\r]", cell) for cell in cells)
     quoting: Any = csv.QUOTE_NONNUMERIC if risky else csv.QUOTE_MINIMAL
+    line = io.StringIO()
     csv.writer(line, delimiter=delimiter, lineterminator="\n", quoting=quoting).writerow(cells)
     return line.getvalue()
 

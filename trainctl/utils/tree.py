@@ -1,4 +1,4 @@
-"""Walking nests of tuples, lists, mappings and dataclasses, such as batches and a model's outputs."""
+"""Walking nested tuples, lists, mappings and dataclasses, such as batches and a model's outputs."""
 
 import copy
 import dataclasses
@@ -30,13 +30,13 @@ def rebuild(node: Any, contents: dict[Any, Any]) -> Any:
         return type(node)(*values) if hasattr(node, "_fields") else type(node)(values)
     if type(node) is dict or (isinstance(node, Mapping) and not isinstance(node, MutableMapping)):
         return contents
-    twin = copy.copy(node)
+    rebuilt = copy.copy(node)
     for key, value in contents.items():
-        if isinstance(twin, MutableMapping):
-            twin[key] = value
+        if isinstance(rebuilt, MutableMapping):
+            rebuilt[key] = value
         else:
-            object.__setattr__(twin, key, value)  # the dataclass may be frozen
-    return twin
+            object.__setattr__(rebuilt, key, value)  # the dataclass may be frozen
+    return rebuilt
 
 
 def map_leaves(function: Callable[[Any], Any], node: Any) -> Any:
@@ -72,7 +72,7 @@ def clone(node: Any) -> Any:
 
 
 def equal(first: Any, second: Any) -> bool:
-    """Whether two nests hold the same values. NaN equals NaN, and objects of unknown types equal only themselves."""
+    """Return whether two nests hold the same values. NaN equals NaN, and an unknown object equals only itself."""
     if first is second:
         return True
     if type(first) is not type(second):
@@ -83,8 +83,8 @@ def equal(first: Any, second: Any) -> bool:
         return first.is_meta or bool(((first == second) | (first.isnan() & second.isnan())).all())
     if isinstance(first, np.ndarray | np.generic):
         return np.array_equal(first, second, equal_nan=first.dtype.kind == "f")
-    ours = children(first)
-    theirs = children(second)
-    if ours is None or theirs is None:
+    left = children(first)
+    right = children(second)
+    if left is None or right is None:
         return isinstance(first, str | bytes | int | float) and first == second
-    return ours.keys() == theirs.keys() and all(equal(ours[key], theirs[key]) for key in ours)
+    return left.keys() == right.keys() and all(equal(left[key], right[key]) for key in left)

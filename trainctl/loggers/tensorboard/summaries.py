@@ -1,4 +1,4 @@
-"""What TensorBoard's Images, Text and HParams tabs read."""
+"""Summary values for TensorBoard's Images, Text and HParams tabs."""
 
 import html
 import io
@@ -27,24 +27,31 @@ _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILUR
 
 
 def images_value(tag: str, images: Sequence[Image], captions: Sequence[str]) -> Summary.Value:
-    """One picture, since TensorBoard has no captions and gives each picture a slider of its own."""
+    """Return the images as one grid, since TensorBoard has no captions and gives each image a slider of its own."""
     from trainctl.data.image.grid import contact_sheet
 
     alone = len(images) == 1 and not captions[0]
     sheet = (images[0] if alone else contact_sheet(images, [redact(caption) for caption in captions])).convert("RGB")
-    sheet.save(png := io.BytesIO(), "PNG")
+    png = io.BytesIO()
+    sheet.save(png, "PNG")
     image = Summary.Image(height=sheet.height, width=sheet.width, colorspace=3, encoded_image_string=png.getvalue())
     return Summary.Value(tag=tag, image=image)
 
 
 def text_value(tag: str, text: str) -> Summary.Value:
-    """TensorBoard renders Markdown and some HTML. It leaves a `<pre>` alone, but for its tabs."""
+    """Return `text` in a form that TensorBoard shows as written.
+
+    TensorBoard renders Markdown and some HTML, but changes nothing in a `<pre>` except tabs.
+    """
     shown = "<pre>" + html.escape(redact(text)).replace("\t", "&#9;") + "</pre>"
     return _for_plugin("text", tag, TensorProto(dtype=DT_STRING, string_val=[shown.encode(errors="replace")]))
 
 
 def hyperparameters_value(config: dict[str, Any]) -> Summary.Value:
-    """No experiment is declared, so TensorBoard takes the columns from all the runs that it finds."""
+    """Return the config as a row of the HParams tab.
+
+    No experiment is declared, so TensorBoard takes the columns from all the runs that it finds.
+    """
     data = HParamsPluginData()
     data.session_start_info.start_time_secs = time.time()
     for key, value in _leaves({key: config[key] for key in config if key not in _NOT_HYPERPARAMETERS}):
@@ -61,7 +68,10 @@ def hyperparameters_value(config: dict[str, Any]) -> Summary.Value:
 
 
 def ending_values(status: str, best: dict[str, Any] | None) -> list[Summary.Value]:
-    """The HParams tab shows each metric's last value, so the best is a metric of its own."""
+    """Return the run's best score and final status.
+
+    The HParams tab shows each metric's last value, so the best is a metric of its own.
+    """
     values = []
     if best and best.get("value") is not None:
         values.append(_for_plugin("scalars", f"best/{best['metric']}", _number(best["value"])))
@@ -72,6 +82,7 @@ def ending_values(status: str, best: dict[str, Any] | None) -> list[Summary.Valu
 
 
 def is_ending(summary: Summary) -> bool:
+    """Return whether `summary` came from `ending_values`."""
     return any(value.metadata.plugin_data.plugin_name == "scalars" or value.tag == END_TAG for value in summary.value)
 
 
@@ -84,7 +95,10 @@ def _leaves(node: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]
 
 
 def _matchable(text: str) -> str:
-    """The tab's filters hold each value as JSON escapes it, and would hide a run whose value that changes."""
+    """Percent-encode whatever JSON would escape.
+
+    The tab's filters hold JSON-escaped values, and would hide a run whose value differs from its escaped form.
+    """
     return quote(text.replace('"', "'"), safe=_UNESCAPED, errors="backslashreplace")
 
 

@@ -1,4 +1,4 @@
-"""TensorBoard event files in which each step stands once, however often the run was resumed."""
+"""TensorBoard event files in which each step appears once, however often the run was resumed."""
 
 import io
 import os
@@ -15,31 +15,38 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainctl.core.hooks import Logger
-from trainctl.loggers import tensorboard_summaries as summaries
+from trainctl.loggers.tensorboard import summaries
 from trainctl.storage.files import append, cause, retrying, sync
 from trainctl.storage.run import read_summary
 from trainctl.utils.messages import log
 
-_HEADER, _FOOTER = 12, 4  # bytes around a record: its length and two checksums
+_HEADER = 12  # bytes before a record: its length, and the length's checksum
+_FOOTER = 4  # bytes after it: its checksum
 # TensorBoard keeps the first hyper-parameters that it reads, so they have a file that each resume replaces.
 _HYPERPARAMETERS = "events.out.tfevents.0000000000.hparams"
 
 
 class TensorBoardLogger(Logger):
-    """Writes records itself: torch's `SummaryWriter` queues them in a thread, where a kill would lose some."""
+    """A logger that writes event files to the run's `tensorboard/` folder.
+
+    It writes the records itself: torch's `SummaryWriter` queues them in a thread, where a kill would lose some.
+    """
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
-        self._run, folder = folder, folder / "tensorboard"
+        self._run = folder
+        folder = folder / "tensorboard"
         retrying(lambda: folder.mkdir(exist_ok=True), folder)
         earlier = sorted(path for path in folder.glob("events.out.tfevents.*") if path.name != _HYPERPARAMETERS)
-        self._step, self._tags = step, {tag for path in earlier for tag in _cut_after(path, step)}
+        self._step = step
+        self._tags = {tag for path in earlier for tag in _truncate_after(path, step)}  # already written for `_step`
         if config:
             values = [summaries.hyperparameters_value(config)]
             records = _record(Event(file_version="brain.Event:2")) + _record(Event(summary=Summary(value=values)))
             retrying(lambda: (folder / _HYPERPARAMETERS).write_bytes(records), folder / _HYPERPARAMETERS)
         # TensorBoard reads the files in the order of their names, and the next machine's clock may be behind.
-        stamps = [int(stamp) for path in earlier if (stamp := path.name.split(".")[3]).isdecimal()]
-        self._path = folder / f"events.out.tfevents.{max([int(time.time()), *stamps])}.{len(earlier):04}"
+        stamps = [path.name.split(".")[3] for path in earlier]
+        timestamp = max([int(time.time()), *(int(stamp) for stamp in stamps if stamp.isdecimal())])
+        self._path = folder / f"events.out.tfevents.{timestamp}.{len(earlier):04}"
         self._write(Event(file_version="brain.Event:2"))
         # From its second time on, this tells a TensorBoard that is already open to forget the steps that were cut.
         self._write(Event(step=step + 1, session_log=SessionLog(status=SessionLog.START)))
@@ -66,7 +73,8 @@ class TensorBoardLogger(Logger):
 
     def _add(self, values: list[Summary.Value], step: int) -> None:
         if step != self._step:
-            self._step, self._tags = step, set()
+            self._step = step
+            self._tags = set()
         if values := [value for value in values if value.tag not in self._tags]:
             self._write(Event(step=step, summary=Summary(value=values)))
             self._tags.update(value.tag for value in values)
@@ -78,13 +86,16 @@ class TensorBoardLogger(Logger):
 
 def _record(event: Event) -> bytes:
     event.wall_time = time.time()
-    RecordWriter(record := io.BytesIO()).write(event.SerializeToString())
+    record = io.BytesIO()
+    RecordWriter(record).write(event.SerializeToString())
     return record.getvalue()
 
 
-def _cut_after(path: Path, step: int) -> set[str]:
-    """Drop the events after `step`, the ending, and half a record left by a kill. Returns the tags that `step` has."""
-    size, end, tags = path.stat().st_size, 0, set()
+def _truncate_after(path: Path, step: int) -> set[str]:
+    """Drop the events after `step`, the ending, and a record cut by a kill. Return the tags that `step` has."""
+    size = path.stat().st_size
+    end = 0
+    tags: set[str] = set()
     with path.open("rb") as file:  # with images it can be too large to read whole
         while end + _HEADER <= size:
             length = struct.unpack_from("<Q", file.read(_HEADER))[0]

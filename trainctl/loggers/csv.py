@@ -12,13 +12,17 @@ from trainctl.utils.messages import log
 
 
 class CSVLogger(Logger):
+    """A logger that writes `metrics.csv`. A resume removes the rows after its checkpoint."""
+
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
         self._path = folder / "metrics.csv"
-        self._columns, self._last_step = ["step", "epoch", "train/loss", "lr"], 0
-        if (text := self._content()).strip() and not text.replace('"', "").startswith("step,"):
+        self._columns = ["step", "epoch", "train/loss", "lr"]
+        self._last_step = 0
+        text = self._content()
+        if text.strip() and not text.replace('"', "").startswith("step,"):
             # Saved from a spreadsheet, say. What it holds may be the only copy.
-            aside = self._path.rename(folder / f"metrics-{uuid.uuid4().hex[:6]}.csv")
-            log.warning(f"{self._path} no longer starts with 'step,', so it is kept as {aside.name} and begun anew.")
+            backup = self._path.rename(folder / f"metrics-{uuid.uuid4().hex[:6]}.csv")
+            log.warning(f"{self._path} no longer starts with 'step,', so it is kept as {backup.name} and restarted.")
         self._rewrite([row for row in self._read() if int(row["step"]) <= step])
 
     def log(self, metrics: dict[str, float], step: int) -> None:
@@ -36,12 +40,12 @@ class CSVLogger(Logger):
         retrying(lambda: sync(self._path), self._path)
 
     def _content(self) -> str:
-        """A power cut can leave zeros at the end."""
+        """Return the file's text, without the zeros that a power cut can leave at its end."""
         text = self._path.read_text(encoding="utf-8-sig", errors="replace") if self._path.exists() else ""
         return text.replace("\0", "")
 
     def _read(self) -> list[dict[str, str]]:
-        """Rows without their empty cells. Half a row, left by a kill, counts only if its step is whole."""
+        """Return the rows without their empty cells. A row cut by a kill counts only if its step is complete."""
         return [
             {name: cell for name, cell in row.items() if name and cell}
             for row in csv.DictReader(io.StringIO(self._content()))
