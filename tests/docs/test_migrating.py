@@ -2,7 +2,6 @@
 
 import ast
 import dataclasses
-import inspect
 import re
 import shlex
 from importlib.util import find_spec
@@ -14,12 +13,9 @@ import trainctl
 from tests.support import manual
 from tests.support.commands import refused
 from tests.support.tables import rows, section, spans
-from trainctl.api.options import _ELSEWHERE, defaults
+from tools import make_migration_tables
 from trainctl.config.compose import compose
-from trainctl.config.foreign.table import KEYS
-from trainctl.config.foreign.translate import advise
-from trainctl.config.foreign.wording import spelled
-from trainctl.config.overrides import parse
+from trainctl.config.migration_table import TABLES
 from trainctl.config.validate import validate
 from trainctl.core.clock import Clock
 from trainctl.core.state import Ranks
@@ -91,28 +87,10 @@ def test_hugging_faces_names_are_its_own():
     assert theirs("hugging-face") - real <= older_or_of_its_scripts
 
 
-def test_the_page_and_the_messages_know_the_same_keys():
-    ours = {*defaults(), *inspect.signature(trainctl.Trainer).parameters, *_ELSEWHERE}
-    assert theirs(header="Their key") - ours == set(KEYS) - ours
-    assert set(KEYS) <= theirs(header="Their key")
-
-
-def test_the_page_and_the_messages_give_the_same_spelling():
-    checked, faults = 0, {}
-    for first, second, _ in rows(manual.prose(PAGE), "Their key"):
-        shown = {word for span in spans(second) for word in shlex.split(span)}
-        given = [parse(span) for span in spans(first) if "=" in span]
-        for each in given:
-            ours = advise(each.key, each.value, {other.key: other.value for other in given}).ours
-            checked += 1
-            if not ours or not set(shlex.split(spelled(ours))) <= shown:
-                faults[each.text] = ours
-        for name in set(spans(first)) & set(KEYS):
-            ours = advise(name, KEYS[name].example, {}).ours or {}
-            if not set(ours) <= {word.partition("=")[0] for word in shown}:
-                faults[name] = ours
-    assert faults == {}
-    assert checked > 100
+def test_the_key_tables_are_up_to_date():
+    text = make_migration_tables.PAGE.read_text(encoding="utf-8")
+    assert make_migration_tables.updated(text) == text, "Run `python -m tools.make_migration_tables`."
+    assert text.count("| Their key |") == len(TABLES)
 
 
 def test_the_message_is_shown_as_it_is_printed():

@@ -7,9 +7,9 @@ from typing import Any, Literal, TypedDict
 
 from trainctl.api.object_config import plain
 from trainctl.config.finetuning import Finetuning
-from trainctl.config.foreign.translate import in_config
-from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import Config
+from trainctl.config.migration import config_hints, refuse_foreign_keys
+from trainctl.config.migration_table import Hint
 from trainctl.core.duration import Duration
 from trainctl.core.settings import Settings
 from trainctl.utils.errors import InputError, suggest
@@ -18,7 +18,10 @@ Auto = Literal["auto"]
 
 
 class Options(TypedDict, total=False):
-    """`configs/trainctl.yaml` explains each. A group of keys is a dict, as in `grad_clip={"threshold": 1.0}`."""
+    """The keyword arguments of `Trainer` that are config keys.
+
+    `configs/trainctl.yaml` explains each. A group of keys is a dict, as in `grad_clip={"threshold": 1.0}`.
+    """
 
     name: str
     seed: int
@@ -66,43 +69,62 @@ _ARGUMENTS = {
     "scheduler": ("schedulers",),
     "loggers": ("logger",),
 }
-_ELSEWHERE = {
+_PYTHON_HINTS = {
     **{name: f"Did you mean '{ours}'?" for ours, names in _ARGUMENTS.items() for name in names},
     **dict.fromkeys(
         ("ckpt_path", "resume_from_checkpoint", "load_path"),
-        "fit(resume_from=PATH) goes on from a run, and load_weights=PATH starts from any trainer's weights.",
+        "fit(resume_from=PATH) continues a run, and load_weights=PATH starts from any trainer's weights.",
     ),
     "momentum": "Give it to the optimizer, as in optimizer=functools.partial(torch.optim.SGD, momentum=0.9).",
     "task": "Pass the task as the model: Trainer(MyTask(model), ...).",
 }
-"""What has another answer in Python than in the shell, which is config/foreign's."""
+"""The arguments whose hint in Python is not the one that `config/migration_table.py` gives for the shell."""
+
+_PYTHON_SYNTAX = """\
+Examples are in the shell's syntax. In Python, text is quoted, a group of keys is a dict, and a part is an object:
+  max_duration="10ep", grad_clip={"threshold": 1}, optimizer=functools.partial(torch.optim.AdamW, lr=0.001),
+  scheduler=trainctl.optim.CosineSchedule(warmup="1ep"), callbacks=[trainctl.callbacks.Profiler()]"""
 
 
 def defaults() -> Config:
+    """Return the default value of every option."""
     return plain(Settings()) | plain(Finetuning())
 
 
 def with_options(config: Config, given: Mapping[str, Any], others: Sequence[str] = ()) -> Config:
-    """A copy of `config` with `given` in it. `others` are the caller's own arguments, to suggest."""
-    known = defaults()
+    """Return a copy of `config` with the user's options in it, refusing unknown ones.
+
+    Args:
+        config: The config to start from.
+        given: The options that the user passed.
+        others: The names of the caller's own arguments, to suggest for a mistyped one.
+    """
+    # A timedelta is kept as it is, so that the message which refuses it can show it.
     values = {key: value if isinstance(value, timedelta) else plain(value) for key, value in given.items()}
-    refuse(in_config({key: value for key, value in values.items() if key not in _ELSEWHERE}), python=True)
+    hints = config_hints(values)
+    hints |= {key: Hint(note=_PYTHON_HINTS[key]) for key in given if key in _PYTHON_HINTS}
+    shows_overrides = any("=" in hint.example for hint in hints.values())
+    refuse_foreign_keys(hints, "argument", _PYTHON_SYNTAX if shows_overrides else "")
+    known = defaults()
     for key in given:
         if key not in known:
-            nested = [f'Use {group}={{"{key}": ...}}.' for group, keys in known.items() if _holds(keys, key)]
-            hint = _ELSEWHERE.get(key) or (nested[0] if nested else suggest(key, [*known, *others]))
-            raise InputError(f"Unknown argument '{key}'. {hint}")
+            groups = [group for group, keys in known.items() if isinstance(keys, dict) and key in keys]
+            advice = f'Use {groups[0]}={{"{key}": ...}}.' if groups else suggest(key, [*known, *others])
+            raise InputError(f"Unknown argument '{key}'. {advice}")
     return overlaid(config, values)
 
 
 def overlaid(config: Config, changes: Config) -> Config:
-    """A group of keys, such as `checkpoint`, keeps those that `changes` does not name."""
-    known, merged = defaults(), plain(config)
+    """Return a copy of `config` with `changes` applied.
+
+    A group of keys, such as `checkpoint`, keeps those that `changes` does not name.
+    """
+    known = defaults()
+    merged = plain(config)
     for key, value in changes.items():
-        grouped = isinstance(known.get(key), dict) and known[key] and isinstance(value, dict)
-        merged[key] = merged[key] | value if grouped and isinstance(merged.get(key), dict) else value
+        is_group = isinstance(known.get(key), dict) and bool(known[key])
+        if is_group and isinstance(value, dict) and isinstance(merged.get(key), dict):
+            merged[key] = merged[key] | value
+        else:
+            merged[key] = value
     return merged
-
-
-def _holds(group: Any, key: str) -> bool:
-    return isinstance(group, dict) and key in group

@@ -36,10 +36,9 @@ class Parser(argparse.ArgumentParser):
             raise _Described(self)
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         if "overrides" in parsed:
-            from trainctl.config.foreign.typed import refuse_typed
+            from trainctl.config.migration import command_line_hints, refuse_foreign_keys
 
-            sweeps = getattr(parsed, "multirun", self.prog.endswith(" tune"))
-            refuse_typed(arguments, [*parsed.overrides, *unknown], sweeps)
+            refuse_foreign_keys(command_line_hints(arguments, [*parsed.overrides, *unknown]))
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
             close = suggest(flag, [name for name in self._option_string_actions if name.startswith("--")])

@@ -6,9 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_search_path_impl import ConfigSearchPathImpl
-from hydra._internal.hydra import Hydra
 from hydra.core.object_type import ObjectType
 from hydra.core.plugins import Plugins
 from hydra.plugins.config_source import ConfigResult, ConfigSource
@@ -16,6 +13,7 @@ from hydra.version import setbase
 from omegaconf import OmegaConf
 
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, bundled
+from trainctl.config.hydra_internals import Hydra, hydra_with_search_path
 from trainctl.config.yaml_file import read_yaml
 from trainctl.utils.errors import InputError
 
@@ -28,16 +26,19 @@ _REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)", re.MULTILINE | r
 
 
 def make_hydra() -> Hydra:
+    """Return a `Hydra` with trainctl's search path."""
     setbase("1.3")
     Plugins.instance().register(ProjectSource)
     Plugins.instance().register(TorchvisionSource)
-    path = ConfigSearchPathImpl()
-    for provider, root in (("project", Path.cwd()), ("trainctl", bundled())):
-        path.append(provider, f"trainctl://{root}")
-    path.append("hydra", "pkg://hydra.conf")
-    path.append("torchvision", "torchvision://")
-    path.append("schema", "structured://")
-    return Hydra("trainctl", ConfigLoaderImpl(path))
+    return hydra_with_search_path(
+        [
+            ("project", f"trainctl://{Path.cwd()}"),
+            ("trainctl", f"trainctl://{bundled()}"),
+            ("hydra", "pkg://hydra.conf"),
+            ("torchvision", "torchvision://"),
+            ("schema", "structured://"),
+        ]
+    )
 
 
 class ProjectSource(ConfigSource):

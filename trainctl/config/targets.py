@@ -10,12 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainctl.config.foreign.table import KEYS
-from trainctl.config.foreign.translate import advise, own
-from trainctl.config.foreign.wording import sentence
 from trainctl.config.groups import SINGLE_GROUPS, TARGET, Config
 from trainctl.config.imports import locate
 from trainctl.config.interpolation import reveal, secrets_in
+from trainctl.config.migration import describe_hint, find_hint
 from trainctl.core.schema import YES_NO, absolute, coerce, respelled
 from trainctl.utils.calling import Deferred, call_with_offers, parameters
 from trainctl.utils.errors import InputError, suggest
@@ -93,11 +91,21 @@ def needs(node: Config, key: str, name: str) -> bool:
 
 
 def _belongs_elsewhere(key: str, name: str, value: Any) -> str:
-    """Lightning projects keep the batch size with their data, and the learning rate with their model."""
+    """Return a hint for a setting that trainctl keeps outside the part `key`, or "".
+
+    Lightning projects keep the batch size with their data, and the learning rate with their model.
+    """
     if key not in SINGLE_GROUPS:
         return ""
-    advice = own(name, value) if name == "batch_size" else advise(name, value, {name: value}) if name in KEYS else None
-    return sentence(advice) if advice and advice.ours and f"{key}.{name}" not in advice.ours else ""
+    if name == "batch_size":
+        return "It is a top-level key: batch_size=VALUE"
+    hint = find_hint(str(name), value)
+    if hint is None or "=" not in hint.example:
+        return ""
+    # Such an example would repeat the refused key, or replace the part that the user has chosen.
+    if hint.example.lstrip("'").startswith((f"{key}.{name}=", f"{key}=", "+recipe=")):
+        return ""
+    return describe_hint(hint)
 
 
 def _arguments(node: Config) -> Config:

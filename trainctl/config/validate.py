@@ -6,9 +6,8 @@ from typing import Any, get_type_hints
 
 from trainctl.config import targets
 from trainctl.config.finetuning import Finetuning, check_finetuning
-from trainctl.config.foreign.translate import in_config
-from trainctl.config.foreign.wording import refuse
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, flatten
+from trainctl.config.migration import config_hints, refuse_foreign_keys
 from trainctl.config.sweep import Sweeping
 from trainctl.core import schema
 from trainctl.core.settings import Settings
@@ -43,7 +42,7 @@ def validate(config: Config, invented: Collection[str] = ()) -> Settings:
 
 def check_settings(config: Config) -> Settings:
     known = [*SINGLE_GROUPS, *LIST_GROUPS, *(key for section in SECTIONS for key in get_type_hints(section))]
-    refuse(in_config(config))
+    refuse_foreign_keys(config_hints(config))
     for key in config:
         if key == "trainer":
             raise _no_trainer(config[key], known)

@@ -4,16 +4,16 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hydra._internal.callbacks import Callbacks
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
-from hydra.types import HydraContext, RunMode
+from hydra.types import RunMode
 from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from trainctl.config import overrides
 from trainctl.config.compose import hydra_choices
 from trainctl.config.groups import TARGET, Config, flatten
+from trainctl.config.hydra_internals import launcher_context
 from trainctl.config.layers import Library
 from trainctl.config.search import PRIMARY
 from trainctl.sweeps.axes import spelled
@@ -79,7 +79,7 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
             config.name, config.num_nodes = re.sub(r"[^\w.-]", "_", jobs[0]["name"]), jobs[0]["num_nodes"]
             config.gpus = _gpus(jobs, launcher["settings"])
         _apply(config.hydra.launcher, launcher["settings"])
-        context = HydraContext(library.hydra.config_loader, Callbacks())
+        context = launcher_context(library.hydra)
         plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
     except (HydraException, OmegaConfBaseException, ImportError, RuntimeError) as error:
         key = f"'{error.full_key}'" if getattr(error, "full_key", None) else f"{_GROUP}={name}"  # type: ignore[union-attr]
