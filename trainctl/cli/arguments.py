@@ -6,15 +6,15 @@ from typing import NoReturn
 
 from trainctl.utils.errors import InputError, suggest
 
-_DESCRIBE = ["\0"]  # no real argument can hold this
+_RETURN_PARSER = ["\0"]  # the arguments that `parser_of` passes; no real one can hold this
 
 
-class _Described(Exception):
-    """Carries a command's parser out of its `run`."""
+class _ParserReady(Exception):
+    """The exception that carries a command's parser out of its `run`."""
 
 
 class Parser(argparse.ArgumentParser):
-    """Flags may stand anywhere among the other arguments, and a mistake is a short `InputError`."""
+    """A command's parser. Flags may stand anywhere among the arguments, and a mistake is a short `InputError`."""
 
     def __init__(self, command: str, description: str, examples: str = "") -> None:
         epilog = f"examples:\n{examples}" if examples else None
@@ -24,16 +24,18 @@ class Parser(argparse.ArgumentParser):
         )
 
     def add_overrides(self) -> None:
+        """Accept any number of `key=value` arguments."""
         self.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides, in Hydra's syntax")
 
     def add_run(self) -> None:
-        """RUN, and the flag that lets its config build anything."""
+        """Add the argument RUN, and the flag that lets its config name any code."""
         self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
         self.add_argument("--trust", action="store_true", help="let the run's config name any code")
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
-        if arguments == _DESCRIBE:
-            raise _Described(self)
+        """Parse a command's arguments, refusing unknown flags and other trainers' keys."""
+        if arguments == _RETURN_PARSER:
+            raise _ParserReady(self)
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         if "overrides" in parsed:
             from trainctl.config.migration import command_line_hints, refuse_foreign_keys
@@ -41,13 +43,10 @@ class Parser(argparse.ArgumentParser):
             refuse_foreign_keys(command_line_hints(arguments, [*parsed.overrides, *unknown]))
         if unknown and unknown[0].startswith("-"):
             flag = unknown[0].partition("=")[0]
-            close = suggest(flag, [name for name in self._option_string_actions if name.startswith("--")])
-            bare = (
-                f" Config keys take no dashes: {flag.lstrip('-').replace('-', '_')}=VALUE."
-                if "overrides" in parsed
-                else ""
-            )
-            raise InputError(f"Unknown option '{flag}'. {close}{'' if close.startswith('Did') else bare}")
+            hint = suggest(flag, [name for name in self._option_string_actions if name.startswith("--")])
+            if "overrides" in parsed and not hint.startswith("Did"):
+                hint += f" Config keys take no dashes: {flag.lstrip('-').replace('-', '_')}=VALUE."
+            raise InputError(f"Unknown option '{flag}'. {hint}")
         if unknown:
             self.error(f"unexpected argument '{unknown[0]}'")
         return parsed
@@ -57,9 +56,12 @@ class Parser(argparse.ArgumentParser):
 
 
 def parser_of(module: str) -> Parser:
-    """The parser of the command in `trainctl.cli.MODULE`, whose `run` parses before it does anything else."""
+    """Return the parser of the command in `trainctl.cli.MODULE`.
+
+    This relies on each command's `run` parsing its arguments before it does anything else.
+    """
     try:
-        import_module(f"trainctl.cli.{module}").run(_DESCRIBE)
-    except _Described as described:
-        return described.args[0]
+        import_module(f"trainctl.cli.{module}").run(_RETURN_PARSER)
+    except _ParserReady as ready:
+        return ready.args[0]
     raise AssertionError(f"trainctl.cli.{module} did not parse its arguments")

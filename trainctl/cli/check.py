@@ -1,4 +1,4 @@
-"""`trainctl check`."""
+"""The `trainctl check` command."""
 
 from pathlib import Path
 
@@ -6,6 +6,7 @@ from trainctl.cli.arguments import Parser
 
 
 def run(arguments: list[str]) -> int:
+    """Validate a job's config and scan its data, and return the exit status."""
     parser = Parser("check", "Validate a job's config and scan its data. It trains nothing and downloads no model.")
     parser.add_overrides()
     parser.add_argument(
@@ -21,7 +22,7 @@ def run(arguments: list[str]) -> int:
     from trainctl.runner.check import check
     from trainctl.storage.files import reachable
 
-    picture = options.picture and reachable(options.picture)
+    picture = reachable(options.picture) if options.picture else None
     if picture:
         refuse_overwriting(picture, [config])
     for line in check(config, picture):

@@ -1,4 +1,4 @@
-"""`trainctl compare`."""
+"""The `trainctl compare` command."""
 
 from trainctl.cli.arguments import Parser
 
@@ -13,6 +13,7 @@ _DEFAULTS = {"json": _STDOUT, "csv": _STDOUT, "html": "compare.html"}
 
 
 def run(arguments: list[str]) -> int:
+    """Print or write a comparison of runs, and return the exit status."""
     parser = Parser("compare", "Rank runs, and show the config keys in which they differ.", _EXAMPLES)
     parser.add_argument("runs", nargs="*", metavar="RUN_OR_SWEEP", help="their folders, or a folder that holds some")
     helps = {
@@ -30,11 +31,12 @@ def run(arguments: list[str]) -> int:
     from trainctl.reports.terminal import comparison_text, output_width
     from trainctl.storage.files import reachable
 
-    targets = {kind: target for kind in _DEFAULTS if (target := getattr(options, kind))}
+    targets = {kind: getattr(options, kind) for kind in _DEFAULTS if getattr(options, kind)}
     for kind, target in targets.items():
         if target == _STDOUT:
             continue
-        if (path := reachable(target)).is_dir():  # a run that followed the flag
+        path = reachable(target)
+        if path.is_dir():  # a run that followed the flag
             options.runs.append(target)
             targets[kind] = _DEFAULTS[kind]
         elif not (path.suffix or path.exists()):  # or a mistyped one

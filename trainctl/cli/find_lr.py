@@ -1,4 +1,4 @@
-"""`trainctl find-lr`."""
+"""The `trainctl find-lr` command."""
 
 import json
 import math
@@ -13,19 +13,22 @@ from trainctl.utils.messages import log
 if TYPE_CHECKING:
     from trainctl.optim.range_test import RangeTest
 
-_LEAST_STEPS, _MOST_STEPS = 20, 10_000
-_PICTURES = (".png", ".svg", ".pdf")
+_MIN_STEPS = 20
+_MAX_STEPS = 10_000
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _EXAMPLES = """  trainctl find-lr +recipe=cifar10_resnet50
   trainctl fit optimizer=sgd $(trainctl find-lr optimizer=sgd)"""
 
 
 def run(arguments: list[str]) -> int:
+    """Run a learning-rate range test and print the suggested overrides, and return the exit status."""
     options = _parse(arguments)
 
     from trainctl.cli.jobs import checked_config
 
     config = checked_config(options.overrides)
-    if not isinstance(rate := config["optimizer"].get("lr"), int | float) or rate <= 0:
+    rate = config["optimizer"].get("lr")
+    if not isinstance(rate, int | float) or rate <= 0:
         raise InputError("find-lr varies 'optimizer.lr', so set that to any rate above 0.")
 
     from trainctl.inference.protected import refuse_overwriting
@@ -37,15 +40,15 @@ def run(arguments: list[str]) -> int:
     if test.losses:
         _plot(test, suggestion, options.plot)
     if suggestion is None:
-        raise RunError(_why_not(test))
+        raise RunError(_failure_reason(test))
     log.info(f"The loss fell fastest near {suggestion:g}, and was lowest near {test.rates[test.lowest()]:.2g}.")
     if test.lowest() == options.steps - 1:
         log.warning("The loss was still falling at the end, so a higher rate may be better. Raise --end.")
-    chosen = _overrides(config, suggestion)
+    overrides = _suggested_overrides(config, suggestion)
     if options.json:
-        print(json.dumps({"suggestion": chosen, "rates": test.rates, "losses": test.losses}))
+        print(json.dumps({"suggestion": overrides, "rates": test.rates, "losses": test.losses}))
     else:
-        print("\n".join(f"{key}={value:g}" for key, value in chosen.items()))
+        print("\n".join(f"{key}={value:g}" for key, value in overrides.items()))
     return 0
 
 
@@ -60,19 +63,19 @@ def _parse(arguments: list[str]) -> Namespace:
     options = parser.parse(arguments)
     if not 0 < options.start < options.end < math.inf:
         parser.error(f"--start ({options.start:g}) must be above 0 and below --end ({options.end:g})")
-    if not _LEAST_STEPS <= options.steps <= _MOST_STEPS:
-        parser.error(f"--steps must be from {_LEAST_STEPS} to {_MOST_STEPS:,}")
+    if not _MIN_STEPS <= options.steps <= _MAX_STEPS:
+        parser.error(f"--steps must be from {_MIN_STEPS} to {_MAX_STEPS:,}")
 
     from trainctl.storage.files import reachable
 
     options.plot = reachable(options.plot)
-    if options.plot.suffix.lower() not in _PICTURES or options.plot.is_dir() or not options.plot.parent.is_dir():
-        parser.error(f"--plot must be a file ending in {', '.join(_PICTURES)}, in a folder that exists")
+    if options.plot.suffix.lower() not in _PLOT_SUFFIXES or options.plot.is_dir() or not options.plot.parent.is_dir():
+        parser.error(f"--plot must be a file ending in {', '.join(_PLOT_SUFFIXES)}, in a folder that exists")
     return options
 
 
 def _plot(test: "RangeTest", suggestion: float | None, path: Path) -> None:
-    """The suggestion is worth having without the picture."""
+    """Write the plot. A failure is only logged, since the suggestion is useful without it."""
     from trainctl.runner.find_lr import plot
 
     try:
@@ -84,19 +87,25 @@ def _plot(test: "RangeTest", suggestion: float | None, path: Path) -> None:
         log.warning(f"Cannot write {path}: {error.strerror}.")
 
 
-def _why_not(test: "RangeTest") -> str:
+def _failure_reason(test: "RangeTest") -> str:
+    """Return the reason that a range test gave no suggestion, and what to try."""
     if not test.losses:
         return "The loss is not finite at the first step, before any update. Look at the data with `trainctl check`."
-    first, early = test.losses[0], test.losses[: _LEAST_STEPS // 2]
+    first = test.losses[0]
+    early = test.losses[: _MIN_STEPS // 2]
     if max(early) > first + abs(first) or (test.diverged and early == test.losses):
         return f"The loss rose from the first rate on ({test.rates[0]:g}). Lower --start."
     return "The loss did not fall by more than its noise at any rate. Try more --steps, or a larger batch_size."
 
 
-def _overrides(config: dict[str, Any], suggestion: float) -> dict[str, float]:
-    """Groups with a rate of their own were tested at their ratio to the optimizer's."""
-    factor, groups = suggestion / config["optimizer"]["lr"], config.get("param_groups") or {}
-    own = {name: group["lr"] for name, group in groups.items() if group and group.get("lr")}
-    return {"optimizer.lr": suggestion} | {
-        f"param_groups.{name}.lr": float(f"{own[name] * factor:.2g}") for name in own
-    }
+def _suggested_overrides(config: dict[str, Any], suggestion: float) -> dict[str, float]:
+    """Return the suggested rates by config key.
+
+    Groups with a rate of their own were tested at their ratio to the optimizer's, so they keep that ratio.
+    """
+    factor = suggestion / config["optimizer"]["lr"]
+    rates = {"optimizer.lr": suggestion}
+    for name, group in (config.get("param_groups") or {}).items():
+        if group and group.get("lr"):
+            rates[f"param_groups.{name}.lr"] = float(f"{group['lr'] * factor:.2g}")
+    return rates

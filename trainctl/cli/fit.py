@@ -1,4 +1,4 @@
-"""`trainctl fit`."""
+"""The `trainctl fit` command."""
 
 from trainctl.cli.arguments import Parser
 
@@ -11,6 +11,7 @@ _EXAMPLES = """\
 
 
 def run(arguments: list[str]) -> int:
+    """Train a job or a sweep, or show its config, and return the exit status."""
     parser = Parser("fit", "Train a job. The same command with the same output_dir continues it.", _EXAMPLES)
     parser.add_overrides()
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over the values given as a,b,c")
@@ -41,7 +42,7 @@ def run(arguments: list[str]) -> int:
 
 
 def _sweep(overrides: list[str], multirun: bool) -> int:
-    """Without `multirun` the only thing swept is `data.fold=all`."""
+    """Run a grid sweep. Without `multirun`, the only thing swept is `data.fold=all`."""
     from trainctl.cli.jobs import exit_on_signals
     from trainctl.sweeps.grid import run_grid
 
@@ -50,11 +51,13 @@ def _sweep(overrides: list[str], multirun: bool) -> int:
 
 
 def _fit(overrides: list[str]) -> int:
+    """Train one job, or one per fold for `data.fold=all`."""
     from trainctl.cli.jobs import checked_config, exit_on_signals, train_and_report
     from trainctl.config.compose import compose
 
     with exit_on_signals():
         composed = compose(overrides)
-        if isinstance(data := composed.config.get("data"), dict) and data.get("fold") == "all":
+        data = composed.config.get("data")
+        if isinstance(data, dict) and data.get("fold") == "all":
             return _sweep(overrides, multirun=False)
         return train_and_report(checked_config(overrides, composed))

@@ -1,4 +1,4 @@
-"""`trainctl init`."""
+"""The `trainctl init` command."""
 
 import shlex
 from pathlib import Path
@@ -14,6 +14,7 @@ _COMMANDS = ("trainctl fit +recipe=my_recipe output_dir=runs/first", "trainctl e
 
 
 def run(arguments: list[str]) -> int:
+    """Write the starter project, and return the exit status."""
     parser = Parser(
         "init", "Write a small working project. A file that is already there is kept.", "  trainctl init demo"
     )
@@ -29,14 +30,21 @@ def run(arguments: list[str]) -> int:
     for template, name in zip(templates, names, strict=True):
         log.info(f"wrote {name}" if _create(folder / name, template) else f"kept  {name}, which was already there")
 
-    shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    enter = [] if folder == Path.cwd() else [f"cd {shlex.quote(f'./{shown}' if str(shown)[0] == '-' else str(shown))}"]
+    commands = _COMMANDS if folder == Path.cwd() else (_cd_command(folder), *_COMMANDS)
     log.info("\nTo train it:")
-    print("\n".join(f"  {command}" for command in (*enter, *_COMMANDS)))
+    print("\n".join(f"  {command}" for command in commands))
     return 0
 
 
+def _cd_command(folder: Path) -> str:
+    path = str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
+    if path.startswith("-"):  # it would be taken for a flag
+        path = f"./{path}"
+    return f"cd {shlex.quote(path)}"
+
+
 def _create(path: Path, template: Path) -> bool:
+    """Copy a template to `path` unless something is there, and return whether it was copied."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.exists() or path.is_symlink():

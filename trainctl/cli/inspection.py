@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from typing import Any
 
 from hydra.errors import HydraException
 
@@ -16,10 +17,11 @@ from trainctl.utils.errors import InputError, suggest
 
 
 def show(options: argparse.Namespace) -> int:
+    """Print what `--cfg` or `--info` asks for, and return the exit status."""
     library = Library()
     try:
         composed = compose(options.overrides, library, resolve=options.resolve)
-        check_settings(resolve(composed.config) if not options.resolve else dict(composed.config))
+        check_settings(dict(composed.config) if options.resolve else resolve(composed.config))
         for note in composed.notes:
             print(note, file=sys.stderr)
         choices = hydra_choices(library, [overrides.parse(text) for text in options.overrides])
@@ -27,17 +29,22 @@ def show(options: argparse.Namespace) -> int:
             library.hydra.show_info(options.info, PRIMARY, choices)
             return 0
         if options.cfg != "job":
-            own = [text for text in options.overrides if text.lstrip("+").startswith("hydra.")]
-            library.hydra.show_cfg(PRIMARY, choices + own, "hydra", options.package if options.cfg == "hydra" else None)
+            hydra_overrides = [text for text in options.overrides if text.lstrip("+").startswith("hydra.")]
+            package = options.package if options.cfg == "hydra" else None
+            library.hydra.show_cfg(PRIMARY, choices + hydra_overrides, "hydra", package)
     except HydraException as error:
         raise InputError(str(error)) from None
     if options.cfg != "hydra":
-        part = composed.config
-        for name in options.package.split(".") if options.package else ():
-            if not isinstance(part, dict) or name not in part:
-                raise InputError(
-                    f"Unknown key '{options.package}'. {suggest(name, part if isinstance(part, dict) else ())}"
-                )
-            part = part[name]
-        print(to_yaml(part).removesuffix("...\n"), end="")
+        shown = _select(composed.config, options.package) if options.package else composed.config
+        print(to_yaml(shown).removesuffix("...\n"), end="")
     return 0
+
+
+def _select(node: Any, key: str) -> Any:
+    """Return the part of a config at a dotted key."""
+    for name in key.split("."):
+        children = node if isinstance(node, dict) else {}
+        if name not in children:
+            raise InputError(f"Unknown key '{key}'. {suggest(name, children)}")
+        node = children[name]
+    return node

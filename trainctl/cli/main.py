@@ -1,15 +1,15 @@
-"""From argv to a command, and from its errors to an exit status."""
+"""The entry point: it runs the command that argv names, and turns its errors into an exit status."""
 
 import os
 import sys
 
 from trainctl import __version__
 
-# Each module has `run(arguments: list[str]) -> int`.
+# Each command's module, which has `run(arguments: list[str]) -> int`, and its line in the help.
 COMMANDS = {
     "fit": ("fit", "Train a job, or with -m a sweep"),
     "resume": ("resume", "Continue a run or a sweep from its folder"),
-    "eval": ("evaluate", "Score a run on its own or other data"),
+    "eval": ("evaluate", "Evaluate a run on its own or other data"),
     "predict": ("predict", "Label files, folders, tables or text"),
     "export": ("export", "Write a model that runs without trainctl"),
     "serve": ("serve", "Try a run's model on a web page"),
@@ -18,7 +18,7 @@ COMMANDS = {
     "init": ("init", "Write a starter project"),
     "tune": ("tune", "Search for hyper-parameters with Optuna"),
     "find-lr": ("find_lr", "Suggest a learning rate by a range test"),
-    "compare": ("compare", "Set runs side by side"),
+    "compare": ("compare", "Compare runs side by side"),
 }
 
 _USAGE = """usage: trainctl COMMAND [arguments]
@@ -38,18 +38,26 @@ For Tab completion: eval "$(trainctl -sc install=bash)". `trainctl -sc` has the 
 
 
 def main(argv: list[str] | None = None) -> int:
-    """The exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + N stopped by signal N."""
+    """Run a command.
+
+    Args:
+        argv: The arguments after `trainctl`. By default, those of the process.
+
+    Returns:
+        The exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + N stopped by signal N.
+    """
     if argv is None:
         return _main(sys.argv[1:])
-    own_argv = sys.argv
+    original_argv = sys.argv
     sys.argv = ["trainctl", *argv]  # a run records it
     try:
         return _main(argv)
     finally:
-        sys.argv = own_argv
+        sys.argv = original_argv
 
 
 def _main(arguments: list[str]) -> int:
+    """Handle the help and the version, which import nothing more, or run a command."""
     if len(arguments) == 2 and arguments[0] == "help":
         arguments = [arguments[1], "--help"]
     if not arguments or arguments[0] in ("-h", "--help", "help"):
@@ -64,17 +72,15 @@ def _main(arguments: list[str]) -> int:
 
 
 def _run(command: str, arguments: list[str]) -> int:
+    """Import and run a command, and turn its errors into an exit status."""
     from importlib import import_module
 
     from trainctl.utils.errors import InputError, Stopped, TrainctlError, suggest
 
     try:
         if command not in COMMANDS:
-            hint = (
-                "Did you mean `trainctl fit ...`?"
-                if "=" in command or command == "train"
-                else suggest(command, COMMANDS)
-            )
+            means_fit = "=" in command or command == "train"
+            hint = "Did you mean `trainctl fit ...`?" if means_fit else suggest(command, COMMANDS)
             raise InputError(f"Unknown command '{command}'. {hint}")
         status = import_module(f"trainctl.cli.{COMMANDS[command][0]}").run(arguments)
         sys.stdout.flush()

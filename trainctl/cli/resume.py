@@ -1,4 +1,4 @@
-"""`trainctl resume`."""
+"""The `trainctl resume` command."""
 
 from trainctl.cli.arguments import Parser
 
@@ -6,11 +6,12 @@ _EXAMPLES = """\
   trainctl resume runs/quickstart/2026-01-31_12-00-00
   trainctl resume RUN max_duration=20ep             train a finished run for longer
   trainctl resume RUN/checkpoints/step-000500       branch from an earlier step, into a new folder
-  trainctl resume SWEEP sweep.parallel=2            go on with a sweep's unfinished and failed trials"""
+  trainctl resume SWEEP sweep.parallel=2            continue a sweep's unfinished and failed trials"""
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("resume", "Continue a run from its newest sound checkpoint, or a sweep.", _EXAMPLES)
+    """Continue a run or a sweep, and return the exit status."""
+    parser = Parser("resume", "Continue a run from its newest valid checkpoint, or a sweep.", _EXAMPLES)
     parser.add_run()
     parser.add_overrides()
     options = parser.parse(arguments)

@@ -1,4 +1,4 @@
-"""`trainctl tune`."""
+"""The `trainctl tune` command."""
 
 from trainctl.cli.arguments import Parser
 
@@ -9,6 +9,7 @@ _EXAMPLES = """\
 
 
 def run(arguments: list[str]) -> int:
+    """Run a hyper-parameter search, and return the exit status."""
     description = "Search for hyper-parameters with Optuna, prune poor trials, and write the best as a recipe."
     parser = Parser("tune", description, _EXAMPLES)
     parser.add_overrides()

@@ -1,1 +1,1 @@
-"""From a command line to a checked config, and from there to a `Job`."""
+"""Composing a config from files and the command line, validating it, and building a `Job` from it."""

@@ -1,4 +1,4 @@
-"""A job's config from the command line, or from a stored run and what the command line changes."""
+"""Composing a job's config from the command line, or from a stored run and overrides."""
 
 import copy
 from dataclasses import dataclass, field
@@ -17,59 +17,82 @@ from trainctl.utils.errors import InputError, suggest
 
 @dataclass
 class Composed:
+    """A composed config, with what validation and the caller need to know about it."""
+
     config: Config
     """Resolved, and not yet validated."""
     invented: list[str] = field(default_factory=list)
     """Keys that were typed without `+` and that no file has."""
     notes: list[str] = field(default_factory=list)
-    """What the user should be told about how the config came about."""
+    """Messages for the user, such as which of a recipe's keys were dropped."""
     hydra: Config = field(default_factory=dict)
     """What files and `hydra.KEY=` set under `hydra`, for a sweep's launcher. It is no part of the job."""
 
 
 def compose(arguments: list[str], library: Library | None = None, resolve: bool = True) -> Composed:
-    library, typed, notes = library or Library(), [overrides.parse(argument) for argument in arguments], []  # type: ignore[var-annotated]
-    chosen = [each for each in typed if _chooses(library, each)]
-    config = library.job(hydra_choices(library, chosen), notes)
-    recipes = [each.value for each in chosen if each.key == "recipe" and isinstance(each.value, str)]
+    """Compose a new job's config.
+
+    Args:
+        arguments: The overrides, as typed.
+        library: The configs to choose from. By default, those on the search path.
+        resolve: Whether to resolve `${...}` and refuse keys that would have no effect.
+    """
+    library = library or Library()
+    parsed = [overrides.parse(argument) for argument in arguments]
+    choices = [override for override in parsed if _chooses_file(library, override)]
+    edits = [override for override in parsed if override not in choices]
+    notes: list[str] = []
+    config = library.job(hydra_choices(library, choices), notes)
+    recipes = [choice.value for choice in choices if choice.key == "recipe" and isinstance(choice.value, str)]
     if recipes and config.get("name") is None:
         config["name"] = Path(recipes[-1]).stem
     config["name"] = config.get("name") or "quickstart"
     config["project_dir"] = config.get("project_dir") or str(Path.cwd())
-    return _finish(library, config, [each for each in typed if each not in chosen], notes, resolve, stored=False)
+    return _finish(library, config, edits, notes, resolve, stored=False)
 
 
 def recompose(stored: Config, arguments: list[str]) -> Composed:
-    """`stored` with overrides. Keys that it is too old to have take their defaults."""
-    library, typed = Library(), [overrides.parse(argument) for argument in arguments]
+    """Apply overrides to a run's stored config. Keys that it is too old to have take their defaults."""
+    library = Library()
+    parsed = [overrides.parse(argument) for argument in arguments]
     defaults = {key: value for key, value in library.job([], []).items() if key not in (*SINGLE_GROUPS, *LIST_GROUPS)}
     # A run from format 1 may hold secrets. One that has been typed since takes their place.
     config = merge(defaults, interpolation.escape(secrets.conceal(stored, replace=False)))
-    for each in typed:
-        if _chooses(library, each):
-            if each.key not in SINGLE_GROUPS:
-                raise InputError(f"'{each.text}' cannot be applied to an existing run. Set its keys one by one.")
-            config |= library.option(each.key, _option_name(each))
-    return _finish(
-        library, config, [each for each in typed if not _chooses(library, each)], [], resolve=True, stored=True
-    )
+    edits = []
+    for override in parsed:
+        if not _chooses_file(library, override):
+            edits.append(override)
+        elif override.key in SINGLE_GROUPS:
+            config |= library.option(override.key, _option_name(override))
+        else:
+            raise InputError(f"'{override.text}' cannot be applied to an existing run. Set its keys one by one.")
+    return _finish(library, config, edits, [], resolve=True, stored=True)
 
 
 def hydra_choices(library: Library, typed: list[Override]) -> list[str]:
-    """The overrides that pick files, spelled as Hydra wants them: recipes first, and `+` only where it is needed."""
-    spelled = {}
-    for each in sorted((each for each in typed if _chooses(library, each)), key=lambda each: each.key != "recipe"):
-        if each.key == "recipe" and isinstance(each.value, list):
-            spelled[each.key] = "+recipe=[" + ",".join(f"'{name}'" for name in each.value) + "]"
-        elif each.prefix == "~" and each.key not in SINGLE_GROUPS:
-            spelled[each.key] = each.text
-        else:
-            prefix = "+" if each.key == "recipe" else "" if each.key in SINGLE_GROUPS else each.prefix[:1]
-            spelled[each.key] = f"{prefix}{each.key}='{_option_name(each)}'"
-    return list(spelled.values())
+    """Return the overrides that choose files, as Hydra wants them: recipes first, and `+` only where it is needed."""
+    choices = [override for override in typed if _chooses_file(library, override)]
+    choices.sort(key=lambda choice: choice.key != "recipe")
+    last_by_key = {choice.key: _hydra_choice(choice) for choice in choices}
+    return list(last_by_key.values())
 
 
-def _chooses(library: Library, override: Override) -> bool:
+def _hydra_choice(choice: Override) -> str:
+    if choice.key == "recipe" and isinstance(choice.value, list):
+        return "+recipe=[" + ",".join(f"'{name}'" for name in choice.value) + "]"
+    if choice.prefix == "~" and choice.key not in SINGLE_GROUPS:
+        return choice.text
+    if choice.key == "recipe":
+        prefix = "+"
+    elif choice.key in SINGLE_GROUPS:
+        prefix = ""
+    else:
+        prefix = choice.prefix[:1]
+    return f"{prefix}{choice.key}='{_option_name(choice)}'"
+
+
+def _chooses_file(library: Library, override: Override) -> bool:
+    """Return whether an override chooses an option of a group for Hydra to load, rather than editing the config."""
     key = override.key
     if key in LIST_GROUPS or "." in key.partition("@")[0] or isinstance(override.value, dict):
         return False
@@ -77,6 +100,7 @@ def _chooses(library: Library, override: Override) -> bool:
 
 
 def _option_name(override: Override) -> str:
+    """Return the option that an override chooses, without the suffix or folder that a file name has."""
     if not isinstance(override.value, str | int | float) or override.prefix == "~" or not str(override.value):
         hint = " For a fixed rate, use scheduler=constant." if override.key == "scheduler" else ""
         raise InputError(
@@ -90,86 +114,108 @@ def _option_name(override: Override) -> str:
 
 
 def _finish(
-    library: Library, config: Config, typed: list[Override], notes: list[str], resolve: bool, stored: bool
+    library: Library, config: Config, edits: list[Override], notes: list[str], resolve: bool, stored: bool
 ) -> Composed:
+    """Apply the overrides that choose no file, and resolve the config if asked to."""
     invented = []
     if not stored:
         config = secrets.conceal(config)
-
-    def stage(each: Override) -> tuple[int, int]:
-        # Entries are chosen before they are tuned, and a new _target_ clears a node before its keys are set.
-        return (0, 0) if each.key in LIST_GROUPS else (1, each.key.count(".")) if each.key.endswith(TARGET) else (2, 0)
-
-    for each in sorted(typed, key=stage):
-        if each.key in LIST_GROUPS and not isinstance(each.value, dict):
-            names = each.value if isinstance(each.value, list) else [each.value] if each.value else []
-            if each.prefix == "~" and names:
-                for name in names:
-                    _delete(config, f"{each.key}.{name}")
-            else:
-                library.choose(config, each.key, names, replace="+" not in each.prefix)
-        elif each.prefix == "~":
-            _delete(config, each.key)
-        elif not _set(config, each.key, secrets.conceal(each.value, each.key)) and not each.prefix:
-            invented.append(each.key)
+    for edit in sorted(edits, key=_edit_order):
+        if edit.key in LIST_GROUPS and not isinstance(edit.value, dict):
+            _edit_list_group(library, config, edit)
+        elif edit.prefix == "~":
+            _delete(config, edit.key)
+        else:
+            existed = _set(config, edit.key, secrets.conceal(edit.value, edit.key))
+            if not existed and not edit.prefix:
+                invented.append(edit.key)
     for group in LIST_GROUPS:
-        if isinstance(entries := config.get(group) or {}, dict):
+        entries = config.get(group) or {}
+        if isinstance(entries, dict):
             config[group] = {name: entry for name, entry in entries.items() if entry is not None}
-    _yield_auto_microbatch(config, typed, notes)
+    _drop_auto_microbatch(config, edits, notes)
     hydra = config.pop("hydra", None) or {}
     if resolve:
         config = interpolation.resolve(config)
-        keys = {key for each in typed for key in (each.key, *flatten({each.key: each.value}))}
-        refuse_idle_keys(config, keys, stored)
+        edited_keys = {key for edit in edits for key in (edit.key, *flatten({edit.key: edit.value}))}
+        refuse_idle_keys(config, edited_keys, stored)
     return Composed(config, invented, notes, hydra)
 
 
-def _yield_auto_microbatch(config: Config, typed: list[Override], notes: list[str]) -> None:
-    """A recipe's `microbatch_size: auto` is a precaution, so it gives way to a typed choice that rules it out."""
-    values = {each.key: each.value for each in typed}
-    ruling_out = {"strategy": "fsdp", "distributed.sync_batchnorm": True}
-    for key, value in ruling_out.items():
+def _edit_order(edit: Override) -> tuple[int, int]:
+    """Return a sort key: entries are chosen before they are tuned, and a new `_target_` precedes its node's keys."""
+    if edit.key in LIST_GROUPS:
+        return 0, 0
+    if edit.key.endswith(TARGET):
+        return 1, edit.key.count(".")
+    return 2, 0
+
+
+def _edit_list_group(library: Library, config: Config, edit: Override) -> None:
+    """Add, replace or remove entries, as `+callback=[a]`, `callback=[a]` and `~callback=[a]` do."""
+    if isinstance(edit.value, list):
+        names = edit.value
+    elif edit.value:
+        names = [edit.value]
+    else:
+        names = []
+    if edit.prefix == "~" and names:
+        for name in names:
+            _delete(config, f"{edit.key}.{name}")
+    else:
+        library.choose(config, edit.key, names, replace="+" not in edit.prefix)
+
+
+def _drop_auto_microbatch(config: Config, edits: list[Override], notes: list[str]) -> None:
+    """Drop a recipe's `microbatch_size: auto` if an override rules it out, since it is only a precaution."""
+    values = {edit.key: edit.value for edit in edits}
+    incompatible = {"strategy": "fsdp", "distributed.sync_batchnorm": True}
+    for key, value in incompatible.items():
         if values.get(key) == value and "microbatch_size" not in values and config.get("microbatch_size") == "auto":
             config["microbatch_size"] = None
             notes.append(f"{key}={str(value).lower()} drops microbatch_size=auto. If memory runs out, give a number.")
 
 
 def _set(config: Config, key: str, value: Any) -> bool:
-    """Returns whether the key was there."""
+    """Set a dotted key, creating its parents, and return whether it existed. `_target_` counts as existing."""
     *parents, last = key.split(".")
-    holder, name, node = {"": config}, "", config
+    node: Any = config
+    parent: Any = None
+    name = None  # of `node` in `parent`
     for part in parents:
-        holder, name = node, _index(node, part, key)  # type: ignore[assignment]
-        if isinstance(node, dict) and not isinstance(node.get(name), dict | list):
-            if node.get(name) not in (None, "???") and last != TARGET:
+        parent = node
+        name = _index(parent, part, key)
+        if isinstance(parent, dict) and not isinstance(parent.get(name), dict | list):
+            if parent.get(name) not in (None, "???") and last != TARGET:
                 raise InputError(f"Unknown key '{key}': '{part}' is a single value, with no keys under it.")
-            node[name] = {}
-        node = node[name]
+            parent[name] = {}
+        node = parent[name]
     index = _index(node, last, key)
-    known = isinstance(node, list) or index in node
+    existed = isinstance(node, list) or index in node
     if isinstance(node, list):
         node[index] = copy.deepcopy(value)
     elif last == TARGET and parents and node.get(TARGET) != value:
-        holder[name] = {TARGET: value}
+        parent[name] = {TARGET: value}
     else:
         merge(node, {index: value})
-    return known or last == TARGET
+    return existed or last == TARGET
 
 
 def _delete(config: Config, key: str) -> None:
-    *parents, last = key.split(".")
+    """Remove a dotted key, which must exist."""
     node: Any = config
-    for part in (*parents, last):
+    for part in key.split("."):
         index = _index(node, part, key)
         if not isinstance(node, list) and not (isinstance(node, dict) and index in node):
-            raise InputError(
-                f"Cannot remove '{key}', which is not set. {suggest(part, node if isinstance(node, dict) else ())}"
-            )
-        holder, node = node, node[index]
-    del holder[index]
+            names = node if isinstance(node, dict) else ()
+            raise InputError(f"Cannot remove '{key}', which is not set. {suggest(part, names)}")
+        parent = node
+        node = parent[index]
+    del parent[index]
 
 
 def _index(node: Any, part: str, key: str) -> Any:
+    """Return one part of a dotted key as an index into `node`: a number for a list, else the name."""
     if not isinstance(node, list):
         return part
     if not part.isdigit() or int(part) >= len(node):

@@ -7,24 +7,26 @@ Config = dict[str, Any]
 
 SINGLE_GROUPS = ("task", "model", "data", "optimizer", "scheduler")
 LIST_GROUPS = ("algorithm", "callback", "logger")
-"""Any number of named entries."""
+"""The groups that hold any number of named entries."""
 
 TEXT_KEYS = ("name", "output_dir", "root", "dir")  # name=1.10 is not the number 1.1
 TARGET = "_target_"
 
 
 def bundled() -> Path:
-    """The folder with `configs/` and `recipes/`. An editable install also has a frozen copy, so the checkout wins."""
+    """Return the folder that holds the bundled `configs/` and `recipes/`.
+
+    An editable install also has a frozen copy, so the checkout wins.
+    """
     package = Path(__file__).parents[1]
     return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
 
 
 def flatten(node: Any, prefix: str = "") -> dict[str, Any]:
-    """Values by dotted key. A list is one value."""
+    """Return a config's values by dotted key. A list is one value."""
     if not isinstance(node, dict) or not node:
         return {prefix: node}
-    return {
-        key: value
-        for name, child in node.items()
-        for key, value in flatten(child, f"{prefix}.{name}".lstrip(".")).items()
-    }
+    values: dict[str, Any] = {}
+    for name, child in node.items():
+        values |= flatten(child, f"{prefix}.{name}".lstrip("."))
+    return values

@@ -1,4 +1,4 @@
-"""Finding what a `_target_` names."""
+"""Importing what a `_target_` names."""
 
 import pkgutil
 import sys
@@ -18,34 +18,37 @@ def use_project(folder: Path) -> None:
 
 
 def locate(target: object, key: str) -> Any:
-    """An error inside the user's module keeps its traceback."""
+    """Import and return the class or function that a dotted name refers to.
+
+    An error inside the user's module keeps its traceback. `key` is the config key to name in messages.
+    """
     parts = target.split(".") if isinstance(target, str) else []
     if len(parts) < 2 or not all(part.isidentifier() for part in parts):
         raise InputError(f"'{key}' must be a dotted name, such as my_module.MyClass, not {target!r}.")
-    found = _module(parts[0])
-    if found is None:
+    current = _import_if_present(parts[0])
+    if current is None:
         local = [module.name for module in pkgutil.iter_modules([str(Path.cwd())])]
         close = suggest(parts[0], [*local, "trainctl", "torch", "torchvision", "torchmetrics"])
         hint = close if close.startswith("Did") else f"It is looked for in {Path.cwd()} and among installed packages."
         raise InputError(f"'{key}': there is no module '{parts[0]}'. {hint}")
     for depth, part in enumerate(parts[1:], start=1):
         path = ".".join(parts[:depth])
-        child = getattr(found, part, None)
-        if child is None and isinstance(found, ModuleType) and hasattr(found, "__path__"):
-            child = _module(f"{path}.{part}")
+        child = getattr(current, part, None)
+        if child is None and isinstance(current, ModuleType) and hasattr(current, "__path__"):
+            child = _import_if_present(f"{path}.{part}")
         if child is None:
-            names = [name for name in getattr(found, "__all__", None) or dir(found) if not name.startswith("_")]
-            names += [module.name for module in pkgutil.iter_modules(getattr(found, "__path__", []))] * (
-                depth < len(parts) - 1
-            )
+            names = [name for name in getattr(current, "__all__", None) or dir(current) if not name.startswith("_")]
+            if depth < len(parts) - 1:  # the last part cannot be a module
+                names += [module.name for module in pkgutil.iter_modules(getattr(current, "__path__", []))]
             raise InputError(f"'{key}': {path} has no '{part}'. {suggest(part, names, f'{path}.')}")
-        found = child
-    if not callable(found):
-        raise InputError(f"'{key}': {target} is a {type(found).__name__}, not a class or a function.")
-    return found
+        current = child
+    if not callable(current):
+        raise InputError(f"'{key}': {target} is a {type(current).__name__}, not a class or a function.")
+    return current
 
 
-def _module(name: str) -> Any:
+def _import_if_present(name: str) -> Any:
+    """Import a module, or return None if there is none. An import that fails inside it still raises."""
     try:
         return import_module(name)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""The keys that say how a model's weights start and move."""
+"""Building the optimizer plan, freezing and the starting weights from a config."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,25 +22,33 @@ def optimization(
     optimizer: Callable[..., Optimizer] | None = None,
     schedule: Schedule | None = None,
 ) -> tuple[OptimizerPlan, dict[str, Algorithm], LoadWeights | None]:
-    """The optimizers' plan, the algorithms that top-level keys stand for, and what loads the starting weights.
+    """Build what the optimizer, scheduler and fine-tuning keys describe.
 
-    A run that is not `fresh` has its weights in a checkpoint, so those that it started from may be long gone.
-    A ready `optimizer` or `schedule` takes the place of the config's.
+    Args:
+        config: A validated config.
+        fresh: Whether the run starts at step 0. Otherwise its weights are in a checkpoint, and the file that it
+            started from may be long gone.
+        optimizer: An optimizer factory, to use in place of the config's.
+        schedule: A schedule, to use in place of the config's.
+
+    Returns:
+        The optimizer plan, the algorithms that top-level keys stand for, and the loader of the starting weights.
     """
-    chosen = finetuning(config)
-    freeze = None if chosen.freeze is None else Freeze(chosen.freeze)
+    settings = finetuning(config)
+    freeze = None if settings.freeze is None else Freeze(settings.freeze)
     algorithms: dict[str, Algorithm] = {"freeze": freeze} if freeze and freeze.until else {}
     plan = OptimizerPlan(
         optimizer or targets.bind(config["optimizer"], "optimizer"),
         schedule or _schedule(config["scheduler"], "scheduler"),
-        {str(name): _group(group, name, config) for name, group in chosen.groups().items()},
-        chosen.layer_decay,
-        chosen.decay_norm_and_bias,
+        {str(name): _group(group, name, config) for name, group in settings.groups().items()},
+        settings.layer_decay,
+        settings.decay_norm_and_bias,
     )
-    return plan, algorithms, _initialiser(chosen) if fresh else None
+    return plan, algorithms, _weight_loader(settings) if fresh else None
 
 
 def _group(group: ParamGroup, name: str, config: Config) -> ParamGroup:
+    """Return a parameter group with its scheduler built, if it has its own."""
     if not isinstance(group.scheduler, dict):
         return group
     node = group_scheduler(group.scheduler, config)
@@ -59,10 +67,14 @@ def _schedule(node: Config, key: str) -> Schedule:
     return schedule
 
 
-def _initialiser(chosen: Finetuning) -> LoadWeights | None:
-    if chosen.load_weights is None:
+def _weight_loader(settings: Finetuning) -> LoadWeights | None:
+    """Return the loader for `load_weights` with its file opened, or None if that key is not set."""
+    source = settings.load_weights
+    if source is None:
         return None
-    source = chosen.load_weights if isinstance(chosen.load_weights, WeightSource) else WeightSource(chosen.load_weights)
-    load = LoadWeights(source.path, patterns(source.skip), {str(old): str(new) for old, new in source.rename.items()})
-    load.open()
-    return load
+    if not isinstance(source, WeightSource):
+        source = WeightSource(source)
+    rename = {str(old): str(new) for old, new in source.rename.items()}
+    loader = LoadWeights(source.path, patterns(source.skip), rename)
+    loader.open()
+    return loader

@@ -19,6 +19,8 @@ _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
 
 @dataclass(frozen=True)
 class Override:
+    """One parsed `key=value` argument."""
+
     prefix: str  # "", "+", "++" or "~"
     key: str
     value: Any
@@ -26,7 +28,7 @@ class Override:
 
 
 def parse(text: str) -> Override:
-    """One value for one key. A sweep has to be expanded first."""
+    """Parse an override that gives one value to one key. A sweep has to be expanded first."""
     prefix, key, raw = split(text)
     if raw is None:
         return Override(prefix, key, None, text)
@@ -43,26 +45,27 @@ def parse(text: str) -> Override:
 
 
 def concealed(text: str) -> str:
-    """The override with a reference in place of any secret, for a record that keeps it as text."""
+    """Return an override with a reference in place of any secret, for a record that keeps it as text."""
     prefix, key, raw = split(text)
     if raw is None or secrets.without_secrets([text]) == [text]:
         return text
     parsed = parse_value(raw)
     if parsed is not None and parsed.is_sweep_override():
         raise InputError(f"'{key}' holds a secret, which cannot be swept. Sweep over variables: ${{oc.env:NAME}}.")
-    return f"{prefix}{key}={_spelled(secrets.conceal(parse(text).value, key))}"
+    return f"{prefix}{key}={_format_value(secrets.conceal(parse(text).value, key))}"
 
 
-def _spelled(value: Any) -> str:
+def _format_value(value: Any) -> str:
+    """Return a value in the syntax of an override."""
     if isinstance(value, dict):
-        return "{" + ",".join(f"{name}:{_spelled(item)}" for name, item in value.items()) + "}"
+        return "{" + ",".join(f"{name}:{_format_value(item)}" for name, item in value.items()) + "}"
     if isinstance(value, list):
-        return "[" + ",".join(map(_spelled, value)) + "]"
+        return "[" + ",".join(map(_format_value, value)) + "]"
     return QuotedString(value, Quote.single).with_quotes() if isinstance(value, str) else json.dumps(value)
 
 
 def split(text: str) -> tuple[str, str, str | None]:
-    """The prefix, the key, and the value as typed."""
+    """Return an override's prefix, its key, and its value as typed."""
     form = _FORM.fullmatch(text)
     if form is None or (form[3] is None and form[1] != "~"):
         raise InputError(f"'{text}' is not of the form key=value. A value with spaces needs quotes.")
@@ -70,8 +73,11 @@ def split(text: str) -> tuple[str, str, str | None]:
 
 
 def parse_value(raw: str) -> Any:
-    """Hydra's reading of a value, or None for one that can only be text, such as a path with `=`, `~` or Chinese."""
-    if ("," in raw or "\\" in raw) and "/" in raw and _names_a_path(raw):
+    """Parse a value with Hydra's grammar.
+
+    Return None for one that can only be text, such as a path with `=`, `~` or Chinese in it.
+    """
+    if ("," in raw or "\\" in raw) and "/" in raw and _is_existing_path(raw):
         return None
     try:
         return OverridesParser.create().parse_overrides([f"key={raw}"])[0]
@@ -84,6 +90,8 @@ def parse_value(raw: str) -> Any:
 
 
 def _parse_with_quoted_items(raw: str) -> Any:
+    """Parse a list or a mapping, after quoting the items that Hydra's grammar refuses."""
+
     def quote(item: re.Match[str]) -> str:
         text = item[0].strip()
         return f"'{text}'" if re.search(r"[^\x00-\x7f]|[~=#()]", text) and not re.search("['\"]", text) else item[0]
@@ -94,7 +102,7 @@ def _parse_with_quoted_items(raw: str) -> Any:
         raise InputError(f"Cannot read '{raw}'. A list is written [a,b], and a mapping {{a:1,b:2}}.") from None
 
 
-def _names_a_path(raw: str) -> bool:
+def _is_existing_path(raw: str) -> bool:
     try:
         return Path(raw).expanduser().exists()
     except (OSError, RuntimeError):

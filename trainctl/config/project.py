@@ -1,4 +1,4 @@
-"""Whether a dotted name is defined by a project's own code. Its source is read, and none of it is run."""
+"""Finding whether a project's own code defines a dotted name. Its source is read, and none of it is run."""
 
 import ast
 import sys
@@ -6,36 +6,42 @@ from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 
-_MOST_HOPS = 20
+_MAX_HOPS = 20
 
 
 class Project:
     """The Python files in `root` and `root/src`, except those in `excluded`."""
 
     def __init__(self, root: Path, excluded: Path | None) -> None:
-        self._roots, self._excluded = (root, root / "src"), excluded
-        self._asked: set[str] = set()
+        self._roots = (root, root / "src")
+        self._excluded = excluded
+        self._visited: set[str] = set()
 
     def source_of(self, target: str) -> bool | str:
-        """True if the project defines it, its outside name if the project only imports it, else False."""
-        self._asked = set()
+        """Return True if the project defines `target`, its outside name if the project only imports it, else False."""
+        self._visited = set()
         return self._follow(target.split("."), 0) if self._root_of(target.partition(".")[0]) else False
 
     def _follow(self, parts: list[str], hops: int) -> bool | str:
-        if (path := self._root_of(parts[0])) is None:
+        """Follow a dotted name through the project's files. The result is as for `source_of`."""
+        path = self._root_of(parts[0])
+        if path is None:
             return ".".join(parts)
-        if hops > _MOST_HOPS or ".".join(parts) in self._asked:
+        if hops > _MAX_HOPS or ".".join(parts) in self._visited:
             return False
-        self._asked.add(".".join(parts))
-        depth, file = 0, None
+        self._visited.add(".".join(parts))
+        depth = 0  # how many of the parts name the module
+        file = None
         for part in parts[:-1]:
             if (path / f"{part}.py").is_file() and not (path / part / "__init__.py").is_file():
-                depth, file = depth + 1, path / f"{part}.py"
+                depth += 1
+                file = path / f"{part}.py"
                 break
             if not (path / part).is_dir():
                 break
             path /= part
-            depth, file = depth + 1, path / "__init__.py"
+            depth += 1
+            file = path / "__init__.py"
         if file is None or self._is_excluded(file):
             return False
         try:
@@ -45,25 +51,28 @@ class Project:
         except (OSError, ValueError):
             return False
         module = parts[:depth]
-        return self._bound(tree.body, parts[depth:], module, module if file.stem == "__init__" else module[:-1], hops)
+        package = module if file.stem == "__init__" else module[:-1]
+        return self._follow_binding(tree.body, parts[depth:], module, package, hops)
 
-    def _bound(
+    def _follow_binding(
         self, body: list[ast.stmt], names: list[str], module: list[str], package: list[str], hops: int
     ) -> bool | str:
-        """By the last statement of `body` that binds the first of `names`."""
-        name, rest = names[0], names[1:]
+        """Follow the last statement of `body` that binds the first of `names`."""
+        name, *rest = names
         for node in reversed(list(_statements(body))):
             if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name == name:
-                methods = [each.name for each in _statements(node.body) if isinstance(each, ast.FunctionDef)]
+                methods = [member.name for member in _statements(node.body) if isinstance(member, ast.FunctionDef)]
                 # An inherited method may be a library's, and read a pickle.
                 return not rest or (isinstance(node, ast.ClassDef) and len(rest) == 1 and rest[0] in methods)
             if isinstance(node, ast.Import):
                 for alias in node.names:
                     if (alias.asname or alias.name.partition(".")[0]) == name:
-                        return self._follow([*(alias.name if alias.asname else name).split("."), *rest], hops + 1)
+                        imported = alias.name if alias.asname else name
+                        return self._follow([*imported.split("."), *rest], hops + 1)
             elif isinstance(node, ast.ImportFrom):
                 source = package[: len(package) + 1 - node.level] if node.level else []
-                source += node.module.split(".") if node.module else []
+                if node.module:
+                    source += node.module.split(".")
                 for alias in node.names:
                     if (alias.asname or alias.name) == name:
                         return self._follow([*source, alias.name, *rest], hops + 1)
@@ -79,7 +88,7 @@ class Project:
         return False
 
     def _root_of(self, name: str) -> Path | None:
-        """Where the top-level module `name` would be imported from, if that is in the project."""
+        """Return the folder that the top-level module `name` would be imported from, if that is in the project."""
         if name in sys.stdlib_module_names:  # a folder called `os` does not make `os` the project's
             return None
         first, source = self._roots
@@ -99,15 +108,18 @@ class Project:
 
 
 def _installed_at(name: str) -> list[str]:
+    """Return the paths that Python would import a top-level module from."""
     try:
         spec = find_spec(name)
     except (ImportError, ValueError):
         return []
-    return [*(spec.submodule_search_locations or [spec.origin or "/"])] if spec else []
+    if spec is None:
+        return []
+    return list(spec.submodule_search_locations or [spec.origin or "/"])
 
 
 def _statements(body: list[ast.stmt]) -> Iterator[ast.stmt]:
-    """Those under `if`, `try` and `with` too."""
+    """Yield the statements of `body`, including those under `if`, `try` and `with`."""
     for node in body:
         yield node
         if isinstance(node, ast.If | ast.Try | ast.With):

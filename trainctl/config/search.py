@@ -19,7 +19,7 @@ from trainctl.utils.errors import InputError
 
 PRIMARY = "trainctl"
 LISTS = "_lists_"
-"""Where a config's choices in the list groups are moved to, as Hydra cannot add to a list twice."""
+"""The key that a config's choices in the list groups are moved to, as Hydra cannot add to a list twice."""
 
 _SUFFIXES = (".yaml", ".yml")
 _REGISTERED = re.compile(r"^@register_model\(\)$.*?^def (\w+)", re.MULTILINE | re.DOTALL)
@@ -42,7 +42,7 @@ def make_hydra() -> Hydra:
 
 
 class ProjectSource(ConfigSource):
-    """`configs/` as Hydra's groups, and `recipes/` as the group `recipe`, merged at the root."""
+    """A config source with `configs/` as Hydra's groups, and `recipes/` as the group `recipe`, merged at the root."""
 
     @staticmethod
     def scheme() -> str:
@@ -52,20 +52,24 @@ class ProjectSource(ConfigSource):
         return True
 
     def file(self, config_path: str) -> Path | None:
-        stem = self._place(config_path.removesuffix(".yaml").removesuffix(".yml"))
-        return next((path for suffix in _SUFFIXES if (path := Path(f"{stem}{suffix}")).is_file()), None)
+        """Return a config's `.yaml` or `.yml` file, or None if it has neither."""
+        stem = self._location(config_path.removesuffix(".yaml").removesuffix(".yml"))
+        candidates = (Path(f"{stem}{suffix}") for suffix in _SUFFIXES)
+        return next((path for path in candidates if path.is_file()), None)
 
     def is_config(self, config_path: str) -> bool:
         return self.file(config_path) is not None
 
     def is_group(self, config_path: str) -> bool:
-        return self._place(config_path).is_dir()
+        return self._location(config_path).is_dir()
 
     def load_config(self, config_path: str) -> ConfigResult:
+        """Read a config, and rewrite its package and defaults list into what Hydra expects."""
         path = self.file(config_path)
         assert path is not None
         config, text = read_yaml(path)
-        header, group = self._get_header_dict(text), config_path.partition("/")[0]
+        header = self._get_header_dict(text)
+        group = config_path.partition("/")[0]
         if group == "recipe":
             header["package"] = "_global_"
             _groups_as_defaults(config)
@@ -76,20 +80,27 @@ class ProjectSource(ConfigSource):
         return ConfigResult(self.provider, self.full_path(), OmegaConf.create(config), header)
 
     def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
-        found = [path for path in self._place(config_path).iterdir() if not path.name.startswith((".", "_"))]
-        groups = [path.name for path in found if path.is_dir()] + ["recipe"] * (not config_path)
-        configs = [path.stem for path in found if path.suffix in _SUFFIXES]
-        return sorted(
-            {*groups * (results_filter != ObjectType.CONFIG), *configs * (results_filter != ObjectType.GROUP)}
-        )
+        """Return the names of the groups and configs in a group, or those of one kind."""
+        paths = [path for path in self._location(config_path).iterdir() if not path.name.startswith((".", "_"))]
+        names: set[str] = set()
+        if results_filter != ObjectType.CONFIG:
+            names.update(path.name for path in paths if path.is_dir())
+            if not config_path:
+                names.add("recipe")
+        if results_filter != ObjectType.GROUP:
+            names.update(path.stem for path in paths if path.suffix in _SUFFIXES)
+        return sorted(names)
 
-    def _place(self, config_path: str) -> Path:
+    def _location(self, config_path: str) -> Path:
         group, _, rest = config_path.partition("/")
         return Path(self.path, "recipes", rest) if group == "recipe" else Path(self.path, "configs", config_path)
 
 
 class TorchvisionSource(ConfigSource):
-    """Makes each of torchvision's classifiers an option of `model`. Only a name that no file has gets this far."""
+    """A config source that makes each of torchvision's classifiers an option of `model`.
+
+    It is asked only for a name that no file has.
+    """
 
     @staticmethod
     def scheme() -> str:
@@ -98,7 +109,10 @@ class TorchvisionSource(ConfigSource):
     @staticmethod
     @cache
     def names() -> list[str]:
-        """Read from torchvision's source, since importing it would cost a Tab or a typo several seconds."""
+        """Return the names of torchvision's classifiers.
+
+        They are read from its source, since importing it would cost a Tab or a typo several seconds.
+        """
         spec = importlib.util.find_spec("torchvision")
         files = Path(spec.origin).with_name("models").glob("*.py") if spec and spec.origin else ()
         if names := sorted(name for file in files for name in _REGISTERED.findall(file.read_text(encoding="utf-8"))):
@@ -117,7 +131,8 @@ class TorchvisionSource(ConfigSource):
         return False
 
     def load_config(self, config_path: str) -> ConfigResult:
-        config, name = read_yaml(bundled() / "configs/model/torchvision.yaml")[0], config_path.removeprefix("model/")
+        config, _ = read_yaml(bundled() / "configs/model/torchvision.yaml")
+        name = config_path.removeprefix("model/")
         config["name"] = name
         if "resne" not in name:
             del config["stem"]
@@ -128,16 +143,22 @@ class TorchvisionSource(ConfigSource):
 
 
 def _groups_as_defaults(config: dict[str, Any]) -> None:
-    """`model: resnet20` and `algorithm: [mixup]` in a recipe mean what they mean in the shell."""
+    """Move a recipe's `model: resnet20` or `algorithm: [mixup]` to its defaults list, to act as in the shell."""
     for group in (*SINGLE_GROUPS, *LIST_GROUPS):
         if isinstance(config.get(group), str) or (group in LIST_GROUPS and isinstance(config.get(group), list)):
             config["defaults"] = [*config.get("defaults", []), {f"override /{group}": config.pop(group)}]
 
 
 def _rewrite_defaults(config: dict[str, Any], path: Path, primary: bool) -> None:
+    """Rewrite a defaults list for Hydra, in place.
+
+    Choices in list groups move to `LISTS`. Outside the primary config, choices in single groups become overrides.
+    Overrides go last, as Hydra requires.
+    """
     if not isinstance(config["defaults"], list):
         raise InputError(f"{path}: 'defaults' must be a list, with a '-' before each item.")
-    plain, overrides = [], []
+    plain = []
+    overrides = []
     for item in config["defaults"]:
         key, choice = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else ("", None)
         group = key.removeprefix("override ").strip().lstrip("/")
@@ -150,6 +171,8 @@ def _rewrite_defaults(config: dict[str, Any], path: Path, primary: bool) -> None
             overrides.append({f"override /{group}": choice})
         elif group == "recipe":
             plain.append(f"/recipe/{choice}")
+        elif key.startswith("override "):
+            overrides.append(item)
         else:
-            (overrides if key.startswith("override ") else plain).append(item)
+            plain.append(item)
     config["defaults"] = plain + overrides

@@ -13,7 +13,7 @@ TrialCount = Annotated[int, Range(1, MAX_TRIALS)]
 
 @dataclass(frozen=True)
 class Sweep:
-    """`configs/sweep.yaml` explains each key."""
+    """The keys under `sweep`. `configs/sweep.yaml` explains each."""
 
     parallel: TrialCount = 1
     fail_fast: bool = False
@@ -31,4 +31,6 @@ class Sweep:
 
 @dataclass(frozen=True)
 class Sweeping:
+    """The section of the top-level config that holds `sweep`."""
+
     sweep: Sweep = field(default_factory=Sweep)

@@ -1,4 +1,4 @@
-"""Reading a YAML file as people save it."""
+"""Reading a YAML config, whatever its encoding and line endings, within limits on its size."""
 
 import codecs
 import copy
@@ -29,7 +29,10 @@ _SCALARS = {
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads a plain value as the command line reads an override: `no` and `12:30` are text, and `032` not octal."""
+    """A YAML loader that reads a plain value as the command line does.
+
+    So `no` and `12:30` are text, and `032` is not octal.
+    """
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(f"tag:yaml.org,2002:{tag}", re.compile(rf"(?:{form})\Z")) for tag, form in _SCALARS.items()]
@@ -48,7 +51,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> tuple[dict[str, Any], str]:
-    """The file's keys, and its text."""
+    """Return a config file's contents, and its text."""
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is larger than the {MAX_BYTES // 1_000_000} MB that a config may be.")
     text = _decode(path)
@@ -76,10 +79,11 @@ def _parse(text: str, path: Path) -> Any:
 
 
 def _decode(path: Path) -> str:
+    """Return a UTF-8 or UTF-16 file's text, with plain line endings and indentation."""
     data = path.read_bytes()
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
         # An accent in a comment does no harm. In a value, its encoding would be a guess.
         text = data.decode("utf-8-sig", errors="replace")
@@ -87,9 +91,13 @@ def _decode(path: Path) -> str:
             if "\ufffd" in line.partition("#")[0]:
                 raise InputError(f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.") from None
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+    return "\n".join(map(_normalize_spaces, lines))
+
+
+def _normalize_spaces(line: str) -> str:
     # Indentation pasted from a web page has no-break spaces, which YAML would take for the start of a key.
-    indents = [len(line) - len(line.lstrip(" \xa0")) for line in lines]
-    return "\n".join(" " * n + line[n:].rstrip(" \t\xa0") for n, line in zip(indents, lines, strict=True))
+    content = line.lstrip(" \xa0")
+    return " " * (len(line) - len(content)) + content.rstrip(" \t\xa0")
 
 
 def _refuse_deep(text: str, path: Path) -> None:
@@ -104,12 +112,12 @@ def _refuse_deep(text: str, path: Path) -> None:
 
 
 def _refuse_huge(root: yaml.Node | None, path: Path) -> None:
-    """Aliases let a small file stand for a vast or endless one."""
-    waiting = [root]
+    """Refuse a document with too many nodes. Aliases let a small file stand for a huge or endless one."""
+    pending = [root]
     for _ in range(_MAX_NODES):
-        if not waiting:
+        if not pending:
             return
-        node = waiting.pop()
+        node = pending.pop()
         if isinstance(node, yaml.CollectionNode):
-            waiting += [item[1] if isinstance(item, tuple) else item for item in node.value]
+            pending += [item[1] if isinstance(item, tuple) else item for item in node.value]
     raise InputError(f"{path} expands to more than the {_MAX_NODES:,} values that a config may have.")

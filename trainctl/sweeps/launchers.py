@@ -22,7 +22,7 @@ from trainctl.utils.extras import require
 
 _GROUP = "hydra/launcher"
 SUBMITIT = "hydra_plugins.hydra_submitit_launcher"
-_OUR_NAMES = {
+_HYDRA_KEY_HINTS = {
     "sweep.dir": "Did you mean 'output_dir'?",
     "run.dir": "Did you mean 'output_dir'?",
     "sweep.subdir": "Trials are numbered, and results.csv says which is which.",
@@ -32,11 +32,15 @@ _QUIET = ["hydra/hydra_logging=none", "hydra/job_logging=none", "hydra.output_su
 
 
 def chosen_launcher(library: Library, arguments: list[str], hydra: Config) -> dict[str, Any]:
-    """Empty for our own. `hydra` is what the files and the arguments set under that key."""
-    for key in flatten(hydra) if hydra else ():
+    """Return the launcher that a sweep's arguments or recipe choose, as `launcher_named` does.
+
+    `hydra` is what the files and the arguments set under that key.
+    """
+    keys = list(flatten(hydra)) if hydra else []
+    for key in keys:
         if not key.startswith(("launcher.", "sweeper.params")):
-            hint = _OUR_NAMES.get(key, "Of Hydra's own keys, a sweep takes hydra.launcher.* and hydra.sweeper.params.")
-            raise InputError(f"Unknown key 'hydra.{key}'. {hint}")
+            general = "Of Hydra's own keys, a sweep takes hydra.launcher.* and hydra.sweeper.params."
+            raise InputError(f"Unknown key 'hydra.{key}'. {_HYDRA_KEY_HINTS.get(key, general)}")
     typed = [overrides.parse(argument) for argument in arguments]
     name = typed_launcher(typed)
     if name is None:  # a recipe may choose one
@@ -47,22 +51,28 @@ def chosen_launcher(library: Library, arguments: list[str], hydra: Config) -> di
 
 
 def typed_launcher(typed: list[overrides.Override]) -> str | None:
-    for each in typed:
-        if each.key.startswith("hydra/") and each.key != _GROUP:
-            hint = "To search with Optuna, use `trainctl tune`." if "sweeper" in each.key else f"Only {_GROUP} is."
-            raise InputError(f"'{each.key}' is not used. {hint}")
-    return next((str(each.value) for each in reversed(typed) if each.key == _GROUP), None)
+    """Return the last launcher that the overrides name, if any. Refuse a choice in any other of Hydra's groups."""
+    name = None
+    for override in typed:
+        if override.key == _GROUP:
+            name = str(override.value)
+        elif override.key.startswith("hydra/"):
+            hint = "To search with Optuna, use `trainctl tune`." if "sweeper" in override.key else f"Only {_GROUP} is."
+            raise InputError(f"'{override.key}' is not used. {hint}")
+    return name
 
 
 def launcher_named(name: str, settings: Config) -> dict[str, Any]:
+    """Return a launcher's name and settings as a sweep stores them, or an empty dict for trainctl's own."""
     if name == "basic" and settings:
         raise InputError(f"'hydra.launcher.{next(iter(settings))}' needs a launcher, such as {_GROUP}=slurm.")
     return {} if name == "basic" else {"name": name, "settings": settings}
 
 
 def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, task: Any = None) -> Any:
-    """The plugin, set up to call `task` with each job's config. It keeps its own files in `scratch`."""
-    library, name = Library(), launcher["name"]
+    """Return the launcher plugin, set up to call `task` with each job's config and keep its files in `scratch`."""
+    library = Library()
+    name = launcher["name"]
     if name.startswith(("slurm", "submitit")):
         require("submitit", "slurm")
         require(SUBMITIT, "slurm")
@@ -70,14 +80,15 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
         require("hydra_plugins.hydra_joblib_launcher", "joblib")
     if name not in library.options(_GROUP):
         raise InputError(f"Unknown launcher '{name}'. {suggest(name, library.options(_GROUP))}")
-    place = spelled(str(scratch).replace("${", "\\${"))
+    sweep_dir = spelled(str(scratch).replace("${", "\\${"))
     try:
         config = library.hydra.compose_config(
-            None, [f"{_GROUP}={spelled(name)}", f"hydra.sweep.dir={place}", *_QUIET], RunMode.MULTIRUN
+            None, [f"{_GROUP}={spelled(name)}", f"hydra.sweep.dir={sweep_dir}", *_QUIET], RunMode.MULTIRUN
         )
         with open_dict(config):  # a preset may refer to these
-            config.name, config.num_nodes = re.sub(r"[^\w.-]", "_", jobs[0]["name"]), jobs[0]["num_nodes"]
-            config.gpus = _gpus(jobs, launcher["settings"])
+            config.name = re.sub(r"[^\w.-]", "_", jobs[0]["name"])
+            config.num_nodes = jobs[0]["num_nodes"]
+            config.gpus = _gpus_per_node(jobs, launcher["settings"])
         _apply(config.hydra.launcher, launcher["settings"])
         context = launcher_context(library.hydra)
         plugin = Plugins.instance().instantiate_launcher(hydra_context=context, task_function=task, config=config)
@@ -85,38 +96,51 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
         key = f"'{error.full_key}'" if getattr(error, "full_key", None) else f"{_GROUP}={name}"  # type: ignore[union-attr]
         raise InputError(f"{key}: {str(error).strip().splitlines()[0]}") from None
     if config.hydra.launcher[TARGET] == f"{SUBMITIT}.submitit_launcher.LocalLauncher":
-        _rehearse(plugin)
+        _drop_slurm_settings(plugin)
     return plugin
 
 
 def untrusted_launcher(launcher: dict[str, Any], origin: Path) -> list[str]:
-    """A launcher's settings end up in a shell script, so stored ones pass only if they are plain words."""
+    """Return what in a stored launcher needs `--trust`, for a sweep whose folder is `origin`.
+
+    A launcher's settings end up in a shell script, so stored ones pass only if they are plain words.
+    """
     if launcher and Path.cwd().resolve().is_relative_to(origin.resolve()):
         return [f"{_GROUP}: {launcher.get('name')}, which this folder could define"]
-    return [
-        f"hydra.launcher.{key}: {value}"
-        for key, value in (flatten(launcher["settings"]) if launcher.get("settings") else {}).items()
-        if re.search(r"_target_|setup|additional|folder|python|[^\w.]", key)
-        or not re.fullmatch(r"[\w.,:-]*", str(value))
-    ]
+    if not launcher.get("settings"):
+        return []
+    untrusted = []
+    for key, value in flatten(launcher["settings"]).items():
+        risky_key = re.search(r"_target_|setup|additional|folder|python|[^\w.]", key)
+        plain_value = re.fullmatch(r"[\w.,:-]*", str(value))
+        if risky_key or not plain_value:
+            untrusted.append(f"hydra.launcher.{key}: {value}")
+    return untrusted
 
 
 def _apply(node: Any, settings: Config) -> None:
+    """Write the user's settings into the launcher's config, refusing keys that it lacks."""
     for key, value in settings.items():
         if key not in node:
             raise InputError(f"Unknown key 'hydra.launcher.{key}'. {suggest(key, node, 'hydra.launcher.')}")
         OmegaConf.update(node, key, value, force_add=True)
 
 
-def _gpus(jobs: list[Config], settings: Config) -> int | None:
-    """How many each node needs for the hungriest trial, unless the user asks for them in another way."""
-    asked = [job["devices"] for job in jobs if job["accelerator"] != "cpu"]
-    if not asked or any(settings.get(key) for key in ("gres", "gpus_per_task")):
+def _gpus_per_node(jobs: list[Config], settings: Config) -> int | None:
+    """Return the GPUs per node of the trial that needs most, or None if the user asks for them in another way."""
+    requested = [job["devices"] for job in jobs if job["accelerator"] != "cpu"]
+    if not requested or any(settings.get(key) for key in ("gres", "gpus_per_task")):
         return None
-    return max(max(each) + 1 if isinstance(each, list) else 1 if each == "auto" else each for each in asked)
+    return max(map(_gpus_needed, requested))
 
 
-def _rehearse(plugin: Any) -> None:
-    """Let submitit's local executor run a Slurm preset, by dropping the settings that only Slurm knows."""
+def _gpus_needed(devices: Any) -> int:
+    if isinstance(devices, list):
+        return max(devices) + 1
+    return 1 if devices == "auto" else devices
+
+
+def _drop_slurm_settings(plugin: Any) -> None:
+    """Drop the settings that only Slurm knows, so that submitit's local executor can run a Slurm preset."""
     known = {*require(f"{SUBMITIT}.config", "slurm").BaseQueueConf.__annotations__, "max_num_timeout"}
     plugin.params = {key: value for key, value in plugin.params.items() if key in known}

@@ -7,6 +7,7 @@ from trainctl.utils.errors import InputError
 
 
 def run(arguments: list[str]) -> int:
+    """Print a shell's set-up, its removal or the replies to a query, and return the exit status."""
     action, _, name = (arguments[0] if len(arguments) == 1 else "").partition("=")
     if action not in ("install", "uninstall", "query") or name not in SHELLS:
         usage = "".join(f"\n  {name + ':':<6}{shell.usage}" for name, shell in SHELLS.items())

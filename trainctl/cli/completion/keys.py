@@ -1,4 +1,4 @@
-"""The overrides that can follow those typed so far. It reads YAML files, and imports nothing that they name."""
+"""Completing overrides, given those typed so far. This reads YAML files, and imports nothing that they name."""
 
 import re
 from dataclasses import is_dataclass
@@ -21,35 +21,43 @@ def groups() -> list[str]:
 
 
 def overrides(typed: list[str], word: str, run: str | None = None) -> list[str]:
-    """Whole words, though not all of them start with `word`. After a `run`, the keys are those of its config."""
+    """Return whole overrides that `word` may become. The caller drops those that do not start with it.
+
+    Args:
+        typed: The overrides before the cursor.
+        word: The word at the cursor.
+        run: The run that the command names, if any. The keys are then those of its config.
+    """
     library = Library()
     name, equals, value = word.partition("=")
     key = name.lstrip("+~")
     prefix = name.removesuffix(key)
     if equals and key and library.is_group(key):
-        return [f"{name}={each}" for each in _options(library, key, value)]
+        return [f"{name}={option}" for option in _options(library, key, value)]
 
-    config = _stored(Path(run).expanduser()) if run else _job(library, typed)
+    config = _stored_config(Path(run).expanduser()) if run else _job_config(library, typed)
     *parents, _ = key.split(".")
     if equals:
         earlier = value[: value.rfind(",") + 1]
-        return [f"{name}={earlier}{each}" for each in _values(key, _at(config, key.split(".")))]
-    node, start = _at(config, parents), prefix + "".join(f"{parent}." for parent in parents)
-    found = (
-        [f"{start}{child}{_ending(node[child], prefix, parents)}" for child in node] if isinstance(node, dict) else []
-    )
+        return [f"{name}={earlier}{choice}" for choice in _values(key, _node_at(config, key.split(".")))]
+    node = _node_at(config, parents)
+    start = prefix + "".join(f"{parent}." for parent in parents)
+    keys = []
+    if isinstance(node, dict):
+        keys = [f"{start}{child}{_ending(node[child], prefix, parents)}" for child in node]
     if parents or prefix == "~":
-        return found
+        return keys
     if run:
-        return found + [f"{prefix}{group}=" for group in (*SINGLE_GROUPS, *LIST_GROUPS)]
-    choices = [group for group in all_groups(library) if group not in SINGLE_GROUPS]
+        return keys + [f"{prefix}{group}=" for group in (*SINGLE_GROUPS, *LIST_GROUPS)]
+    addable = [group for group in all_groups(library) if group not in SINGLE_GROUPS]
     if prefix:  # `+` before a key that exists would do nothing
-        return [f"+{group}=" for group in choices] + [each for each in found if each.endswith(".") and key]
-    return [*found, *(f"{group}=" for group in (*SINGLE_GROUPS, *choices)), "hydra/launcher="]
+        parent_keys = [candidate for candidate in keys if candidate.endswith(".")] if key else []
+        return [f"+{group}=" for group in addable] + parent_keys
+    return [*keys, *(f"{group}=" for group in (*SINGLE_GROUPS, *addable)), "hydra/launcher="]
 
 
 def _options(library: Library, group: str, value: str) -> list[str]:
-    """Also the next item of a list, or of a sweep."""
+    """Return a group's options, also as the next item of a list or of a sweep."""
     options = library.options(group)
     earlier = re.sub(r"[^\[,]*$", "", value)
     if group == "model" and value != earlier:  # they would bury our own in the full list
@@ -58,8 +66,11 @@ def _options(library: Library, group: str, value: str) -> list[str]:
     return [f"{earlier}{option}{closing}" for option in options if option not in re.split(r"[\[\],]", earlier)]
 
 
-def _job(library: Library, typed: list[str]) -> Config:
-    """A sweep stands for its first value. If the line has a mistake, the defaults are better than nothing."""
+def _job_config(library: Library, typed: list[str]) -> Config:
+    """Compose the job typed so far.
+
+    A sweep stands for its first value. If the line has a mistake, the defaults are better than nothing.
+    """
     single = []
     for argument in typed:
         for spelling in (argument, argument.partition(",")[0]):
@@ -74,25 +85,29 @@ def _job(library: Library, typed: list[str]) -> Config:
         return compose([], library, resolve=False).config
 
 
-def _stored(run: Path) -> Config:
+def _stored_config(run: Path) -> Config:
     config: Any = read_yaml(run / "config.yaml")[0] if (run / "config.yaml").is_file() else {}
-    return config or _job(Library(), [])
+    return config or _job_config(Library(), [])
 
 
-def _at(node: Any, path: list[str]) -> Any:
+def _node_at(node: Any, path: list[str]) -> Any:
     for name in path:
         node = node.get(name) if isinstance(node, dict) else None
     return node
 
 
 def _ending(value: Any, prefix: str, parents: list[str]) -> str:
+    """Return what follows a completed key: `.` for a group of keys, and `=` for a value unless it is to be removed."""
     if prefix == "~":
         return "." if isinstance(value, dict) and not parents else ""
     return "." if isinstance(value, dict) and (value or not parents) else "="
 
 
 def _values(key: str, current: Any) -> list[str]:
-    """The words that a setting's annotation allows. A part's annotations would need its module, and so torch."""
+    """Return the words that a setting's annotation allows.
+
+    A part's annotations are not read, since they would need its module, and so torch.
+    """
     hint: Any = None
     hints = {name: hint for section in SECTIONS for name, hint in get_type_hints(section).items()}
     for name in key.split("."):
@@ -104,4 +119,6 @@ def _values(key: str, current: Any) -> list[str]:
 def _words(hint: Any) -> list[str]:
     if get_origin(hint) is Literal:
         return [str(word) for word in get_args(hint)]
-    return ["true", "false"] if hint is bool else [word for member in get_args(hint) for word in _words(member)]
+    if hint is bool:
+        return ["true", "false"]
+    return [word for member in get_args(hint) for word in _words(member)]

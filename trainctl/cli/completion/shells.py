@@ -1,4 +1,4 @@
-"""What each shell needs to ask for completions, and the form in which it takes them."""
+"""Each shell's completion script, and the form in which the shell takes its replies."""
 
 import shlex
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from trainctl.cli.completion.words import candidates
 
 @dataclass(frozen=True)
 class Shell:
+    """A shell's line for its start-up file, and the scripts that add and remove completion."""
+
     usage: str
     install: str
     uninstall: str
@@ -54,20 +56,31 @@ SHELLS = {
 
 
 def replies(shell: str, line: str, replaced: str | None = None) -> list[str]:
-    """For `line`, which ends at the cursor. bash replaces only the end of a word, after `=` or a quote: `replaced`."""
+    """Return the completions of a command line, in the form that the shell inserts.
+
+    Args:
+        shell: A key of `SHELLS`.
+        line: The command line, up to the cursor.
+        replaced: The text that bash will replace. It is only the end of a word that has `=` or a quote in it.
+    """
     (*before, word), quoted = _split(line)
-    found = [each for each in candidates(before[1:], word) if each.isprintable()] if before else []
+    if not before:
+        return []
+    words = [candidate for candidate in candidates(before[1:], word) if candidate.isprintable()]
     if shell != "bash":
-        return found
-    kept = len(word) - len(word if replaced is None else _split(f'"{replaced}' if quoted else replaced)[0][-1])
+        return words
+    kept = 0  # the characters of `word` that bash leaves in place
+    if replaced is not None:
+        replaced_words, _ = _split(f'"{replaced}' if quoted else replaced)
+        kept = len(word) - len(replaced_words[-1])
     if quoted:  # bash closes the quote itself
-        return [each[kept:] for each in found]
+        return [candidate[kept:] for candidate in words]
     # bash inserts a reply as it is, and a name comes from a file that anyone may have made.
-    return [_escaped(each[kept:]) + ("" if each.endswith(("=", ".", "/")) else " ") for each in found]
+    return [_escaped(candidate[kept:]) + ("" if candidate.endswith(("=", ".", "/")) else " ") for candidate in words]
 
 
 def _split(line: str) -> tuple[list[str], bool]:
-    """The words, of which the last may be empty, and whether that one is inside an open quote."""
+    """Return a line's words, of which the last may be empty, and whether that one is inside an open quote."""
     for closing in ("", "'", '"'):
         try:
             *before, last = shlex.split(line.replace("\\\n", "") + "\0" + closing)
@@ -78,4 +91,4 @@ def _split(line: str) -> tuple[list[str], bool]:
 
 
 def _escaped(text: str) -> str:
-    return "".join(each if each.isalnum() or each in "+-_.,/=@:~[]" else f"\\{each}" for each in text)
+    return "".join(char if char.isalnum() or char in "+-_.,/=@:~[]" else f"\\{char}" for char in text)

@@ -1,4 +1,4 @@
-"""The words that can follow on a command line: commands and flags, from the commands' own parsers."""
+"""Completing commands and flags, from the commands' own parsers."""
 
 import argparse
 import re
@@ -10,12 +10,12 @@ from trainctl.utils.errors import TrainctlError
 
 
 def candidates(before: list[str], word: str) -> list[str]:
-    """What `word` can become after the arguments `before`. Where a path belongs there is none."""
+    """Return what `word` can become after the arguments `before`. Where a path belongs, that is nothing."""
     try:
-        found = _options(before, word)
-    except (TrainctlError, OSError):  # a Tab is no time for a message
-        found = []
-    return sorted({each for each in found if each.startswith(word)})
+        words = _options(before, word)
+    except (TrainctlError, OSError):  # completion never prints an error
+        words = []
+    return sorted({candidate for candidate in words if candidate.startswith(word)})
 
 
 def _options(before: list[str], word: str) -> list[str]:
@@ -38,21 +38,29 @@ def _options(before: list[str], word: str) -> list[str]:
 
     if takes_value(before[-1]):
         return _choices(flags[before[-1]])
-    pairs = pairwise(before)
-    given = [each for previous, each in pairs if not each.startswith("-") and not takes_value(previous)]
-    return _positional([action.dest for action in actions if not action.option_strings], given, word)
+    typed = [text for previous, text in pairwise(before) if not text.startswith("-") and not takes_value(previous)]
+    return _positional([action.dest for action in actions if not action.option_strings], typed, word)
 
 
-def _positional(names: list[str], given: list[str], word: str) -> list[str]:
-    if not (names == ["overrides"] or (names == ["run", "overrides"] and given) or (names == ["group"] and not given)):
+def _positional(names: list[str], typed: list[str], word: str) -> list[str]:
+    """Return the candidates for a positional argument, given the parser's `names` and the values typed so far."""
+    wants_group = names == ["group"] and not typed
+    follows_run = names == ["run", "overrides"] and bool(typed)
+    if not (wants_group or follows_run or names == ["overrides"]):
         return []
     from trainctl.cli.completion import keys  # Hydra takes longer to load than all the rest
 
-    if names == ["group"]:
+    if wants_group:
         return keys.groups()
-    return keys.overrides(given[1:], word, run=given[0]) if "run" in names else keys.overrides(given, word)
+    if follows_run:
+        return keys.overrides(typed[1:], word, run=typed[0])
+    return keys.overrides(typed, word)
 
 
 def _choices(action: argparse.Action) -> list[str]:
-    words = isinstance(action.metavar, str) and re.fullmatch(r"[a-z-]+(\|[a-z-]+)+", action.metavar)
-    return [str(choice) for choice in action.choices or (words[0].split("|") if words else ())]
+    """Return a flag's values, from its `choices` or from a metavar such as `best|last`."""
+    if action.choices:
+        return [str(choice) for choice in action.choices]
+    if isinstance(action.metavar, str) and re.fullmatch(r"[a-z-]+(\|[a-z-]+)+", action.metavar):
+        return action.metavar.split("|")
+    return []

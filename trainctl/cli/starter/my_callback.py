@@ -4,13 +4,16 @@ import trainctl
 
 
 class GoodEnough(trainctl.Callback):
-    """Stops the run once `times` evaluations have reached `accuracy`."""
+    """A callback that stops the run once `times` evaluations have reached `accuracy`."""
 
     def __init__(self, accuracy: float, times: int = 2) -> None:
-        self.accuracy, self.times, self.reached = accuracy, times, 0
+        self.accuracy = accuracy
+        self.times = times
+        self.reached = 0
 
     def on_eval_end(self, state: trainctl.State, metrics: dict[str, float]) -> None:
-        self.reached += metrics.get("val/accuracy", 0) >= self.accuracy
+        if metrics.get("val/accuracy", 0) >= self.accuracy:
+            self.reached += 1
         if self.reached >= self.times:
             state.request_stop(f"val/accuracy reached {self.accuracy} {self.times} times")
 

@@ -5,7 +5,13 @@ from torch import nn
 
 
 class MyModel(nn.Module):
-    """`num_classes` and `in_channels` are filled in from the data. The annotations check the config's values."""
+    """A small convolutional classifier. The annotations check the config's values.
+
+    Args:
+        num_classes: Filled in from the data.
+        in_channels: Filled in from the data.
+        width: The channels of the first convolution.
+    """
 
     def __init__(self, num_classes: int, in_channels: int, width: int = 16) -> None:
         super().__init__()
@@ -18,4 +24,5 @@ class MyModel(nn.Module):
         self.head = nn.Linear(2 * width, num_classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Return logits of shape (batch, classes) for images of shape (batch, channels, height, width)."""
         return self.head(self.features(images).amax((2, 3)))
