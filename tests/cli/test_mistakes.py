@@ -13,7 +13,7 @@ from tests.support.commands import cli, job, refused
         ("max_duratoin=1ep", "Unknown key 'max_duratoin'. Did you mean 'max_duration'"),
         ("+max_duratoin=1ep", "Did you mean 'max_duration'"),
         ("++batchsize=3", "Did you mean 'batch_size'"),
-        ("lr=0.1", "optimizer.lr=0.1"),
+        ("lr=0.1", "optimizer.lr=0.001"),
         ("betas=[0.9,0.9]", "Did you mean 'optimizer.betas'"),
         ("checkpoint.kep=1", "Unknown key 'checkpoint.kep'. Did you mean 'checkpoint.keep'"),
         ("+gradclip.threshold=1", "Did you mean 'grad_clip'"),
