@@ -342,7 +342,7 @@ def test_every_config_key_is_a_typed_option():
         ({"max_duraton": "1ep"}, "Did you mean 'max_duration'"),
         ({"max_duration": 10}, "needs a unit"),
         ({"lr": 0.1}, r"partial\(torch.optim.AdamW, lr=0.001\)"),
-        ({"num_workers": 2}, 'loader={"num_workers": 2}'),
+        ({"num_workers": 2}, "loader.num_workers=4"),
         ({"grad_clip": {"treshold": 1}}, "Did you mean 'grad_clip.threshold'"),
         ({"model": nn.Linear}, r"Build it first: Linear\("),
         ({"model": Logging(mlp()), "loss": F.mse_loss}, "brings its own loss"),

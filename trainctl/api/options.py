@@ -81,7 +81,7 @@ _PYTHON_HINTS = {
 """The arguments whose hint in Python is not the one that `config/migration_table.py` gives for the shell."""
 
 _PYTHON_SYNTAX = """\
-Examples are in the shell's syntax. In Python, text is quoted, a group of keys is a dict, and a part is an object:
+Examples are in the shell's syntax. In Python, text is quoted, a.b=1 is a={"b": 1}, and a part is an object:
   max_duration="10ep", grad_clip={"threshold": 1}, optimizer=functools.partial(torch.optim.AdamW, lr=0.001),
   scheduler=trainctl.optim.CosineSchedule(warmup="1ep"), callbacks=[trainctl.callbacks.Profiler()]"""
 
