@@ -8,7 +8,7 @@ import torch
 from tests.callbacks.monitor_support import fit, timed
 from tests.support import runs, toys
 from tests.support.commands import callback, cli, job, sabotage
-from trainctl.callbacks.stopwatch import Timed
+from trainctl.callbacks.stopwatch import TimedCallback
 
 pytestmark = pytest.mark.usefixtures("staged_time")
 SPEED = "+callback=[speed]"
@@ -78,7 +78,7 @@ class Queue:
 @pytest.mark.parametrize(("loading", "share"), [(3, 0), (4.5, 0.5 / 5.5), (9, 0.5)])
 def test_on_a_gpu_only_the_wait_that_leaves_it_idle_counts(staged_time, monkeypatch, loading, share):
     """A step takes the process 1 s to launch, and the GPU 5 s to do."""
-    gpu, watch = Queue(staged_time), Timed()
+    gpu, watch = Queue(staged_time), TimedCallback()
     monkeypatch.setattr(torch.cuda, "Event", gpu.event)
     clock = SimpleNamespace(step=0, samples=0, tokens=0)
     state = SimpleNamespace(device=torch.device("cuda"), data_seconds=0.0, clock=clock)
@@ -94,4 +94,4 @@ def test_on_a_gpu_only_the_wait_that_leaves_it_idle_counts(staged_time, monkeypa
         watch.on_step_end(state)
     staged_time.spend(max(0, gpu.free_at - staged_time.now()))  # as the engine waits before it logs
     watch.on_log(state, {})
-    assert watch.lap().since(start).data_share == pytest.approx(share, abs=0.002)
+    assert watch.lap().since(start).data_wait_fraction == pytest.approx(share, abs=0.002)

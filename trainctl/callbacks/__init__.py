@@ -1,4 +1,4 @@
-"""Observers of a run."""
+"""Callbacks, which observe a run without changing its results."""
 
 from trainctl.utils.lazy import exports
 

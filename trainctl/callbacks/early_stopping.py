@@ -1,4 +1,4 @@
-"""Ending a run that has stopped improving."""
+"""Early stopping."""
 
 from typing import Any
 
@@ -9,10 +9,16 @@ from trainctl.utils.errors import InputError
 
 
 class EarlyStopping(Callback):
-    """Stops after `patience` evaluations in a row that do not beat `monitor`'s best by more than `min_delta`."""
+    """A callback that stops the run when `monitor.metric` no longer improves.
+
+    Args:
+        patience: Stop after this many evaluations in a row without improvement.
+        min_delta: An improvement must beat the best value by more than this.
+    """
 
     def __init__(self, patience: PositiveInt = 3, min_delta: NonNegative = 0.0) -> None:
-        self.patience, self.min_delta = patience, min_delta
+        self.patience = patience
+        self.min_delta = min_delta
         self._best: float | None = None
         self._waited = 0
         self._monitor: list[str] | None = None
@@ -20,13 +26,17 @@ class EarlyStopping(Callback):
     def on_fit_start(self, state: State) -> None:
         if state.ranking.metric is None:
             raise InputError("Early stopping needs validation data, or monitor.metric=train/loss.")
-        if self._monitor != (monitor := [state.ranking.metric, state.ranking.mode]):  # a branch may watch another
-            self._best, self._waited, self._monitor = None, 0, monitor
+        monitor = [state.ranking.metric, state.ranking.mode]
+        if self._monitor != monitor:  # a run that branches from a checkpoint may monitor another metric
+            self._best = None
+            self._waited = 0
+            self._monitor = monitor
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         metric = str(state.ranking.metric)
         if state.ranking.improves(metrics[metric], self._best, self.min_delta):
-            self._best, self._waited = metrics[metric], 0
+            self._best = metrics[metric]
+            self._waited = 0
             return
         self._waited += 1
         if self._waited >= self.patience and not state.clock.finished:
@@ -36,4 +46,6 @@ class EarlyStopping(Callback):
         return {"best": self._best, "waited": self._waited, "monitor": self._monitor}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._best, self._waited, self._monitor = saved["best"], saved["waited"], saved["monitor"]
+        self._best = saved["best"]
+        self._waited = saved["waited"]
+        self._monitor = saved["monitor"]

@@ -8,9 +8,9 @@ from rich.table import Column, Table
 from rich.text import Text
 
 
-def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], texts: int) -> str:
-    """The first `texts` columns are flush left, and the numbers after them flush right."""
-    columns = [Column(name, justify="left" if place < texts else "right") for place, name in enumerate(header)]
+def plain_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_columns: int) -> str:
+    """Format a table. The first `text_columns` are aligned left, and the numbers after them right."""
+    columns = [Column(name, justify="left" if index < text_columns else "right") for index, name in enumerate(header)]
     table = Table(*columns, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(Text, row))

@@ -11,12 +11,22 @@ from trainctl.utils.errors import InputError
 
 
 class CutOut(Algorithm):
-    """Sets squares to zero, which after normalisation is the mean colour, at the same places in the whole batch."""
+    """CutOut: squares of the images are set to zero, which after normalisation is the mean colour.
+
+    The squares are at the same positions in the whole batch.
+
+    Args:
+        num_holes: Squares per step.
+        length: A square's side, as a fraction of the image's shorter side.
+        uniform_sampling: Hide pixels at the edge as often as those in the middle.
+    """
 
     rank = 400
 
     def __init__(self, num_holes: PositiveInt = 1, length: Fraction = 0.5, uniform_sampling: bool = False) -> None:
-        self.num_holes, self.length, self.uniform_sampling = num_holes, length, uniform_sampling
+        self.num_holes = num_holes
+        self.length = length
+        self.uniform_sampling = uniform_sampling
 
     def start(self, state: State) -> None:
         height, width = require_images(state, "cutout").shape[2:]

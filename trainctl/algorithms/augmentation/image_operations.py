@@ -47,7 +47,10 @@ def sharpness(images: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
 
 
 def warp(images: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
-    """Bilinear, with black filling in. Each 2x3 matrix takes an output pixel's (x, y, 1) to where it is read from."""
+    """Apply an affine transform to each image, with bilinear sampling and black outside.
+
+    Each 2x3 matrix maps an output pixel's (x, y, 1) to the position that it is read from.
+    """
     height, width = images.shape[2:]
     x = torch.arange(width, device=images.device).view(1, 1, -1) + 0.5
     y = torch.arange(height, device=images.device).view(1, -1, 1) + 0.5
@@ -64,6 +67,6 @@ def _grey(images: torch.Tensor) -> torch.Tensor:
     return (0.299 * red + 0.587 * green + 0.114 * blue).round()
 
 
-def _enhance(without: torch.Tensor | float, images: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """A factor of 0 gives the image `without` the quality, 1 the image itself, and more exaggerates."""
-    return (without + factor * (images - without)).clamp(0, 255).floor()
+def _enhance(baseline: torch.Tensor | float, images: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """Blend like Pillow's `ImageEnhance`: a factor of 0 gives `baseline`, 1 the image, and more extrapolates."""
+    return (baseline + factor * (images - baseline)).clamp(0, 255).floor()

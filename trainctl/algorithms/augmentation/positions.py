@@ -1,4 +1,4 @@
-"""Checking that an algorithm which moves pixels leaves nothing behind that refers to their places."""
+"""A check that an algorithm which moves pixels leaves no targets behind that refer to their positions."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -21,34 +21,37 @@ def require_movable(state: State, name: str, fixed_targets: bool | None = None) 
 
     Args:
         state: The run.
-        name: The algorithm's.
-        fixed_targets: The user's word that nothing in the batch depends on where the pixels are. None if the algorithm
-            has no such option.
+        name: The algorithm's name, for the error message.
+        fixed_targets: Whether the user declares that nothing in the batch depends on where the pixels are. None if the
+            algorithm has no such option.
     """
     if fixed_targets:
         return
     batch = state.example
     images = images_in(batch)
     class_scores = batch[1] if isinstance(state.task, tasks.Classification | tasks.MultiLabel) else None
-    for place, values in _arrays(batch, "batch"):
+    for path, values in _arrays(batch, "batch"):
         if values is images or (values.ndim <= 2 and values is class_scores):
             continue
         if state.stacked_batches and (is_aligned(values, images) or math.prod(values.shape[1:]) == 1):
             continue
-        way_on = f" If it does not depend on them, set algorithm.{name}.fixed_targets=true."
-        raise InputError(
-            f"{name} moves pixels, but cannot move {place}, of shape {list(values.shape)}, which may hold boxes, "
-            f"points or a mask.{'' if fixed_targets is None else way_on}"
+        message = (
+            f"{name} moves pixels, but cannot move {path}, of shape {list(values.shape)}, which may hold boxes, "
+            "points or a mask."
         )
+        if fixed_targets is not None:
+            message += f" If it does not depend on them, set algorithm.{name}.fixed_targets=true."
+        raise InputError(message)
 
 
-def _arrays(node: Any, place: str) -> Iterator[tuple[str, Any]]:
+def _arrays(node: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yield each array, and each list of numbers, in a nested batch with its path. Token inputs are left out."""
     if isinstance(node, torch.Tensor | np.ndarray):
         if node.ndim:
-            yield place, node
+            yield path, node
         return
     if isinstance(node, list | tuple) and node and all(isinstance(item, int | float) for item in node):
-        yield place, np.asarray(node)
+        yield path, np.asarray(node)
     for key, child in (children(node) or {}).items():
         if not (isinstance(node, Mapping) and key in _TEXT_INPUTS):
-            yield from _arrays(child, f"{place}[{key!r}]")
+            yield from _arrays(child, f"{path}[{key!r}]")

@@ -16,7 +16,16 @@ from trainctl.utils.errors import InputError
 
 
 class ProgressiveResizing(Algorithm):
-    """Trains on small images for `delay_fraction` of the run, grows them, and ends at full size."""
+    """Progressive resizing: training starts on small images, grows them linearly, and ends at full size.
+
+    Args:
+        initial_scale: The first size, as a fraction of the image's side.
+        delay_fraction: The fraction of the run spent at that size.
+        finetune_fraction: The fraction of the run spent at full size, at the end.
+        size_increment: Widths are multiples of this.
+        mode: `resize` takes the nearest pixel. `crop` takes one random window per step.
+        fixed_targets: Declares that nothing else in a batch depends on where the pixels are.
+    """
 
     rank = 300
 
@@ -31,13 +40,20 @@ class ProgressiveResizing(Algorithm):
     ) -> None:
         if delay_fraction + finetune_fraction > 1 + 1e-9:
             raise InputError("progressive_resizing: 'delay_fraction' and 'finetune_fraction' add up to more than 1.")
-        self.initial_scale, self.size_increment, self.mode = initial_scale, size_increment, mode
-        self.delay_fraction, self.finetune_fraction = delay_fraction, finetune_fraction
+        self.initial_scale = initial_scale
+        self.size_increment = size_increment
+        self.mode = mode
+        self.delay_fraction = delay_fraction
+        self.finetune_fraction = finetune_fraction
         self.fixed_targets = fixed_targets
 
     def scale(self, progress: float) -> float:
+        """Return the scale of the images' sides at that fraction of the run."""
         growth = 1 - self.finetune_fraction - self.delay_fraction
-        grown = (progress - self.delay_fraction) / growth if growth > 1e-9 else float(progress >= self.delay_fraction)
+        if growth > 1e-9:
+            grown = (progress - self.delay_fraction) / growth
+        else:
+            grown = 1.0 if progress >= self.delay_fraction else 0.0
         return self.initial_scale + (1 - self.initial_scale) * min(1.0, max(0.0, grown))
 
     def cost(self, progress: float) -> float:
@@ -72,7 +88,10 @@ class ProgressiveResizing(Algorithm):
 
 
 def _resize(pixels: torch.Tensor, height: int, width: int) -> torch.Tensor:
-    """A mask of class indices has no channels and is no floats, and `interpolate` wants both."""
+    """Resize images or a mask by the nearest pixel.
+
+    `interpolate` needs channels and floats, and a mask of class indices has neither.
+    """
     planes = pixels.reshape(len(pixels), -1, *pixels.shape[-2:])
     resized = F.interpolate(planes if planes.is_floating_point() else planes.float(), (height, width), mode="nearest")
     return resized.to(pixels.dtype).reshape(*pixels.shape[:-2], height, width)

@@ -21,9 +21,18 @@ ENHANCEMENTS = ("color", "contrast", "brightness", "sharpness")
 
 
 class RandAugment(Algorithm):
-    """Gives each image `depth` operations of its own, each at a strength of its own.
+    """RandAugment: each image gets its own random operations, each at its own random strength.
 
-    All draws are made on the CPU, which can then sort the images by operation without asking the device.
+    The random numbers are generated on the CPU, so images are grouped by operation without reading from the device.
+
+    Args:
+        severity: From 0 to 10. Each strength is sampled uniformly up to this.
+        depth: Operations per image, sampled with replacement.
+        augmentation_set: `safe` has autocontrast, equalize, posterize, solarize and the warps. `original` adds colour,
+            contrast, brightness and sharpness with factors from 0.1 to 1.9, and `all` with factors up to `severity`.
+        mean: The mean of the normalisation to undo and redo. None takes it from the data.
+        std: Its standard deviation. Give both or neither.
+        fixed_targets: Declares that nothing else in a batch depends on where the pixels are.
     """
 
     rank = 200
@@ -39,51 +48,71 @@ class RandAugment(Algorithm):
     ) -> None:
         if (mean is None) != (std is None):
             raise InputError("randaugment: give both 'mean' and 'std', or neither.")
-        self.severity, self.depth, self.augmentation_set = severity, depth, augmentation_set
-        self.mean, self.std = mean, std
+        self.severity = severity
+        self.depth = depth
+        self.augmentation_set = augmentation_set
+        self.mean = mean
+        self.std = std
         self.fixed_targets = fixed_targets
         self._operations = SAFE if augmentation_set == "safe" else SAFE + ENHANCEMENTS
 
     def start(self, state: State) -> None:
         images = require_images(state, "randaugment")
-        if (channels := images.shape[1]) not in (1, 3):
+        channels = images.shape[1]
+        if channels not in (1, 3):
             raise InputError(f"randaugment needs grey or RGB images, but these have {channels} channels.")
-        if sum(is_aligned(column, images) for column in columns(state.example)) > 1:
+        if len([column for column in columns(state.example) if is_aligned(column, images)]) > 1:
             raise InputError(
                 "randaugment cannot work with a label for each pixel, which would not move with the image."
             )
         require_movable(state, "randaugment", self.fixed_targets)
-        known = state.info.preprocessing
-        mean, std = (known.get("mean"), known.get("std")) if self.mean is None else (self.mean, self.std)
+        mean = self.mean
+        std = self.std
+        if mean is None:
+            mean = state.info.preprocessing.get("mean")
+            std = state.info.preprocessing.get("std")
         if mean is None or std is None:
             if not images.is_meta and (images.min() < 0 or images.max() > 1):
                 raise InputError(
                     "randaugment has to undo the images' normalisation, which the data does not state. Set "
                     "'algorithm.randaugment.mean' and 'std' to what was applied to pixels in [0, 1]."
                 )
-            mean, std = 0.0, 1.0
-        self._offset, self._scale = (
-            to_device_of(images, 255 * torch.tensor(values, dtype=torch.float32).view(-1, 1, 1))
-            for values in (mean, std)
-        )
+            mean = 0.0
+            std = 1.0
+        self._offset = to_device_of(images, 255 * torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
+        self._scale = to_device_of(images, 255 * torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
         if {len(self._offset), len(self._scale)} - {1, channels}:
             raise InputError(f"randaugment: 'mean' and 'std' need one number, or one for each of {channels} channels.")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         images = images_in(batch)
         pixels = (images.float() * self._scale + self._offset).round_().clamp_(0, 255)
-        for drawn in draws.uniform(self.depth, 3).unbind(1):
-            pixels = self.augment(pixels, drawn)
+        for uniforms in draws.uniform(self.depth, 3).unbind(1):
+            pixels = self.augment(pixels, uniforms)
         return with_images(batch, ((pixels - self._offset) / self._scale).to(images.dtype))
 
-    def augment(self, pixels: torch.Tensor, drawn: torch.Tensor) -> torch.Tensor:
-        """One operation for each image. Its three numbers in [0, 1) choose it, its strength and its direction."""
+    def augment(self, pixels: torch.Tensor, uniforms: torch.Tensor) -> torch.Tensor:
+        """Apply one operation to each image.
+
+        Args:
+            pixels: (batch, channels, height, width) floats that hold whole numbers from 0 to 255.
+            uniforms: (batch, 3) numbers in [0, 1) on the CPU, which choose the operation, its strength and its
+                direction.
+
+        Returns:
+            The changed images, in the same order and format.
+        """
         names = self._operations
-        chosen = (drawn[:, 0] * len(names)).long().clamp_(max=len(names) - 1)
-        order, counts = chosen.argsort(stable=True), chosen.bincount(minlength=len(names)).tolist()
-        groups = zip(names, pixels[to_device_of(pixels, order)].split(counts), drawn[order].split(counts), strict=True)
-        done = [self._apply(name, part, own[:, 1], own[:, 2] < 0.5) for name, part, own in groups if len(part)]
-        return torch.cat(done)[to_device_of(pixels, order.argsort())]
+        chosen = (uniforms[:, 0] * len(names)).long().clamp_(max=len(names) - 1)
+        order = chosen.argsort(stable=True)
+        counts = chosen.bincount(minlength=len(names)).tolist()
+        pixel_groups = pixels[to_device_of(pixels, order)].split(counts)
+        uniform_groups = uniforms[order].split(counts)
+        augmented = []
+        for name, group, numbers in zip(names, pixel_groups, uniform_groups, strict=True):
+            if len(group):
+                augmented.append(self._apply(name, group, amount=numbers[:, 1], down=numbers[:, 2] < 0.5))
+        return torch.cat(augmented)[to_device_of(pixels, order.argsort())]
 
     def _apply(self, name: str, pixels: torch.Tensor, amount: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
         level = (0.1 + amount * (self.severity - 0.1)) / 10
@@ -103,12 +132,15 @@ class RandAugment(Algorithm):
 
 
 def _matrices(name: str, level: torch.Tensor, sign: torch.Tensor, height: int, width: int) -> torch.Tensor:
-    """A rotation is about the centre, and a shear about the top left corner."""
+    """Return a warp's (batch, 2, 3) matrices. A rotation is about the centre, a shear about the top left corner."""
     matrices = torch.eye(2, 3).repeat(len(level), 1, 1)
-    axis = int(name.endswith("_y"))
+    axis = 1 if name.endswith("_y") else 0
     if name == "rotate":
         angle = torch.deg2rad(sign * (30 * level).floor())
-        cos, sin, x, y = angle.cos(), angle.sin(), width / 2, height / 2
+        cos = angle.cos()
+        sin = angle.sin()
+        x = width / 2
+        y = height / 2
         return torch.stack([cos, -sin, x - cos * x + sin * y, sin, cos, y - sin * x - cos * y], 1).view(-1, 2, 3)
     if name.startswith("shear"):
         matrices[:, axis, 1 - axis] = sign * 0.3 * level

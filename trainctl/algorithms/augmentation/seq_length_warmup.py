@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from trainctl.algorithms.batches import input_tensors, require_independent_batches, try_batch
-from trainctl.algorithms.timing import in_steps, positive, require_countable, share_of_run
+from trainctl.algorithms.timing import fraction_of_run, in_steps, positive, require_countable
 from trainctl.core.batch import Batch, columns, map_columns
 from trainctl.core.clock import Clock
 from trainctl.core.draws import Draws
@@ -19,7 +19,18 @@ from trainctl.utils.errors import InputError
 
 
 class SeqLengthWarmup(Algorithm):
-    """Trains on short sequences first, and lengthens them by `step_size` tokens at a time over `duration`."""
+    """Sequence-length warm-up: training starts on short sequences and lengthens them in equal stages.
+
+    Args:
+        duration: The time until the full length is reached.
+        min_seq_length: Tokens at the start.
+        max_seq_length: The full length, to which longer sequences stay cut. None grows to the length of the first two
+            samples and then stops cutting.
+        step_size: Tokens added per stage.
+        truncate: Cut off the rest of a sequence. False folds it into several rows and drops only the remainder, which
+            needs a label for each token.
+        preserve_end_of_sequence: Keep each row's last real token, such as `[SEP]`, as its last.
+    """
 
     rank = 100
     varies_shapes = True
@@ -36,11 +47,16 @@ class SeqLengthWarmup(Algorithm):
         if preserve_end_of_sequence and not truncate:
             raise InputError("seq_length_warmup: 'preserve_end_of_sequence' needs truncate=true.")
         self.duration = positive(duration, "algorithm.seq_length_warmup.duration")
-        self.min_seq_length, self.max_seq_length, self.step_size = min_seq_length, max_seq_length, step_size
-        self.truncate, self.preserve_end_of_sequence = truncate, preserve_end_of_sequence
+        self.min_seq_length = min_seq_length
+        self.max_seq_length = max_seq_length
+        self.step_size = step_size
+        self.truncate = truncate
+        self.preserve_end_of_sequence = preserve_end_of_sequence
 
     def start(self, state: State) -> None:
-        name, example, self._clock = "seq_length_warmup", state.example, state.clock
+        name = "seq_length_warmup"
+        example = state.example
+        self._clock = state.clock
         require_independent_batches(state, name)
         require_countable(state, name, duration=self.duration)
         ids, mask = _tokens(example)
@@ -55,57 +71,63 @@ class SeqLengthWarmup(Algorithm):
                 f"The clock counts tokens as they are loaded, even those that {name} cuts off. Give 'max_duration' and "
                 f"the warm-up in other units than tok, or set algorithm.{name}.truncate=false."
             )
-        if not self.truncate and not all(_per_token(column, ids, mask) for column in columns(example)):
+        if not self.truncate and not all(_is_per_token(column, ids, mask) for column in columns(example)):
             raise InputError(f"algorithm.{name}.truncate=false splits sequences, so it needs a label for each token.")
         shortest = self.shorten(example, self.min_seq_length)
         try_batch(state, shortest, f"{name} needs a model that takes sequences of {self.min_seq_length} tokens too")
 
     def cost(self, progress: float) -> float:
-        end = share_of_run(self._clock, self.duration)
+        end = fraction_of_run(self._clock, self.duration)
         done = progress / end if self.truncate and progress < end else 1.0
         return done + (1 - done) * self.min_seq_length / self._full
 
     def length(self, clock: Clock) -> int | None:
-        """The most tokens that a sequence may have in this step."""
+        """Return the most tokens that a sequence may have in this step, or None for no limit."""
         steps = in_steps(clock, self.duration)
-        if not math.isfinite(steps):  # it follows from the pace, and there is none before the first step
+        if not math.isfinite(steps):  # it depends on the run's speed, which is unknown before the first step
             return self.min_seq_length
-        steps, growths = max(1, int(steps + 1e-9)), max(1, (self._full - self.min_seq_length) // self.step_size)
+        steps = max(1, int(steps + 1e-9))
+        stages = max(1, (self._full - self.min_seq_length) // self.step_size)
         if clock.step >= steps:
             return self.max_seq_length
-        grown = clock.step // (steps // growths) if steps >= growths else clock.step * growths // steps
-        return min(self._full, self.min_seq_length + self.step_size * grown)
+        stage = clock.step // (steps // stages) if steps >= stages else clock.step * stages // steps
+        return min(self._full, self.min_seq_length + self.step_size * stage)
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         length = self.length(state.clock)
         return batch if length is None else self.shorten(batch, length)
 
     def shorten(self, batch: Batch, length: int) -> Batch:
+        """Truncate or fold the ids, the attention mask and per-token labels to `length` tokens."""
         ids, mask = _tokens(batch)
-        if (width := ids.shape[1]) <= length:
+        width = ids.shape[1]
+        if width <= length:
             return batch
-        places = self._places(torch.ones_like(ids) if mask is None else mask, length) if self.truncate else None
+        kept = None
+        if self.truncate:
+            kept = self._kept_positions(torch.ones_like(ids) if mask is None else mask, length)
 
         def cut(column: Any) -> Any:
-            if not _per_token(column, ids, mask):
+            if not _is_per_token(column, ids, mask):
                 return column
-            if places is None:
+            if kept is None:
                 return column[:, : width - width % length].reshape(-1, length).contiguous()
-            return column.gather(1, places)
+            return column.gather(1, kept)
 
         return map_columns(cut, batch)
 
-    def _places(self, mask: torch.Tensor, length: int) -> torch.Tensor:
-        """The positions that each row keeps. They begin after any padding on the left."""
-        real, positions = (mask != 0).long(), torch.arange(mask.shape[1], device=mask.device)
-        places = real.argmax(1, keepdim=True).clamp(max=len(positions) - length) + positions[:length]
+    def _kept_positions(self, mask: torch.Tensor, length: int) -> torch.Tensor:
+        """Return the (batch, length) positions that each row keeps. They begin after any padding on the left."""
+        real = (mask != 0).long()
+        positions = torch.arange(mask.shape[1], device=mask.device)
+        kept = real.argmax(1, keepdim=True).clamp(max=len(positions) - length) + positions[:length]
         if self.preserve_end_of_sequence:
-            places[:, -1] = torch.maximum(places[:, -1], (real * positions).amax(1))
-        return places
+            kept[:, -1] = torch.maximum(kept[:, -1], (real * positions).amax(1))
+        return kept
 
 
 def _tokens(batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """The token ids, and their attention mask if there is one."""
+    """Return the token ids, and their attention mask if there is one."""
     inputs = batch[0] if isinstance(batch, tuple | list) else batch
     named = inputs if isinstance(inputs, Mapping) else {}
     for ids in (named.get("input_ids"), *input_tensors(batch)):
@@ -115,7 +137,10 @@ def _tokens(batch: Batch) -> tuple[torch.Tensor, torch.Tensor | None]:
     raise InputError("seq_length_warmup needs token ids, as whole numbers of shape (batch, length), and finds none.")
 
 
-def _per_token(column: Any, ids: torch.Tensor, mask: torch.Tensor | None) -> bool:
-    """Other floats than the mask may be labels that happen to be as many as the tokens."""
+def _is_per_token(column: Any, ids: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    """Return whether `column` has a value for each token.
+
+    Floats other than the mask do not count, since they may be labels that happen to be as many as the tokens.
+    """
     shaped = isinstance(column, torch.Tensor) and column.shape == ids.shape
     return shaped and (column is mask or not column.is_floating_point())

@@ -15,7 +15,13 @@ from trainctl.utils.errors import InputError
 
 
 class GhostBatchNorm(Algorithm):
-    """Has each BatchNorm layer normalise small parts of a batch one by one. Evaluation is unchanged."""
+    """Ghost BatchNorm: each BatchNorm layer splits its input into near-equal parts and normalises each alone.
+
+    Evaluation is unchanged.
+
+    Args:
+        ghost_batch_size: The most samples in a part. No part is left with a single sample.
+    """
 
     rank = 40
 
@@ -28,17 +34,20 @@ class GhostBatchNorm(Algorithm):
             raise InputError(f"ghost_batchnorm finds no BatchNorm layer in {type(state.model).__name__}.")
         if state.settings.distributed.sync_batchnorm:
             raise InputError("ghost_batchnorm splits batches and 'distributed.sync_batchnorm' joins them. Keep one.")
-        if (largest := largest_batch(state)) <= self.ghost_batch_size:
+        largest = largest_batch(state)
+        if largest <= self.ghost_batch_size:
             raise InputError(
                 f"ghost_batchnorm would not split a batch of {largest}. Lower "
                 f"'algorithm.ghost_batchnorm.ghost_batch_size' from {self.ghost_batch_size}, or raise 'batch_size'."
             )
         for layer in layers:
-            layer.forward = partial(_in_parts, layer, self.ghost_batch_size)  # type: ignore[method-assign]
+            layer.forward = partial(_ghost_forward, layer, self.ghost_batch_size)  # type: ignore[method-assign]
 
 
-def _in_parts(layer: _BatchNorm, size: int, features: torch.Tensor) -> torch.Tensor:
-    forward, momentum = type(layer).forward, layer.momentum  # a subclass may add an activation, as timm's do
+def _ghost_forward(layer: _BatchNorm, size: int, features: torch.Tensor) -> torch.Tensor:
+    """Run the layer on parts of at most `size` samples, with its momentum divided among them."""
+    forward = type(layer).forward  # a subclass may add an activation, as timm's do
+    momentum = layer.momentum
     # A part of one sample may have no variance.
     parts = min(math.ceil(len(features) / size), len(features) // 2) if layer.training else 1
     if parts <= 1:

@@ -6,7 +6,7 @@ whatever the model does after it, runs once on M times the rows. The task's outp
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import torch
 import torch.nn.functional as F
@@ -22,20 +22,36 @@ from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.messages import log
 
 Rate = Annotated[float, Range(0, 0.99)]
+_HEAD_HINT = "Name the model's last module in 'algorithm.multi_sample_dropout.head'."
 
 
-class _Masks:
-    """The head's hook. It is off outside a training step, so the model can be saved and used like any other."""
+class _DropoutCopies:
+    """A forward pre-hook for the head that stacks one dropped-out copy of its input for each rate.
+
+    It is disabled outside a training step, so the model can be saved and used like any other.
+    """
 
     def __init__(self, rates: list[float]) -> None:
-        self.rates, self.on = rates, False
+        self.rates = rates
+        self.enabled = False
 
     def __call__(self, head: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
-        return (torch.cat([F.dropout(inputs[0], rate) for rate in self.rates]), *inputs[1:]) if self.on else None
+        if not self.enabled:
+            return None
+        return torch.cat([F.dropout(inputs[0], rate) for rate in self.rates]), *inputs[1:]
 
 
 class MultiSampleDropout(Algorithm):
-    """One pass through the backbone, several dropout masks on its features, and the mean of their losses."""
+    """Multi-sample dropout: one forward pass through the backbone, and several dropout masks on its features.
+
+    The masks replace an `nn.Dropout` that feeds the head. Evaluation is unchanged.
+
+    Args:
+        rate: The dropout rate of every mask, or a list with one for each.
+        samples: The number of masks. None means 8, or the length of the list in `rate`.
+        average: `loss` averages the masks' losses. `logits` averages their outputs ahead of a single loss.
+        head: The name of the module whose input is masked. None takes the last `Linear` layer that runs.
+    """
 
     rank = 50
 
@@ -47,13 +63,17 @@ class MultiSampleDropout(Algorithm):
         head: str | int | None = None,
     ) -> None:
         rates = list(rate) if isinstance(rate, Sequence) else [rate] * (samples or 8)
-        if not rates or len(rates) != (samples or len(rates)):
+        if not rates or (samples and len(rates) != samples):
             raise InputError(
                 f"multi_sample_dropout: a list in 'rate' has one for each sample, but has {len(rates)} "
                 f"for {samples or 'at least 1'}."
             )
-        self.rate, self.samples, self.average, self.head = rate, samples, average, head
-        self._masks, self._hooks = _Masks(rates), ExitStack()
+        self.rate = rate
+        self.samples = samples
+        self.average = average
+        self.head = head
+        self._copies = _DropoutCopies(rates)
+        self._hooks = ExitStack()
         self.needs_decomposing_loss = average == "loss"
 
     def start(self, state: State) -> None:
@@ -61,49 +81,56 @@ class MultiSampleDropout(Algorithm):
         self._hooks.close()
         self._training = False
         self._outputs: list[Any] = []
-        name, head, self._replaced = self._find_head(state)
-        self._hooks.enter_context(head.register_forward_pre_hook(self._masks))
-        self._try(state, name)
-        self._hooks.enter_context(state.task.register_forward_pre_hook(self._switch))
-        self._hooks.enter_context(state.task.register_forward_hook(self._separate))
-        if self._replaced is not None:
-            log.info(f"multi_sample_dropout takes the place of the dropout of {self._replaced.p:g} before '{name}'.")
+        name, head, self._replaced_dropout = self._find_head(state)
+        self._hooks.enter_context(head.register_forward_pre_hook(self._copies))
+        self._check_head(state, name)
+        self._hooks.enter_context(state.task.register_forward_pre_hook(self._before_forward))
+        self._hooks.enter_context(state.task.register_forward_hook(self._split_outputs))
+        if self._replaced_dropout is not None:
+            rate = self._replaced_dropout.p
+            log.info(f"multi_sample_dropout takes the place of the dropout of {rate:g} before '{name}'.")
 
     def before_step(self, state: State) -> None:
         self._training = True
-        if self._replaced is not None:
-            self._own_rate, self._replaced.p = self._replaced.p, 0.0
+        if self._replaced_dropout is not None:
+            self._replaced_rate = self._replaced_dropout.p
+            self._replaced_dropout.p = 0.0
 
     def after_step(self, state: State) -> None:
-        self._training = self._masks.on = False
-        if self._replaced is not None:
-            self._replaced.p = self._own_rate
+        self._training = self._copies.enabled = False
+        if self._replaced_dropout is not None:
+            self._replaced_dropout.p = self._replaced_rate
 
     def loss(self, compute: Callable[[Any, Batch], Loss], outputs: Any, batch: Batch) -> Loss:
-        separate, self._outputs = self._outputs, []
-        losses = [compute(each, batch) for each in separate or [outputs]]
+        outputs_by_mask = self._outputs or [outputs]
+        self._outputs = []
+        losses = [compute(mask_outputs, batch) for mask_outputs in outputs_by_mask]
         return Loss(torch.stack([total for total, _ in losses]).mean(), losses[0][1])
 
-    def _switch(self, task: nn.Module, inputs: Any) -> None:
-        self._masks.on = self._training and task.training
+    def _before_forward(self, task: nn.Module, inputs: Any) -> None:
+        self._copies.enabled = self._training and task.training
 
-    def _separate(self, task: nn.Module, inputs: tuple[Batch], outputs: Any) -> Any:
-        """The mean over the masks stands for the outputs, in training metrics too."""
-        if not self._masks.on:
+    def _split_outputs(self, task: nn.Module, inputs: tuple[Batch], outputs: Any) -> Any:
+        """Keep each mask's outputs for `loss`, and return their mean, which training metrics see too."""
+        if not self._copies.enabled:
             return None
-        count = len(self._masks.rates)
+        count = len(self._copies.rates)
         size = length(outputs) // count
         if self.average == "loss":
             self._outputs = [rows(outputs, mask * size, (mask + 1) * size) for mask in range(count)]
 
         def mean(column: Any) -> Any:
-            stacked = isinstance(column, torch.Tensor) and column.ndim and len(column) == count * size
+            stacked = isinstance(column, torch.Tensor) and column.ndim > 0 and len(column) == count * size
             return column.unflatten(0, (count, size)).mean(0) if stacked and column.is_floating_point() else column
 
         return map_columns(mean, outputs)
 
     def _find_head(self, state: State) -> tuple[str, nn.Module, nn.Dropout | None]:
-        """The head's name, the head, and the dropout that feeds it and nothing else. A trial pass shows the order."""
+        """Find the head from the order of the calls in a trial forward pass.
+
+        Returns:
+            The head's name, the head, and the dropout that feeds it and nothing else, if there is one.
+        """
         names = {module: name for name, module in state.model.named_modules()}
         calls: list[tuple[nn.Module, Any]] = []
         with ExitStack() as hooks, trial("multi_sample_dropout needs a forward pass"):
@@ -117,28 +144,32 @@ class MultiSampleDropout(Algorithm):
         ran = {names[module]: module for module, inputs in calls if inputs and isinstance(inputs[0], torch.Tensor)}
         linear = [names[module] for module, inputs in calls if inputs and isinstance(module, nn.Linear)]
         if self.head is None and not linear:
-            raise InputError(f"multi_sample_dropout finds no Linear layer to take for the head. {_NAME_IT}")
+            raise InputError(f"multi_sample_dropout finds no Linear layer to take for the head. {_HEAD_HINT}")
         name = linear[-1] if self.head is None else str(self.head)
         if name not in ran:
             raise InputError(f"'algorithm.multi_sample_dropout.head': no module '{name}' runs. {suggest(name, ran)}")
         modules = [module for module, _ in calls]
-        if modules.count(head := ran[name]) > 1:
-            raise InputError(f"multi_sample_dropout needs a head that runs once, unlike '{name}'. {_NAME_IT}")
-        # In evaluation a dropout hands on the very tensor that it got.
-        before, features = calls[: modules.index(head)], calls[modules.index(head)][1][0]
-        feeding = [each for each, inputs in before if isinstance(each, nn.Dropout) and inputs and inputs[0] is features]
-        return name, head, next((each for each in reversed(feeding) if each.p and modules.count(each) == 1), None)
+        head = ran[name]
+        if modules.count(head) > 1:
+            raise InputError(f"multi_sample_dropout needs a head that runs once, unlike '{name}'. {_HEAD_HINT}")
+        head_index = modules.index(head)
+        _, head_inputs = calls[head_index]
+        for module, inputs in reversed(calls[:head_index]):
+            # In evaluation mode a dropout returns the very tensor that it was given.
+            feeds_head = isinstance(module, nn.Dropout) and inputs and inputs[0] is head_inputs[0]
+            if feeds_head and module.p and modules.count(module) == 1:
+                return name, head, cast(nn.Dropout, module)
+        return name, head, None
 
-    def _try(self, state: State, name: str) -> None:
-        needs = f"multi_sample_dropout took '{name}' for the head, but cannot repeat what follows it. {_NAME_IT}"
-        self._masks.on = True
+    def _check_head(self, state: State, name: str) -> None:
+        """Raise `InputError` unless the outputs have a row for each sample and mask."""
+        needs = f"multi_sample_dropout took '{name}' for the head, but cannot repeat what follows it. {_HEAD_HINT}"
+        self._copies.enabled = True
         try:
             with trial(f"{needs} The trial pass said"):
-                got, wanted = length(state.try_forward(state.example)), len(self._masks.rates) * state.example_size
-                if got != wanted:
-                    raise ValueError(f"the outputs have {got} rows in place of {wanted}")
+                actual = length(state.try_forward(state.example))
+                expected = len(self._copies.rates) * state.example_size
+                if actual != expected:
+                    raise ValueError(f"the outputs have {actual} rows in place of {expected}")
         finally:
-            self._masks.on = False
-
-
-_NAME_IT = "Name the model's last module in 'algorithm.multi_sample_dropout.head'."
+            self._copies.enabled = False

@@ -11,19 +11,28 @@ from trainctl.utils.errors import InputError
 
 
 class ChannelGate(nn.Module):
-    """Scales each channel by a weight that is computed from the means of all channels."""
+    """A gate that scales each channel by a weight computed from the means of all channels."""
 
     def __init__(self, channels: int, latent: int) -> None:
         super().__init__()
-        self.squeeze, self.excite = nn.Linear(channels, latent, bias=False), nn.Linear(latent, channels, bias=False)
+        self.squeeze = nn.Linear(channels, latent, bias=False)
+        self.excite = nn.Linear(latent, channels, bias=False)
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """Scale (batch, channels, height, width) features, keeping their shape."""
         weights = self.excite(self.squeeze(features.mean((-2, -1))).relu()).sigmoid()
         return features * weights[..., None, None]
 
 
 class SqueezeExcite(Algorithm):
-    """Puts a gate after each wide convolution, as its child `squeeze_excite`, so that no existing weight is renamed."""
+    """Squeeze-and-excitation: a learned gate per channel after each wide convolution.
+
+    The gate becomes the convolution's child `squeeze_excite`, so no existing weight is renamed.
+
+    Args:
+        latent_channels: The gate's hidden width. Below 1, it is a fraction of the convolution's output channels.
+        min_channels: Convolutions with fewer input or output channels are left alone.
+    """
 
     rank = 20
 
@@ -32,7 +41,8 @@ class SqueezeExcite(Algorithm):
             raise InputError(
                 f"squeeze_excite: 'latent_channels' is a whole number or a fraction below 1, not {latent_channels}."
             )
-        self.latent_channels, self.min_channels = latent_channels, min_channels
+        self.latent_channels = latent_channels
+        self.min_channels = min_channels
 
     def modify_model(self, model: nn.Module) -> None:
         widths = {
@@ -40,7 +50,8 @@ class SqueezeExcite(Algorithm):
         }
         if not widths:
             raise InputError(f"squeeze_excite needs a model with Conv2d layers, and {type(model).__name__} has none.")
-        if (widest := max(widths.values())) < self.min_channels:
+        widest = max(widths.values())
+        if widest < self.min_channels:
             raise InputError(
                 f"squeeze_excite finds no convolution in {type(model).__name__} with at least {self.min_channels} "
                 f"channels in and out. Set algorithm.squeeze_excite.min_channels={widest}, or use a wider model."

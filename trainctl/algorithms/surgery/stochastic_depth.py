@@ -14,7 +14,7 @@ from trainctl.core.schema import Range
 from trainctl.core.state import State
 from trainctl.utils.errors import InputError
 
-# By the `forward` that a block has: the children that make its residual branch, and last its activation.
+# Keyed by a block's `forward`: the children that form its residual branch, followed by its final activation.
 _LAYOUTS = {
     "torchvision.models.resnet.BasicBlock.forward": "conv1 bn1 relu conv2 bn2 relu",
     "torchvision.models.resnet.Bottleneck.forward": "conv1 bn1 relu conv2 bn2 relu conv3 bn3 relu",
@@ -28,7 +28,7 @@ class StochasticBlock(nn.Module):
 
     downsample: nn.Module | None
     survival: torch.Tensor
-    """The chance that the branch runs. It is saved, because a warm-up changes it and evaluation scales by it."""
+    """The probability that the branch runs. It is saved, since a warm-up changes it and evaluation scales by it."""
 
     def __init__(self, block: nn.Module, layout: str, per_sample: bool) -> None:
         super().__init__()
@@ -36,10 +36,13 @@ class StochasticBlock(nn.Module):
         for name, child in block.named_children():
             setattr(self, name, child)
         *self.branch, self.activation = (name for name in layout.split() if getattr(block, name) is not None)
-        self.per_sample, self.skip, self.training = per_sample, False, block.training
+        self.per_sample = per_sample
+        self.skip = False
+        self.training = block.training
         self.register_buffer("survival", torch.ones((), device=next(block.parameters()).device))
 
     def forward(self, features: torch.Tensor) -> torch.Tensor:
+        """Map (batch, channels, height, width) features to the shape that the original block gives."""
         shortcut = features if self.downsample is None else self.downsample(features)
         if self.training and self.skip:
             return getattr(self, self.activation)(shortcut.clone())  # the activation may work in place
@@ -53,7 +56,18 @@ class StochasticBlock(nn.Module):
 
 
 class StochasticDepth(Algorithm):
-    """Leaves out residual branches at random in training, and scales them by their chance of running in evaluation."""
+    """Stochastic depth: residual branches are dropped at random in training.
+
+    Evaluation scales each branch by its survival probability. The blocks of torchvision's and timm's ResNets are
+    supported.
+
+    Args:
+        stochastic_method: `block` skips a branch for the whole step, which saves its work but rules out `compile`.
+            `sample` zeroes it per sample.
+        drop_rate: The last block's probability of being dropped.
+        drop_distribution: With `linear`, block i of n has `drop_rate * i / n`. With `uniform`, all have `drop_rate`.
+        drop_warmup: The rates rise from 0 over this time.
+    """
 
     rank = 30
 
@@ -64,14 +78,17 @@ class StochasticDepth(Algorithm):
         drop_distribution: Literal["linear", "uniform"] = "linear",
         drop_warmup: Duration | str = "0dur",
     ) -> None:
-        self.stochastic_method, self.drop_rate = stochastic_method, drop_rate
-        self.drop_distribution, self.drop_warmup = drop_distribution, Duration.parse(drop_warmup)
+        self.stochastic_method = stochastic_method
+        self.drop_rate = drop_rate
+        self.drop_distribution = drop_distribution
+        self.drop_warmup = Duration.parse(drop_warmup)
         self.partial_gradients = stochastic_method == "block"
 
     def modify_model(self, model: nn.Module) -> None:
         for name, block in list(model.named_modules()):
             forward = type(block).forward
-            if name and (layout := _LAYOUTS.get(f"{forward.__module__}.{getattr(forward, '__qualname__', '')}")):
+            layout = _LAYOUTS.get(f"{forward.__module__}.{getattr(forward, '__qualname__', '')}")
+            if name and layout:
                 if getattr(block, "drop_path", None) is not None:
                     raise InputError(
                         "stochastic_depth: the model has its own, from 'drop_path_rate'. Keep one of them."
@@ -84,7 +101,7 @@ class StochasticDepth(Algorithm):
         require_countable(state, "stochastic_depth", drop_warmup=self.drop_warmup)
         if state.settings.compile and self.stochastic_method == "block":
             raise InputError(
-                "stochastic_depth skips other blocks in each step, and 'compile' would compile each combination anew. "
+                "stochastic_depth skips different blocks in each step, and 'compile' would recompile for each set. "
                 "Set algorithm.stochastic_depth.stochastic_method=sample, or compile=false."
             )
         self._find_blocks(state.model)
@@ -94,7 +111,7 @@ class StochasticDepth(Algorithm):
         self._set_rates(min(1.0, state.clock.step / warmup) if warmup else 1.0)
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
-        """One coin for each block and step, so that all microbatches and ranks train the same network."""
+        """Choose the blocks to skip once per step, so that all microbatches and ranks train the same network."""
         if self.stochastic_method == "block":
             for block, rate in zip(self._blocks, self._rates, strict=True):
                 block.skip = draws.shared.random() < rate
@@ -113,9 +130,11 @@ class StochasticDepth(Algorithm):
                 "Bottleneck of torchvision's and timm's ResNets, as in model=resnet20 or model=resnet50."
             )
 
-    def _set_rates(self, warm: float) -> None:
-        count, linear = len(self._blocks), self.drop_distribution == "linear"
-        rates = [warm * self.drop_rate * (place / count if linear else 1) for place in range(1, count + 1)]
+    def _set_rates(self, scale: float) -> None:
+        """Set each block's drop rate to `scale` times its full rate."""
+        count = len(self._blocks)
+        linear = self.drop_distribution == "linear"
+        rates = [scale * self.drop_rate * (number / count if linear else 1) for number in range(1, count + 1)]
         if rates != self._rates:
             self._rates = rates
             for block, rate in zip(self._blocks, rates, strict=True):

@@ -10,12 +10,15 @@ from trainctl.utils.errors import InputError
 
 
 class IdentityInit(Algorithm):
-    """In each convolution larger than 1x1, the first filters start by handing on one input channel each."""
+    """Partial identity initialisation of each ungrouped `Conv2d` larger than 1x1. It takes no arguments.
+
+    The first filters start by passing on one input channel each. Filters beyond the number of inputs stay random.
+    """
 
     rank = 70
 
     def initialise(self, model: nn.Module, samples: Callable[[int], Iterable[Batch]]) -> None:
-        layers = [module for module in model.modules() if isinstance(module, nn.Conv2d) and _suits(module)]
+        layers = [module for module in model.modules() if isinstance(module, nn.Conv2d) and _is_eligible(module)]
         if not layers:
             name = type(model).__name__
             raise InputError(f"identity_init needs an ungrouped 2-D convolution larger than 1x1, and {name} has none.")
@@ -23,6 +26,6 @@ class IdentityInit(Algorithm):
             nn.init.dirac_(layer.weight.detach()[: layer.in_channels])
 
 
-def _suits(layer: nn.Conv2d) -> bool:
+def _is_eligible(layer: nn.Conv2d) -> bool:
     plain = layer.groups == 1 and isinstance(layer.weight, nn.Parameter) and not nn.parameter.is_lazy(layer.weight)
     return plain and max(layer.kernel_size) > 1

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from trainctl.algorithms.timing import planned, positive, require_countable, updates_between
+from trainctl.algorithms.timing import planned_steps, positive, require_countable, updates_between
 from trainctl.algorithms.weights.averaging import WeightAverage
 from trainctl.core.duration import Duration
 from trainctl.core.hooks import Algorithm
@@ -16,7 +16,20 @@ from trainctl.utils.messages import log
 
 
 class SWA(Algorithm):
-    """Replaces the weights at `swa_end` with the mean of snapshots. The rest of the run refreshes BatchNorm."""
+    """Stochastic weight averaging: at `swa_end`, the mean of several snapshots replaces the weights.
+
+    The rest of the run refreshes the BatchNorm statistics.
+
+    Args:
+        swa_start: When the snapshots begin.
+        swa_end: When they end. At least two must fit.
+        update_interval: The time between snapshots.
+        schedule_swa_lr: Between start and end, anneal the learning rate to `swa_lr` in place of the schedule.
+        anneal_strategy: The shape of that annealing.
+        anneal_steps: The number of snapshots that it lasts.
+        swa_lr: The final rate of the parameter group with the highest rate. The others keep their ratio to it. None
+            holds the rates of `swa_start`.
+    """
 
     rank = 900
 
@@ -32,18 +45,22 @@ class SWA(Algorithm):
     ) -> None:
         if swa_lr is not None and not schedule_swa_lr:
             raise InputError("'algorithm.swa.swa_lr' has no effect without algorithm.swa.schedule_swa_lr=true.")
-        self.swa_start, self.swa_end = Duration.parse(swa_start), Duration.parse(swa_end)
+        self.swa_start = Duration.parse(swa_start)
+        self.swa_end = Duration.parse(swa_end)
         self.update_interval = positive(update_interval, "algorithm.swa.update_interval")
-        self.schedule_swa_lr, self.swa_lr = schedule_swa_lr, swa_lr
-        self.anneal_strategy, self.anneal_steps = anneal_strategy, anneal_steps
+        self.schedule_swa_lr = schedule_swa_lr
+        self.swa_lr = swa_lr
+        self.anneal_strategy = anneal_strategy
+        self.anneal_steps = anneal_steps
 
     def start(self, state: State) -> None:
         times = {"swa_start": self.swa_start, "swa_end": self.swa_end, "update_interval": self.update_interval}
         require_countable(state, "swa", **times)
         self._average = WeightAverage(state, "swa", buffers=False)
-        self._snapshots, self._ended = 0, False
+        self._snapshots = 0
+        self._ended = False
         self._rates: dict[str, float] = {}  # of each parameter group, when averaging began
-        if plan := planned(state, *times.values()):
+        if plan := planned_steps(state, *times.values()):
             self._check_plan(state, plan[0], plan[1], plan[-1])
 
     def before_step(self, state: State) -> None:
@@ -64,25 +81,29 @@ class SWA(Algorithm):
                 log.info(f"The weights are now the mean of {self._snapshots:,} snapshots (swa).")
             else:
                 log.warning("swa ended with fewer than two snapshots, so the weights stay as they are.")
-            self._ended, self._average.values = True, {}
+            self._ended = True
+            self._average.values = {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"mean": self._average.values, "snapshots": self._snapshots, "ended": self._ended, "rates": self._rates}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._average.load(saved["mean"])
-        self._snapshots, self._ended, self._rates = saved["snapshots"], saved["ended"], dict(saved["rates"])
+        self._snapshots = saved["snapshots"]
+        self._ended = saved["ended"]
+        self._rates = dict(saved["rates"])
 
     def _anneal(self, state: State) -> None:
-        """`swa_lr` is for the fastest parameter group, and the others keep their ratio to it."""
+        """Move each group's learning rate towards `swa_lr`, scaled by its ratio to the highest peak rate."""
         groups = [group for optimizer in state.optimizers.values() for group in optimizer.param_groups]
-        fastest = max(group["initial_lr"] for group in groups) or 1.0
-        done = min(1.0, self._snapshots / self.anneal_steps)
-        done = done if self.anneal_strategy == "linear" else (1 - math.cos(math.pi * done)) / 2
+        highest_lr = max(group["initial_lr"] for group in groups) or 1.0
+        progress = min(1.0, self._snapshots / self.anneal_steps)
+        if self.anneal_strategy != "linear":
+            progress = (1 - math.cos(math.pi * progress)) / 2
         for group in groups:
-            first = self._rates.setdefault(group["name"], group["lr"])
-            last = first if self.swa_lr is None else self.swa_lr * group["initial_lr"] / fastest
-            group["lr"] = first + done * (last - first)
+            start_lr = self._rates.setdefault(group["name"], group["lr"])
+            end_lr = start_lr if self.swa_lr is None else self.swa_lr * group["initial_lr"] / highest_lr
+            group["lr"] = start_lr + progress * (end_lr - start_lr)
 
     def _check_plan(self, state: State, first: int, end: int, last: int) -> None:
         if end > last:

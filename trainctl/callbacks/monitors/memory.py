@@ -7,16 +7,17 @@ from collections import defaultdict
 import psutil
 import torch
 
-from trainctl.callbacks.monitors.rows import GIB, is_training_row
+from trainctl.callbacks.monitors import is_training_row
 from trainctl.core.hooks import Callback
 from trainctl.core.state import State
 from trainctl.utils.messages import log
 
+GIB = 2**30
 READING_SECONDS = 1  # between readings at least, since one makes the kernel walk every process's pages
 
 
 class GPUMemoryMonitor(Callback):
-    """Logs `gpu_memory/...` from torch's allocator, each the largest over the ranks."""
+    """A callback that logs `gpu_memory/...` from torch's allocator, as maxima over the ranks. It takes no arguments."""
 
     def on_fit_start(self, state: State) -> None:
         if state.device.type == "cuda":
@@ -25,36 +26,43 @@ class GPUMemoryMonitor(Callback):
             log.warning("The run is on the CPU, so gpu_memory logs nothing. cpu_memory would.")
 
     def on_log(self, state: State, metrics: dict[str, float]) -> None:
-        if is_training_row(metrics) and (own := _device_bytes(state.device)):
-            by_rank = state.ranks.gather(own)
-            metrics |= {f"gpu_memory/{name}_gib": max(each[name] for each in by_rank) / GIB for name in own}
+        if not is_training_row(metrics):
+            return
+        if local_sizes := _device_bytes(state.device):
+            by_rank = state.ranks.gather(local_sizes)
+            for name in local_sizes:
+                metrics[f"gpu_memory/{name}_gib"] = max(sizes[name] for sizes in by_rank) / GIB
 
 
 class CPUMemoryMonitor(Callback):
-    """Logs `cpu_memory/...` of the ranks and their loader workers, for the machine that has the least left."""
+    """A callback that logs `cpu_memory/...` for the ranks and their loader workers. It takes no arguments.
+
+    With several machines, the figures are for the one that has the least memory available.
+    """
 
     def on_fit_start(self, state: State) -> None:
-        self._next = 0.0
+        self._next_reading = 0.0
 
     def on_log(self, state: State, metrics: dict[str, float]) -> None:
         if not is_training_row(metrics):
             return
-        if time.monotonic() >= self._next:
+        if time.monotonic() >= self._next_reading:
             process = psutil.Process()
             children = sum(map(_process_bytes, process.children(recursive=True)))
             self._reading = (_process_bytes(process) + children, children, psutil.virtual_memory().available)
-            self._next = time.monotonic() + READING_SECONDS
+            self._next_reading = time.monotonic() + READING_SECONDS
         machines = defaultdict(list)
         for host, reading in state.ranks.gather((socket.gethostname(), self._reading)):
             machines[host].append(reading)
-        used, workers, available = zip(*min(machines.values(), key=lambda ranks: ranks[0][2]), strict=True)
+        fullest_machine = min(machines.values(), key=lambda readings: readings[0][2])
+        used, workers, available = zip(*fullest_machine, strict=True)
         metrics["cpu_memory/used_gib"] = sum(used) / GIB
         metrics["cpu_memory/workers_gib"] = sum(workers) / GIB
         metrics["cpu_memory/available_gib"] = min(available) / GIB
 
 
 def _device_bytes(device: torch.device) -> dict[str, int]:
-    """The allocator keeps these counts on the host, so reading them waits for nothing."""
+    """Return the allocator's counts, and reset its peak. They are kept on the host, so nothing synchronises."""
     if device.type == "mps":
         return {"allocated": torch.mps.current_allocated_memory(), "reserved": torch.mps.driver_allocated_memory()}
     if device.type != "cuda":
@@ -69,7 +77,10 @@ def _device_bytes(device: torch.device) -> dict[str, int]:
 
 
 def _process_bytes(process: psutil.Process) -> int:
-    """Forked workers share most of their pages. Linux divides those among them; elsewhere each counts them whole."""
+    """Return a process's memory.
+
+    Forked workers share most of their pages. Linux divides those among them; elsewhere each counts them whole.
+    """
     try:
         try:
             return process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss

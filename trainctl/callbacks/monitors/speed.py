@@ -2,29 +2,33 @@
 
 from collections import deque
 
-from trainctl.callbacks.monitors.rows import is_training_row
-from trainctl.callbacks.progress.eta import Pace
-from trainctl.callbacks.stopwatch import Lap, Timed
+from trainctl.callbacks.monitors import is_training_row
+from trainctl.callbacks.progress.eta import PaceTracker
+from trainctl.callbacks.stopwatch import Lap, TimedCallback
 from trainctl.core.duration import Duration
 from trainctl.core.state import State
 from trainctl.utils.errors import InputError
 
 
-class SpeedMonitor(Timed):
-    """Logs `speed/...` over the latest logged rows that together span `window`.
+class SpeedMonitor(TimedCallback):
+    """A callback that logs `speed/...`: throughput, step time, the wait for data and the time left.
 
     Evaluating, logging and saving count only in the time left, since they will come again.
+
+    Args:
+        window: The figures cover the latest logged rows that together span this.
     """
 
     def __init__(self, window: Duration | str = "100ba") -> None:
         self.window = Duration.parse(window)
 
     def on_fit_start(self, state: State) -> None:
-        if why := state.cannot_count(self.window):
-            raise InputError(f"The speed monitor's 'window' is {self.window}, but {why}.")
+        if reason := state.cannot_count(self.window):
+            raise InputError(f"The speed monitor's 'window' is {self.window}, but {reason}.")
         super().on_fit_start(state)
         self.watch_device()
-        self._pace, self._first_step = Pace(state, self.lap), state.clock.step + 1
+        self._pace = PaceTracker(state, self.lap)
+        self._first_step = state.clock.step + 1
         self._marks: deque[tuple[float, Lap]] = deque()
         self._mark(state)
 
@@ -39,20 +43,26 @@ class SpeedMonitor(Timed):
             return
         if state.clock.step > self._first_step:
             self._mark(state)
-            marks = self._marks
-            # The first step starts workers and compiles, so it counts only until there is another.
-            while len(marks) > 2 and (
-                marks[0][1].steps < self._first_step or marks[-1][0] - marks[1][0] + 1e-9 >= self.window.value
-            ):
-                marks.popleft()
+            self._drop_old_marks()
         lap = self._marks[-1][1].since(self._marks[0][1])
         seconds = max(lap.seconds, 1e-9)
         metrics["speed/samples_per_second"] = lap.samples / seconds
         if state.clock.tokens:
             metrics["speed/tokens_per_second_per_device"] = lap.tokens / seconds / state.ranks.size
         metrics["speed/step_seconds"] = seconds / lap.steps
-        metrics["speed/data_wait"] = max(state.ranks.gather(lap.data_share))  # the others wait for the slowest
+        metrics["speed/data_wait"] = max(state.ranks.gather(lap.data_wait_fraction))  # the others wait for the slowest
         metrics["speed/seconds_left"] = 0.0 if state.stop_reason else self._pace.seconds_left()
+
+    def _drop_old_marks(self) -> None:
+        """Drop the oldest marks while the rest still span the window."""
+        marks = self._marks
+        while len(marks) > 2:
+            # The first step starts workers and compiles, so it counts only until there is another.
+            includes_first_step = marks[0][1].steps < self._first_step
+            rest_spans_window = marks[-1][0] - marks[1][0] + 1e-9 >= self.window.value
+            if not (includes_first_step or rest_spans_window):
+                break
+            marks.popleft()
 
     def _mark(self, state: State) -> None:
         if self._marks:

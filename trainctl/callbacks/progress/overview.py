@@ -8,21 +8,26 @@ from trainctl.utils.errors import abridge
 
 
 def overview(state: State, config: dict) -> list[tuple[str, str]]:
-    """Labels and their lines."""
-    settings, clock, info = state.settings, state.clock, state.info
-    data = [f"{'?' if size is None else f'{size:,}'} {split}" for split, size in info.sizes.items()]
-    data += [f"{len(info.classes):,} classes"] if info.classes else []
-    data += ["inputs " + "x".join(map(str, info.input_shape))] if info.input_shape else []
+    """Return the overview as (label, text) rows."""
+    settings = state.settings
+    clock = state.clock
+    info = state.info
+    data = [f"? {split}" if size is None else f"{size:,} {split}" for split, size in info.sizes.items()]
+    if info.classes:
+        data.append(f"{len(info.classes):,} classes")
+    if info.input_shape:
+        data.append("inputs " + "x".join(map(str, info.input_shape)))
     length = f"{settings.max_duration}" + (f" ({clock.total_steps:,} steps)" if clock.total_steps else "")
     parts = f" in parts of {state.microbatch_size}" if state.microbatch_size else ""
     ranks = f" x {state.ranks.size} ranks" if state.ranks.size > 1 else ""
-    best = (
-        f"{state.ranking.mode} {state.ranking.metric}" if state.ranking.metric else "the last step (no validation data)"
-    )
     if not state.picks_best:
         best = "the last step (validation is on the test split)"
+    elif state.ranking.metric:
+        best = f"{state.ranking.mode} {state.ranking.metric}"
+    else:
+        best = "the last step (no validation data)"
     lines = [
-        ("run", _near(state.folder)),
+        ("run", _relative_path(state.folder)),
         ("data", ", ".join(data)),
         *_model(state, config.get("model", {}).get("name")),
         *_optimizers(state),
@@ -34,7 +39,7 @@ def overview(state: State, config: dict) -> list[tuple[str, str]]:
     return [(label, text) for label, text in lines if text]
 
 
-def _near(folder: Path | None) -> str:
+def _relative_path(folder: Path | None) -> str:
     return str(folder.relative_to(Path.cwd()) if folder and Path.cwd() in folder.parents else folder)
 
 
@@ -51,13 +56,17 @@ def _model(state: State, name: object) -> list[tuple[str, str]]:
 
 
 def _optimizers(state: State) -> list[tuple[str, str]]:
-    lines = []
-    for optimizer in state.optimizers.values():
-        for group in optimizer.param_groups:
-            schedule = type(group["schedule"]).__name__.removesuffix("Schedule").lower() or "constant"
-            warmup = getattr(group["schedule"], "warmup", None)
-            words = [type(optimizer).__name__, f"lr {group['initial_lr']:g}", f"decay {group.get('weight_decay', 0):g}"]
-            words.append(schedule + (f" after {warmup} of warm-up" if warmup and warmup.value else ""))
+    groups = [(optimizer, group) for optimizer in state.optimizers.values() for group in optimizer.param_groups]
+    lines: list[tuple[str, str]] = []
+    for optimizer, group in groups:
+        schedule = type(group["schedule"]).__name__.removesuffix("Schedule").lower() or "constant"
+        warmup = getattr(group["schedule"], "warmup", None)
+        if warmup and warmup.value:
+            schedule += f" after {warmup} of warm-up"
+        decay = group.get("weight_decay", 0)
+        text = f"{type(optimizer).__name__}, lr {group['initial_lr']:g}, decay {decay:g}, {schedule}"
+        if len(groups) > 1:
             size = sum(parameter.numel() for parameter in group["params"])
-            lines.append((f"{group['name']} ({size:,}): ", ", ".join(words)))
-    return [("" if row else "optimizer", name * (len(lines) > 1) + text) for row, (name, text) in enumerate(lines)]
+            text = f"{group['name']} ({size:,}): {text}"
+        lines.append(("" if lines else "optimizer", text))
+    return lines
