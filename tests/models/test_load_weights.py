@@ -132,7 +132,7 @@ def test_a_head_of_another_size_starts_anew_with_a_notice():
     torch.manual_seed(0)
     runs.assert_close(runs.tensors("run"), under("0.", source[0]) | under("4.", toys.mlp()[4]))
     assert "Loaded 2 of the model's 4 tensors" in err and "new (2): 4\n" in err and "unused (1): extra\n" in err
-    assert "initialised anew: 4.weight is [10, 8] in the file and [3, 8] in the model" in err
+    assert "newly initialised: 4.weight is [10, 8] in the file and [3, 8] in the model" in err
     assert "Warning" not in err
 
 
@@ -200,9 +200,9 @@ def cut(name):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: safe(resnet(width=8)), "next to nothing .* Is it the same model"),
-        (lambda: safe(toys.mlp()), "next to nothing .* Its names are like 0."),
-        (lambda: saved({"fc.bias": torch.zeros(3)}), "next to nothing"),
+        (lambda: safe(resnet(width=8)), "almost nothing .* Is it the same model"),
+        (lambda: safe(toys.mlp()), "almost nothing .* Its names are like 0."),
+        (lambda: saved({"fc.bias": torch.zeros(3)}), "almost nothing"),
         (lambda: saved(resnet().state_dict() | {"fc.bias": torch.full((3,), torch.nan)}), "fc.bias .* is not finite"),
         (lambda: safe(resnet()) + "s", "does not exist. Did you mean"),
         (lambda: Path(safe(resnet(), "folder/a.pt")).parent, "Name one of its files: a.pt"),

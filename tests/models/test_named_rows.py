@@ -22,7 +22,7 @@ def test_more_words_and_another_class_leave_the_old_ones_logits(source):
     cli("export", "first", "--output", "first.safetensors")
     more = table("b.csv", [("text", "label"), *ROWS, *[("all about anything", "maybe")] * 50])
     err = cli("fit", *TEXT, f"data.train={more}", f"load_weights={source}", *STILL).err
-    assert "matched by token" in err and "2 of 3 are loaded, and these start anew: 'maybe'" in err
+    assert "matched by token" in err and "2 of 3 are loaded, and these are new: 'maybe'" in err
 
     def logits(run):
         trained = trainctl.load(run)

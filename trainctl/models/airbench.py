@@ -11,7 +11,21 @@ from trainctl.utils.errors import InputError
 
 
 class Airbench(nn.Module):
-    """A stem made for the algorithm `whitening`, stages that each halve the sides, and a head on the maxima."""
+    """A stem made for the algorithm `whitening`, stages that each halve the sides, and a head after global max pooling.
+
+    Args:
+        num_classes: The number of outputs.
+        in_channels: The images' channels.
+        widths: Channels of each stage.
+        depths: Convolutions in each stage.
+        stem_kernel: The side of the patches that the first convolution sees.
+        stem_stride: The first convolution's stride. 2 leaves all later layers a quarter of the work.
+        stem_padding: Pixels of zeros around the image.
+        stem_width: The first convolution's filters. None means two for each value of a patch.
+        first_kernel: The side of the next convolution. All later ones have 3.
+        activation: The activation function.
+        logit_scale: The logits are multiplied by this over the last width.
+    """
 
     def __init__(
         self,
@@ -45,12 +59,13 @@ class Airbench(nn.Module):
             self.head.weight /= self.head.weight.std()
         self._scale = logit_scale / inputs
         smallest = 2 ** len(widths) + 1 - first_kernel % 2  # what the stem must leave
-        self._least = (smallest - 1) * stem_stride + stem_kernel - 2 * stem_padding
+        self._min_side = (smallest - 1) * stem_stride + stem_kernel - 2 * stem_padding
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        if not torch.jit.is_tracing() and min(images.shape[2:]) < self._least:
+        """Map (batch, in_channels, height, width) images to (batch, num_classes) logits."""
+        if not torch.jit.is_tracing() and min(images.shape[2:]) < self._min_side:
             raise InputError(
-                f"This Airbench needs images of at least {self._least} pixels a side, and got "
+                f"This Airbench needs images of at least {self._min_side} pixels a side, and got "
                 f"{images.shape[2]}x{images.shape[3]}. Use larger ones, or fewer stages in 'model.widths'."
             )
         features = self.stages(self.activation(self.stem(images)))
@@ -67,7 +82,7 @@ def _stage(inputs: int, width: int, depth: int, kernel: int, activation: str) ->
 
 
 def _norm(width: int) -> nn.Module:
-    """Its scale stays 1, and its statistics follow quickly enough for a run of a few hundred steps."""
+    """Build a BatchNorm whose scale stays 1, and whose statistics adapt within a run of a few hundred steps."""
     norm = nn.BatchNorm2d(width, eps=1e-12, momentum=0.4)
     norm.weight.requires_grad_(False)
     return norm

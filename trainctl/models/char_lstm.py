@@ -7,9 +7,14 @@ from trainctl.core.schema import Fraction, PositiveInt
 
 
 class CharLSTM(nn.Module):
-    """From tokens (batch, time) and a state to logits (batch, time, vocab_size) and the next state.
+    """An LSTM over tokens, for `task=recurrent_language_modeling`.
 
-    The state has shape (batch, layers, 2, hidden_size). None means zeros.
+    Args:
+        vocab_size: The number of tokens.
+        embedding_size: The size of a token's embedding.
+        hidden_size: Units in each layer.
+        layers: The number of stacked LSTMs.
+        dropout: The dropout rate after each layer.
     """
 
     def __init__(
@@ -21,21 +26,35 @@ class CharLSTM(nn.Module):
         dropout: Fraction = 0.0,
     ) -> None:
         super().__init__()
-        self.vocab_size, self.embedding_size = vocab_size, embedding_size
-        self.hidden_size, self.layers = hidden_size, layers
+        self.vocab_size = vocab_size
+        self.embedding_size = embedding_size
+        self.hidden_size = hidden_size
+        self.layers = layers
         self.embedding = nn.Embedding(vocab_size, embedding_size)
-        # A module for each layer: the dropout inside cuDNN's stack keeps a generator of its own, which no save has.
+        # A module for each layer: the dropout inside cuDNN's stack has its own RNG, which no checkpoint holds.
         widths = [embedding_size] + [hidden_size] * (layers - 1)
         self.lstms = nn.ModuleList(nn.LSTM(width, hidden_size, batch_first=True) for width in widths)
         self.dropout = nn.Dropout(dropout)
         self.head = nn.Linear(hidden_size, vocab_size)
 
     def forward(self, tokens: torch.Tensor, state: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
-        features, states = self.embedding(tokens), []
+        """Predict the next token at each position.
+
+        Args:
+            tokens: (batch, time) token ids.
+            state: The (batch, layers, 2, hidden_size) hidden and cell states. None means zeros.
+
+        Returns:
+            (batch, time, vocab_size) logits, and the state after the last token.
+        """
+        features = self.embedding(tokens)
+        states = []
         for index, lstm in enumerate(self.lstms):
-            before = None if state is None else state[:, index].transpose(0, 1).to(features.dtype).contiguous().split(1)
+            initial_state = None
+            if state is not None:
+                initial_state = state[:, index].transpose(0, 1).to(features.dtype).contiguous().split(1)
             with torch.autocast("cpu", enabled=False):  # oneDNN has no 16-bit LSTM for many processors
-                features, after = lstm(features, before)
+                features, final_state = lstm(features, initial_state)
             features = self.dropout(features)
-            states.append(torch.cat(after).transpose(0, 1))
+            states.append(torch.cat(final_state).transpose(0, 1))
         return self.head(features), torch.stack(states, dim=1)

@@ -9,7 +9,16 @@ from trainctl.utils.errors import InputError
 
 
 class CifarResNet(nn.Module):
-    """Three stages of `(depth - 2) / 6` blocks. Where a stage widens, the shortcut is a 1x1 convolution."""
+    """A ResNet of three stages with `(depth - 2) / 6` blocks each.
+
+    Where a stage widens, the shortcut is a 1x1 convolution.
+
+    Args:
+        num_classes: The number of outputs.
+        in_channels: The images' channels.
+        depth: The number of layers, which must be 6n + 2.
+        width: Channels of the first stage.
+    """
 
     def __init__(
         self, num_classes: PositiveInt, in_channels: PositiveInt = 3, depth: PositiveInt = 20, width: PositiveInt = 16
@@ -29,11 +38,13 @@ class CifarResNet(nn.Module):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
+        """Map (batch, in_channels, height, width) images to (batch, num_classes) logits."""
         features = self.layer3(self.layer2(self.layer1(self.bn1(self.conv1(images)).relu_())))
         return self.fc(features.mean((2, 3)))
 
 
 def _stage(inputs: int, outputs: int, blocks: int) -> nn.Sequential:
+    # A stage that widens discards this block. Building it advances the RNG, which a seed's weights depend on.
     first = BasicBlock(inputs, outputs)
     if inputs != outputs:
         shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride=2, bias=False), nn.BatchNorm2d(outputs))

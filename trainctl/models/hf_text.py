@@ -13,7 +13,7 @@ from trainctl.models.lora import LoRA, add_adapters
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.messages import log
 
-_FROM_THE_DATA = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
+_OPTIONS_FROM_DATA = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
 
 
 def hf_classifier(
@@ -24,16 +24,31 @@ def hf_classifier(
     lora: LoRA | None = None,
     data_info: Any = None,
 ) -> nn.Module:
-    """An encoder with a new head."""
-    if not data_info.architecture and (taken := sorted(_FROM_THE_DATA & set(options or ()))):
-        raise InputError(f"'model.options.{taken[0]}' would do nothing, since it follows from the data and the task.")
-    config = _config(name, pretrained, options, data_info)
+    """Build a Hugging Face text encoder with a new classification head.
+
+    Args:
+        name: A model on the hub, or a folder written by `save_pretrained`. Unless `pretrained`, it may be just a model
+            type, such as `bert`.
+        num_classes: The number of outputs.
+        pretrained: Load the published weights. False starts from random ones.
+        options: Changes to the model's own config.
+        lora: Train low-rank adapters and the head, and save only those.
+        data_info: The data's `DataInfo`, which trainctl supplies.
+
+    Returns:
+        A model that maps (batch, length) `input_ids` to an output with (batch, num_classes) `logits`.
+    """
+    ignored = sorted(_OPTIONS_FROM_DATA & set(options or ()))
+    if ignored and not data_info.architecture:
+        raise InputError(f"'model.options.{ignored[0]}' would do nothing, since it follows from the data and the task.")
+    config = _build_config(name, pretrained, options, data_info)
     config.num_labels = num_classes
     config.pad_token_id = data_info.preprocessing["tokenizer"]["pad_id"]  # a decoder finds a text's last token by it
-    limit, longest = getattr(config, "max_position_embeddings", None), data_info.preprocessing["max_length"]
+    limit = getattr(config, "max_position_embeddings", None)
+    longest = data_info.preprocessing["max_length"]
     if limit and 0 < limit < longest:
         raise InputError(f"'data.max_length' is {longest}, but '{name}' has only {limit} positions.")
-    return _model("AutoModelForSequenceClassification", config, name, pretrained, lora, data_info)
+    return _build_model("AutoModelForSequenceClassification", config, name, pretrained, lora, data_info)
 
 
 def hf_causal_lm(
@@ -43,30 +58,40 @@ def hf_causal_lm(
     lora: LoRA | None = None,
     data_info: Any = None,
 ) -> nn.Module:
-    """A model that predicts the next token. Unless `pretrained`, `name` may be just a kind, such as `llama`."""
-    config = _config(name, pretrained, options, data_info)
-    return _model("AutoModelForCausalLM", config, name, pretrained, lora, data_info)
+    """Build a Hugging Face model that predicts the next token.
+
+    Args:
+        name: A model on the hub, or a folder written by `save_pretrained`. Unless `pretrained`, it may be just a model
+            type, such as `llama`.
+        pretrained: Load the published weights. False starts from random ones.
+        options: Changes to the model's own config.
+        lora: Train low-rank adapters, and save only those.
+        data_info: The data's `DataInfo`, which trainctl supplies.
+
+    Returns:
+        A model that maps (batch, length) `input_ids` to an output with (batch, length, vocab_size) `logits`.
+    """
+    config = _build_config(name, pretrained, options, data_info)
+    return _build_model("AutoModelForCausalLM", config, name, pretrained, lora, data_info)
 
 
-def _config(name: str, pretrained: bool, options: dict[str, Any] | None, info: DataInfo) -> Any:
-    library, vocab_size, tokenizer = (
-        transformers(),
-        info.extra.get("vocab_size"),
-        info.preprocessing.get("tokenizer", {}),
-    )
+def _build_config(name: str, pretrained: bool, options: dict[str, Any] | None, info: DataInfo) -> Any:
+    """Return the model's config: the checkpoint's if there is one, else that of `name` with `options` applied."""
+    library = transformers()
+    vocab_size = info.extra.get("vocab_size")
+    tokenizer = info.preprocessing.get("tokenizer", {})
     if stored := info.architecture:  # from a checkpoint, which is about to supply the weights too
         return library.CONFIG_MAPPING[stored["config"]["model_type"]].from_dict(stored["config"])
     if vocab_size is None:
         raise InputError(f"'{name}' is a text model, and the data has no tokens. Use data=text_table or text_corpus.")
     if pretrained and "definition" not in tokenizer:
         raise InputError(f"'{name}' knows only its own tokens. Set data.tokenizer={name}.")
-    kind_only = not pretrained and name in library.CONFIG_MAPPING and not Path(name).is_dir()
+    is_model_type = not pretrained and name in library.CONFIG_MAPPING and not Path(name).is_dir()
     with hub_errors(name):
-        config = (
-            library.CONFIG_MAPPING[name]()
-            if kind_only
-            else library.AutoConfig.from_pretrained(_source(name), trust_remote_code=False)
-        )
+        if is_model_type:
+            config = library.CONFIG_MAPPING[name]()
+        else:
+            config = library.AutoConfig.from_pretrained(_source(name), trust_remote_code=False)
     for key, value in (options or {}).items():
         if key in ("dtype", "torch_dtype") and value not in (None, "float32"):
             raise InputError(
@@ -78,34 +103,38 @@ def _config(name: str, pretrained: bool, options: dict[str, Any] | None, info: D
         if not hasattr(config, key):
             hint = suggest(key, config.to_dict(), "model.options.")
             raise InputError(f"Unknown key 'model.options.{key}' for a {config.model_type} model. {hint}")
-    given = dict(options or {})
+    overrides = dict(options or {})
     if not pretrained:
-        given.setdefault("vocab_size", vocab_size)
+        overrides.setdefault("vocab_size", vocab_size)
         special = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": tokenizer.get("end_id")}
-        given = {key: value for key, value in special.items() if hasattr(config, key)} | given
+        overrides = {key: value for key, value in special.items() if hasattr(config, key)} | overrides
     with hub_errors(name):
-        # A kind is built anew, so that what it derives from the options, such as the size of a head, follows them.
-        config = type(config)(**given) if kind_only else config
-        config.update(given)
+        if is_model_type:
+            # Build it again, so that what it derives from the options, such as the size of a head, follows them.
+            config = type(config)(**overrides)
+        config.update(overrides)
     if config.vocab_size < vocab_size:
         raise InputError(f"'data.tokenizer' has {vocab_size:,} tokens, but '{name}' knows only {config.vocab_size:,}.")
     return config
 
 
-def _model(auto: str, config: Any, name: str, pretrained: bool, lora: LoRA | None, info: DataInfo) -> nn.Module:
+def _build_model(auto: str, config: Any, name: str, pretrained: bool, lora: LoRA | None, info: DataInfo) -> nn.Module:
+    """Build the model with the `transformers` auto class named `auto`, and note what a checkpoint must keep."""
     stored = info.architecture
-    maker, adapters = getattr(transformers(), auto), lora if lora and lora.rank else None
-    if type(config) not in maker._model_mapping:
+    auto_class = getattr(transformers(), auto)
+    adapters = lora if lora and lora.rank else None
+    if type(config) not in auto_class._model_mapping:
         raise InputError(f"'model.name': transformers has no {auto} for a {config.model_type} model.")
     if adapters and not pretrained:
         raise InputError("'model.lora' adapts a pretrained model, but model.pretrained is false.")
-    source, new = stored["source"] if stored else _source(name), set[str]()
+    source = stored["source"] if stored else _source(name)
+    new: set[str] = set()
     # An adapter-only checkpoint has none of the base model's weights.
     if pretrained and (adapters or not stored):
-        model, new = _load(maker, source, config)
+        model, new = _load(auto_class, source, config)
     else:
         with hub_errors(name):
-            model = maker.from_config(config, dtype="float32", trust_remote_code=False)
+            model = auto_class.from_config(config, dtype="float32", trust_remote_code=False)
     if adapters:
         add_adapters(model, adapters, new)
     described = json.loads(config.to_json_string(use_diff=False))
@@ -114,7 +143,7 @@ def _model(auto: str, config: Any, name: str, pretrained: bool, lora: LoRA | Non
 
 
 def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
-    """What training does not use but an exported folder needs: special tokens, a chat template, how to generate."""
+    """Return what only an exported folder needs: special tokens, a chat template and the generation config."""
     kept: dict[str, Any] = {}
     if model.can_generate():
         kept["generation_config"] = json.loads(model.generation_config.to_json_string())
@@ -126,22 +155,23 @@ def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
     return kept
 
 
-def _load(maker: Any, source: str, config: Any) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that had to be made new."""
+def _load(auto_class: Any, source: str, config: Any) -> tuple[Any, set[str]]:
+    """Load pretrained weights. Return the model, and the names of the weights that had to be newly initialised."""
     with hub_errors(source):
-        model, report = maker.from_pretrained(
+        model, report = auto_class.from_pretrained(
             source,
             config=config,
-            dtype="float32",  # the master weights; `precision` says what the passes compute in
+            dtype="float32",  # the master weights; `precision` says what the forward and backward passes use
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
     resized = {entry[0] for entry in report["mismatched_keys"]}
-    new, prefix = set(report["missing_keys"]) | resized, f"{model.base_model_prefix}."
-    if inner := sorted(key for key in new if key.startswith(prefix) and ".pooler." not in key):
+    new = set(report["missing_keys"]) | resized
+    prefix = f"{model.base_model_prefix}."
+    if missing := sorted(key for key in new if key.startswith(prefix) and ".pooler." not in key):
         raise InputError(
-            f"'{source}' has no weights that fit {abridge(inner, 3)}. Do 'model.options' change its shape?"
+            f"'{source}' has no weights that fit {abridge(missing, 3)}. Do 'model.options' change its shape?"
         )
     if new:
         log.info(f"New in {source}: {abridge(sorted({key.rpartition('.')[0] for key in new}))}.")
@@ -149,4 +179,5 @@ def _load(maker: Any, source: str, config: Any) -> tuple[Any, set[str]]:
 
 
 def _source(name: str) -> str:
+    """Return the absolute path if `name` is a folder, else the hub name as it is."""
     return str(absolute(name)) if absolute(name).is_dir() else name

@@ -1,22 +1,24 @@
-"""Reaching `transformers` and the Hugging Face hub without their noise."""
+"""Helpers for downloading pretrained models: lazy imports, quiet logging and readable errors."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
-from trainctl.models.pretrained import explained
+from trainctl.utils.errors import InputError, describe
 from trainctl.utils.extras import require
 
 
 def transformers() -> Any:
+    """Import and return `transformers`, which needs the `hf` extra."""
     return require("transformers", "hf")
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Every rank would print the library's bars and its report on the new head."""
+    """Silence `transformers` in the block. Otherwise every rank prints its progress bars and its report on the head."""
     logging = transformers().utils.logging
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -29,6 +31,29 @@ def quietly() -> Iterator[None]:
 
 @contextmanager
 def hub_errors(name: str) -> Iterator[None]:
+    """Silence `transformers` in the block, and report a failure to load `name` as an `InputError`."""
     advice = "It must be a model on the Hugging Face hub, or a folder written by save_pretrained."
-    with explained(f"'model.name': cannot load '{name}'.", advice), quietly():
+    with as_input_error(f"'model.name': cannot load '{name}'.", advice), quietly():
         yield
+
+
+def fetching(name: str, advice: str) -> AbstractContextManager[None]:
+    """Report a failed download of the weights of `name` as an `InputError` that ends with `advice`."""
+    advice = f"{advice} To train from random weights, set model.pretrained=false."
+    return as_input_error(f"'model.pretrained': could not get the weights of {name}.", advice)
+
+
+@contextmanager
+def as_input_error(failure: str, advice: str) -> Iterator[None]:
+    """Turn an exception in the block into an `InputError` of `failure`, the cause and `advice`.
+
+    It catches nearly everything: hubs fail with the exceptions of whichever HTTP client they use, and a truncated
+    file with those of its reader.
+    """
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        cause = describe(error).strip().splitlines()[0][:300]
+        raise InputError(f"{failure} {cause}\n{advice}") from None

@@ -1,4 +1,4 @@
-"""Moving the rows of saved embeddings and heads to where a job has the same tokens, classes or targets."""
+"""Reordering the rows of saved embeddings and heads to match a job's tokens, classes or targets."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -36,11 +36,12 @@ def match_rows(model: nn.Module, source: Weights, before: DataInfo, now: DataInf
         layers = _token_embeddings(model, len(new_tokens))
         if not now.num_classes and output_layer is not None:  # it predicts tokens
             layers.append(output_layer)
-        if [layer for layer in layers if _move(model, layer, source, old_tokens, new_tokens)]:
-            lines.append(_line("token", old_tokens, new_tokens))
+        moved = [_reorder_rows(model, layer, source, old_tokens, new_tokens) for layer in layers]
+        if any(moved):
+            lines.append(_describe_match("token", old_tokens, new_tokens))
     if old_outputs and new_outputs and output_layer is not None:
-        if old_outputs != new_outputs and _move(model, output_layer, source, old_outputs, new_outputs):
-            lines.append(_line("class" if now.classes else "target", old_outputs, new_outputs))
+        if old_outputs != new_outputs and _reorder_rows(model, output_layer, source, old_outputs, new_outputs):
+            lines.append(_describe_match("class" if now.classes else "target", old_outputs, new_outputs))
         if "target_std" in before.extra and "target_std" in now.extra:
             _rescale(model, output_layer, source, before.extra, now.extra)
     return source, lines
@@ -64,8 +65,10 @@ def token_names(preprocessing: Mapping[str, Any]) -> Names | None:
 
 
 def _token_embeddings(model: nn.Module, tokens: int) -> list[nn.Module]:
-    if hasattr(model, "base_model_prefix") and callable(getter := getattr(model, "get_input_embeddings", None)):
-        return [getter()]
+    """Return the embedding tables that have a row for each of `tokens` tokens."""
+    get_embeddings = getattr(model, "get_input_embeddings", None)
+    if hasattr(model, "base_model_prefix") and callable(get_embeddings):
+        return [get_embeddings()]
     tables: dict[str, Any] = {
         name: module
         for name, module in model.named_modules()
@@ -77,25 +80,31 @@ def _token_embeddings(model: nn.Module, tokens: int) -> list[nn.Module]:
 
 
 def _output_layer(model: nn.Module) -> nn.Module | None:
-    if hasattr(model, "base_model_prefix") and (layer := model.get_output_embeddings()) is not None:  # type: ignore[operator]
-        return layer
+    """Return the layer that has a row for each output, if there is one."""
+    if hasattr(model, "base_model_prefix"):
+        layer = model.get_output_embeddings()  # type: ignore[operator]
+        if layer is not None:
+            return layer
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
     layers = [module for part in head(model) for module in part.modules() if isinstance(module, kinds)]
     return layers[-1] if layers else None
 
 
 def _entries(model: nn.Module, layer: nn.Module, source: Weights) -> dict[str, nn.Parameter]:
-    """The layer's parameters that `source` has, under each of their names."""
-    own = {id(parameter) for parameter in layer.parameters(recurse=False)}
+    """Return the layer's parameters that `source` has, under each of their names."""
+    ids = {id(parameter) for parameter in layer.parameters(recurse=False)}
     named = model.named_parameters(remove_duplicate=False)
-    return {name: parameter for name, parameter in named if id(parameter) in own and name in source}
+    return {name: parameter for name, parameter in named if id(parameter) in ids and name in source}
 
 
-def _move(model: nn.Module, layer: nn.Module, source: Weights, old: Names, new: Names) -> bool:
-    """Returns whether the layer has rows for these names, in the model and in `source`."""
-    places = {name: row for row, name in enumerate(old) if name is not None}
-    new_rows = [row for row, name in enumerate(new) if name in places]
-    old_rows = [places[name] for name in new if name in places]
+def _reorder_rows(model: nn.Module, layer: nn.Module, source: Weights, old: Names, new: Names) -> bool:
+    """Reorder the layer's rows in `source` from the names `old` to the names `new`.
+
+    Returns whether the layer has rows for these names, in the model and in `source`.
+    """
+    old_row_of = {name: row for row, name in enumerate(old) if name is not None}
+    new_rows = [row for row, name in enumerate(new) if name in old_row_of]
+    old_rows = [old_row_of[name] for name in new if name in old_row_of]
     moved = False
     for name, parameter in _entries(model, layer, source).items():
         saved = source[name]
@@ -110,7 +119,10 @@ def _move(model: nn.Module, layer: nn.Module, source: Weights, old: Names, new: 
 
 
 def _rescale(model: nn.Module, layer: nn.Module, source: Weights, before: dict[str, Any], now: dict[str, Any]) -> None:
-    """A model learns standardised targets. Other data has another mean and deviation, but the predictions must stay."""
+    """Rescale a regression head in `source`, so that its predictions stay the same on the new data.
+
+    A model learns standardised targets, and other data has another mean and standard deviation.
+    """
     for name in _entries(model, layer, source):
         values = source[name] = source[name].to(torch.float32, copy=True)
         for row, target in enumerate(now["targets"][: len(values)]):
@@ -121,8 +133,8 @@ def _rescale(model: nn.Module, layer: nn.Module, source: Weights, before: dict[s
                     values[row] += (before["target_mean"][old_row] - now["target_mean"][row]) / now["target_std"][row]
 
 
-def _line(kind: str, old: Names, new: Names) -> str:
+def _describe_match(kind: str, old: Names, new: Names) -> str:
     known = set(old)
     fresh = [name for name in new if name not in known and name is not None]
     line = f"Rows are matched by {kind}: {len(new) - len(fresh):,} of {len(new):,} are loaded"
-    return f"{line}, and these start anew: {abridge(map(repr, fresh), 4)}." if fresh else f"{line}."
+    return f"{line}, and these are new: {abridge(map(repr, fresh), 4)}." if fresh else f"{line}."

@@ -20,46 +20,51 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList)
 
 
 def matching(pattern: str, names: Mapping[T, str], model: nn.Module) -> set[T]:
-    """Those of `names` that the pattern, or one of their enclosing modules, fits. `*` spans dots.
+    """Return the items of `names` whose name, or that of an enclosing module, matches the pattern. `*` spans dots.
 
     Where the model has nothing of that name, `head` is its output layer and `backbone` all the rest.
     """
-    found = {item for item, name in names.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-    if found or pattern not in ("head", "backbone"):
-        return found
-    top = {item for module in head(model) for item in _contents(module)}
-    inside = _contents(model)
-    return {item for item in names if item in inside and (item in top) == (pattern == "head")}
+    matches = {item for item, name in names.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
+    if matches or pattern not in ("head", "backbone"):
+        return matches
+    in_head = {item for module in head(model) for item in _contents(module)}
+    in_model = _contents(model)
+    selected = in_model & in_head if pattern == "head" else in_model - in_head
+    return {item for item in names if item in selected}
 
 
 def require_matching(pattern: str, names: Mapping[T, str], model: nn.Module, key: str) -> set[T]:
-    if found := matching(pattern, names, model):
-        return found
+    """Return what `matching` does. If nothing matches, raise an `InputError` for the config key `key`, with hints."""
+    if matches := matching(pattern, names, model):
+        return matches
     paths = [name.split(".") for name in names.values()]
-    places = dict.fromkeys(".".join(path[:end]) for path in paths for end in range(1, len(path) + 1))
-    deeper = [place for place in places if fnmatchcase(place, f"*.{pattern}")]
-    close = suggest(pattern, [*places, "backbone", "head"])
+    prefixes = dict.fromkeys(".".join(path[:end]) for path in paths for end in range(1, len(path) + 1))
+    deeper = [prefix for prefix in prefixes if fnmatchcase(prefix, f"*.{pattern}")]
     if deeper:
-        close = (
-            f"A pattern starts at the top: did you mean '{deeper[0]}'" + f" or '*.{pattern}'" * (len(deeper) > 1) + "?"
-        )
-    hint = f"{close} " if close.startswith(("Did", "A pattern")) else ""
+        alternative = f" or '*.{pattern}'" if len(deeper) > 1 else ""
+        hint = f"A pattern starts at the top: did you mean '{deeper[0]}'{alternative}? "
+    else:
+        suggestion = suggest(pattern, [*prefixes, "backbone", "head"])
+        hint = f"{suggestion} " if suggestion.startswith("Did") else ""
     parts = abridge(dict.fromkeys(path[0] for path in paths), 12)
     raise InputError(f"'{key}': no parameter matches '{pattern}'. {hint}The model's parts are {parts}.")
 
 
 def head(model: nn.Module) -> list[nn.Module]:
-    """The modules that turn features into outputs."""
+    """Return the modules that turn features into outputs."""
     children = {name: child for name, child in model.named_children() if _has_parameters(child)}
     if "head" in children:
         return [children["head"]]
-    if (body := children.get(getattr(model, "base_model_prefix", ""))) is not None:  # Hugging Face's name for the rest
+    body = children.get(getattr(model, "base_model_prefix", ""))  # Hugging Face's name for all but the head
+    if body is not None:
         return [child for child in children.values() if child is not body]
-    if callable(getter := getattr(model, "get_classifier", None)):  # timm
-        named = getter()
-        named = [each for each in (named if isinstance(named, tuple) else [named]) if isinstance(each, nn.Module)]
-        if any(map(_has_parameters, named)):
-            return named
+    get_classifier = getattr(model, "get_classifier", None)  # timm
+    if callable(get_classifier):
+        classifier = get_classifier()
+        candidates = classifier if isinstance(classifier, tuple) else (classifier,)
+        modules = [module for module in candidates if isinstance(module, nn.Module)]
+        if any(map(_has_parameters, modules)):
+            return modules
     layers: list[nn.Module] = [module for module in model.modules() if isinstance(module, nn.Linear | _ConvNd)]
     return layers[-1:]
 
@@ -69,35 +74,42 @@ def head_parameters(model: nn.Module) -> set[nn.Parameter]:
 
 
 def norms_and_biases(model: nn.Module) -> set[nn.Parameter]:
-    return {parameter for module, name, parameter in _owned(model) if _is_norm(module) or _BIAS.search(name)}
+    """Return every bias, and every parameter of a normalisation layer."""
+    return {
+        parameter for module, name, parameter in _parameters_by_module(model) if _is_norm(module) or _BIAS.search(name)
+    }
 
 
 def hidden_matrices(model: nn.Module) -> set[nn.Parameter]:
-    """Weight matrices and filters, without embeddings, the head, and tensors such as a class token."""
-    tables = {p for module, _, p in _owned(model) if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
+    """Return the weight matrices and filters, without embeddings, the head, and tensors such as a class token."""
+    tables = {p for module, _, p in _parameters_by_module(model) if isinstance(module, nn.Embedding | nn.EmbeddingBag)}
     weights = {
         parameter
-        for module, name, parameter in _owned(model)
+        for module, name, parameter in _parameters_by_module(model)
         if ("weight" in name or name == "original") and parameter.ndim > 1 and not _is_norm(module)
     }
     return weights - tables - head_parameters(model)
 
 
 def heights(model: nn.Module) -> dict[nn.Parameter, int]:
-    """How many layers each parameter lies below the top, as in BEiT (arXiv 2106.08254).
+    """Return how many layers each parameter lies below the top, as in BEiT (arXiv 2106.08254).
 
     Each block is a layer. So is all that comes before the first, and all that comes after the last.
     """
     top = head_parameters(model)
     blocks = [block for block in _blocks(model) if not top.issuperset(block.parameters())]
-    blocks = blocks or [each for each in model.modules() if _is_leaf(each) and not top.issuperset(each.parameters())]
+    if not blocks:
+        blocks = [module for module in model.modules() if _is_leaf(module) and not top.issuperset(module.parameters())]
     numbers: dict[nn.Parameter, int] = {}
     count = 0
     for block in blocks:
         # A norm layer that stands by itself belongs with the layer before it.
-        count += not count or any(parameter.ndim > 1 for parameter in block.parameters())
+        if count == 0 or any(parameter.ndim > 1 for parameter in block.parameters()):
+            count += 1
         numbers |= {parameter: count for parameter in block.parameters() if parameter not in numbers}
-    order, depths, depth = list(model.parameters()), {}, 0
+    order = list(model.parameters())
+    depths = {}
+    depth = 0
     last = max((index for index, parameter in enumerate(order) if parameter in numbers), default=-1)
     for index, parameter in enumerate(order):
         depth = numbers.get(parameter, depth)
@@ -107,7 +119,7 @@ def heights(model: nn.Module) -> dict[nn.Parameter, int]:
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
-    """The members of the outermost containers. A stage, which holds repeated blocks, is opened too."""
+    """Yield the members of the outermost containers. A stage, which holds repeated blocks, is opened too."""
     for child in module.children():
         if isinstance(module, _CONTAINERS) and not any(map(_repeats, child.modules())):
             yield child
@@ -116,6 +128,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def _repeats(module: nn.Module) -> bool:
+    """Return whether `module` is a container with several blocks of one class."""
     kinds = [type(child) for child in module.children() if not _is_leaf(child) and not isinstance(child, _CONTAINERS)]
     return isinstance(module, _CONTAINERS) and len(set(kinds)) < len(kinds)
 
@@ -124,7 +137,8 @@ def _contents(module: nn.Module) -> set[object]:
     return {*module.parameters(), *module.buffers(), *module.modules()}
 
 
-def _owned(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+def _parameters_by_module(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Yield each parameter with the module that holds it directly, and its name there."""
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False):
             yield module, name, parameter

@@ -6,13 +6,13 @@ from typing import Any
 from torch import nn
 
 from trainctl.core.schema import PositiveInt
-from trainctl.models.pretrained import fetching
-from trainctl.models.published_preprocessing import of_timm
+from trainctl.models.hub import fetching
+from trainctl.models.published_preprocessing import timm_preprocessing
 from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.extras import require
 
 _SOURCES = ("hf-hub:", "local-dir:")
-_OFFLINE = "Check the network, or copy the model into Hugging Face's cache (HF_HOME) and set HF_HUB_OFFLINE=1."
+_OFFLINE_ADVICE = "Check the network, or copy the model into Hugging Face's cache (HF_HOME) and set HF_HUB_OFFLINE=1."
 
 
 def timm_model(
@@ -24,9 +24,23 @@ def timm_model(
     input_shape: Sequence[int] | None = None,
     restored: bool = False,
 ) -> nn.Module:
-    """`options` go to `timm.create_model`. A `restored` model is about to be given weights, so it downloads none."""
-    _check(name, pretrained)
-    timm, options = require("timm", "hf"), dict(options or {})
+    """Build a timm image model.
+
+    Args:
+        name: An architecture, one with a tag such as `resnet50.a1_in1k`, `hf-hub:OWNER/NAME` or `local-dir:FOLDER`.
+        num_classes: The number of outputs.
+        in_channels: The images' channels.
+        pretrained: Download the weights, and take their preprocessing.
+        options: Further arguments for `timm.create_model`.
+        input_shape: An image's (channels, height, width). It sizes a new model that takes only one size, such as a ViT.
+        restored: The model is about to be given a checkpoint's weights, so none are downloaded.
+
+    Returns:
+        A model that maps (batch, in_channels, height, width) images to (batch, num_classes) logits.
+    """
+    _check_config(name, pretrained)
+    timm = require("timm", "hf")
+    options = dict(options or {})
     published = None if name.startswith(_SOURCES) else timm.models.get_pretrained_cfg(name)
     if not pretrained and input_shape and published and published.fixed_input_size:
         options.setdefault("img_size", tuple(input_shape[-2:]))
@@ -37,17 +51,18 @@ def timm_model(
         except (TypeError, AssertionError) as error:
             raise InputError(f"'model.options' ({options}) do not fit {name}: {error}") from None
 
-    if (pretrained and not restored) or name.startswith(_SOURCES):
-        with fetching(name, "Check the folder." if name.startswith("local-dir:") else _OFFLINE):
-            model = create(pretrained and not restored)
+    needs_weights = pretrained and not restored
+    if needs_weights or name.startswith(_SOURCES):
+        with fetching(name, "Check the folder." if name.startswith("local-dir:") else _OFFLINE_ADVICE):
+            model = create(needs_weights)
     else:
         model = create(False)
     if pretrained:
-        model.preprocessing = of_timm(model, options.get("img_size"), in_channels)
+        model.preprocessing = timm_preprocessing(model, options.get("img_size"), in_channels)
     return model
 
 
-def _check(name: str, pretrained: bool = False, **_: Any) -> None:
+def _check_config(name: str, pretrained: bool = False, **_: Any) -> None:
     timm = require("timm", "hf")
     if name.startswith(_SOURCES):
         return
@@ -55,8 +70,8 @@ def _check(name: str, pretrained: bool = False, **_: Any) -> None:
         raise InputError(f"'model.name': write hf-hub:{name} for a repository, or local-dir:{name} for a folder.")
     architecture, dot, _tag = name.partition(".")
     if not timm.is_model(architecture):
-        close = suggest(architecture, timm.list_models())
-        hint = close if close.startswith("Did") else "timm.list_models() lists them."
+        suggestion = suggest(architecture, timm.list_models())
+        hint = suggestion if suggestion.startswith("Did") else "timm.list_models() lists them."
         raise InputError(f"'model.name': timm has no model '{architecture}'. {hint}")
     tagged = timm.list_models(f"{architecture}.*", include_tags=True)
     if dot and name not in tagged:
@@ -66,4 +81,4 @@ def _check(name: str, pretrained: bool = False, **_: Any) -> None:
         raise InputError(f"'model.pretrained': timm publishes no weights for {name}.")
 
 
-timm_model.check_config = _check  # type: ignore[attr-defined]
+timm_model.check_config = _check_config  # type: ignore[attr-defined]

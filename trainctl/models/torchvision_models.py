@@ -9,8 +9,8 @@ import torchvision
 from torch import nn
 
 from trainctl.core.schema import PositiveInt
-from trainctl.models.pretrained import fetching
-from trainctl.models.published_preprocessing import of_torchvision
+from trainctl.models.hub import fetching
+from trainctl.models.published_preprocessing import torchvision_preprocessing
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.messages import log
 
@@ -24,11 +24,23 @@ def torchvision_model(
     options: dict[str, Any] | None = None,
     restored: bool = False,
 ) -> nn.Module:
-    """`options` go to torchvision's builder. A ResNet's `cifar` stem keeps a 32-pixel image at its full size.
+    """Build a torchvision classifier.
 
-    `pretrained` may name the weights. A `restored` model is about to be given weights, so it downloads none.
+    Args:
+        name: The architecture, such as `resnet50`.
+        num_classes: The number of outputs.
+        in_channels: The images' channels. The first filters are adapted to them.
+        stem: `cifar` gives a ResNet a 3x3 convolution with no stride or pooling, which keeps a 32-pixel image at its
+            full size.
+        pretrained: True downloads the default ImageNet weights and takes their preprocessing. A string names other
+            weights, such as `IMAGENET1K_V1`.
+        options: Further arguments for torchvision's builder.
+        restored: The model is about to be given a checkpoint's weights, so none are downloaded.
+
+    Returns:
+        A model that maps (batch, in_channels, height, width) images to (batch, num_classes) logits.
     """
-    _check(name, stem, pretrained, options)
+    _check_config(name, stem, pretrained, options)
     weights = _weights(name, pretrained)
     arguments = {**_defaults(name, weights), **(options or {})}
     try:
@@ -38,7 +50,7 @@ def torchvision_model(
     if weights and not restored:
         _load(model, name, weights)
     if weights:
-        model.preprocessing = of_torchvision(weights, in_channels)
+        model.preprocessing = torchvision_preprocessing(weights, in_channels)
     if stem == "cifar":
         model.conv1 = nn.Conv2d(in_channels, model.conv1.out_channels, 3, padding=1, bias=False)
         nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
@@ -51,13 +63,14 @@ def torchvision_model(
 
 
 def _defaults(name: str, weights: Any) -> dict[str, Any]:
-    """With weights, torchvision's builders change these arguments by themselves."""
+    """Return the arguments that torchvision's builders change by themselves when they are given weights."""
     if name in ("googlenet", "inception_v3"):
         return {"aux_logits": False, "init_weights": True, "transform_input": weights is not None}
     return {"image_size": weights.meta["min_size"][0]} if weights and name.startswith("vit_") else {}
 
 
 def _weights(name: str, pretrained: bool | str) -> Any:
+    """Return the member of the model's weights enum that `pretrained` asks for, or None."""
     if pretrained is False:
         return None
     published = torchvision.models.get_model_weights(name).__members__
@@ -68,20 +81,24 @@ def _weights(name: str, pretrained: bool | str) -> Any:
 
 
 def _load(model: nn.Module, name: str, weights: Any) -> None:
-    """Only the builder knows how to read its own older files, and it insists on ImageNet's classes."""
+    """Download the weights, and copy those that fit into `model`.
+
+    They are read through a second model: only the builder can read its own older files, and it insists on ImageNet's
+    classes.
+    """
     advice = f"Check the network, or put {weights.url} in {torch.hub.get_dir()}/checkpoints."
     with fetching(name, advice), redirect_stdout(sys.stderr):  # torch.hub prints, and stdout is for results
         source = torchvision.models.get_model(name, weights=weights).state_dict()
-    own = model.state_dict()
-    fitting = {key: value for key, value in source.items() if key in own and value.shape == own[key].shape}
-    new = sorted({key.rpartition(".")[0] or key for key in own if key not in fitting})
+    state = model.state_dict()
+    fitting = {key: value for key, value in source.items() if key in state and value.shape == state[key].shape}
+    new = sorted({key.rpartition(".")[0] or key for key in state if key not in fitting})
     if len(new) > 1:
         log.warning(f"With 'model.options', {abridge(new, 4)} do not fit the pretrained weights and start at random.")
-    own.update(fitting)  # in place, since MNASNet reads its version from the dict's metadata
-    model.load_state_dict(own)
+    state.update(fitting)  # in place, since MNASNet reads its version from the dict's metadata
+    model.load_state_dict(state)
 
 
-def _check(
+def _check_config(
     name: str, stem: str = "imagenet", pretrained: bool | str = False, options: dict[str, Any] | None = None, **_: Any
 ) -> None:
     names = torchvision.models.list_models(torchvision.models)
@@ -95,13 +112,15 @@ def _check(
         raise InputError("'model.pretrained' weights are for the imagenet stem. Set model.stem=imagenet.")
 
 
-torchvision_model.check_config = _check  # type: ignore[attr-defined]
+torchvision_model.check_config = _check_config  # type: ignore[attr-defined]
 
 
 def _set_channels(first: nn.Conv2d, channels: int) -> None:
-    """The filters are spread over the new channels, so that a grey image gives what it would as RGB."""
+    """Spread the first filters over `channels` inputs, so that a grey image gives what it would as RGB."""
     weight = first.weight.detach()
-    spread = (
-        weight.sum(1, keepdim=True) if channels == 1 else weight[:, [c % 3 for c in range(channels)]] * 3 / channels
-    )
-    first.weight, first.in_channels = nn.Parameter(spread), channels
+    if channels == 1:
+        spread = weight.sum(1, keepdim=True)
+    else:
+        spread = weight[:, [channel % 3 for channel in range(channels)]] * 3 / channels
+    first.weight = nn.Parameter(spread)
+    first.in_channels = channels

@@ -21,14 +21,16 @@ from trainctl.utils.errors import InputError, abridge, suggest
 
 _HUB_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
-# Lightning's, Composer's, and those of most hand-written loops.
-_HOLDERS = ("state_dict", "state", "model", "model_state_dict", "model_state", "module", "net")
+# Where Lightning, Composer and most hand-written loops keep the state dict in a checkpoint.
+_STATE_DICT_KEYS = ("state_dict", "state", "model", "model_state_dict", "model_state", "module", "net")
 
 
 class SavedWeights(NamedTuple):
+    """A state dict, with what is known about how it was trained."""
+
     tensors: dict[str, Any]
     config: dict[str, Any]
-    """Of the run that made them, if one did."""
+    """The config of the run that made the weights, or empty if no run did."""
     info: DataInfo
     """Their classes, tokens and preprocessing, as far as those are stated."""
 
@@ -40,29 +42,30 @@ def read_weights(source: Path | str) -> SavedWeights:
     if "://" not in str(source):
         path = absolute(source)
         if not path.exists():
-            close = suggest(path.name, (each.name for each in path.parent.glob("*")), f"{path.parent}/")
-            raise InputError(f"{path} does not exist. {close if close.startswith('Did') else ''}")
+            hint = suggest(path.name, (file.name for file in path.parent.glob("*")), f"{path.parent}/")
+            raise InputError(f"{path} does not exist. {hint if hint.startswith('Did') else ''}")
         if not path.is_dir():
             return SavedWeights(_read_file(path), {}, _exported_info(path))
         if not is_run(path) and not (path / MANIFEST).exists() and not path.name.startswith("step-"):
-            if known := [name for name in _HUB_FILES if (path / name).is_file()]:
-                return SavedWeights(_read_file(path / known[0]), {}, _pretrained_info(path))
-            if files := sorted(each.name for each in path.glob("*") if each.suffix in _SUFFIXES):
+            if hub_files := [name for name in _HUB_FILES if (path / name).is_file()]:
+                return SavedWeights(_read_file(path / hub_files[0]), {}, _pretrained_info(path))
+            if files := sorted(file.name for file in path.glob("*") if file.suffix in _SUFFIXES):
                 raise InputError(f"{path} is not a run. Name one of its files: {abridge(files)}.")
     checkpoint = best_checkpoint(source)
     return SavedWeights(checkpoint.weights(), checkpoint.config, checkpoint.info)
 
 
 def _exported_info(path: Path) -> DataInfo:
-    """From the description that `trainctl export` writes beside a file."""
+    """Read the description that `trainctl export` writes beside a file, if there is one."""
     with suppress(OSError, ValueError, KeyError, TypeError):
-        stated = json.loads(path.with_name(f"{path.name}.json").read_bytes())
-        extra = {key: stated[key] for key in ("targets", "target_mean", "target_std") if stated.get(key)}
-        return DataInfo(stated["classes"], preprocessing=stated["preprocessing"], extra=extra)
+        description = json.loads(path.with_name(f"{path.name}.json").read_bytes())
+        extra = {key: description[key] for key in ("targets", "target_mean", "target_std") if description.get(key)}
+        return DataInfo(description["classes"], preprocessing=description["preprocessing"], extra=extra)
     return DataInfo()
 
 
 def _pretrained_info(folder: Path) -> DataInfo:
+    """Read the classes and the tokenizer of a `save_pretrained` folder, as far as it has them."""
     info = DataInfo()
     with suppress(OSError, ValueError, KeyError, TypeError):
         labels = json.loads((folder / "config.json").read_bytes())["id2label"]
@@ -74,7 +77,10 @@ def _pretrained_info(folder: Path) -> DataInfo:
 
 
 def _read_file(path: Path, index: bool = True) -> dict[str, Any]:
-    """By its content, since the same formats go by many suffixes."""
+    """Read a weights file, choosing the format by its content, since the same formats go by many suffixes.
+
+    `index` allows an index of shards, which a shard itself must not be.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(64)
@@ -84,8 +90,10 @@ def _read_file(path: Path, index: bool = True) -> dict[str, Any]:
             raise InputError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
         if start[8:9] == b"{" and start[5:8] == b"\0\0\0":
             return load_file(path)
+        if not start:
+            raise InputError(f"{path} is empty.")
         if not start.startswith((b"PK", b"\x80")):
-            raise InputError(f"{path} is {'neither safetensors nor a file from torch.save' if start else 'empty'}.")
+            raise InputError(f"{path} is neither safetensors nor a file from torch.save.")
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except SafetensorError as error:
@@ -102,6 +110,7 @@ def _read_shards(path: Path) -> dict[str, Any]:
 
 
 def _read_torch(path: Path) -> Any:
+    """Read a `torch.save` file with `weights_only=True`, and refuse one that holds other Python objects."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
@@ -110,8 +119,9 @@ def _read_torch(path: Path) -> Any:
         with suppress(Exception):
             objects = sorted(torch.serialization.get_unsafe_globals_in_checkpoint(path))
         if objects or "Unsupported global" in str(error) or "TorchScript" in str(error):
+            examples = f" ({abridge(objects, 3)})" if objects else ""
             raise InputError(
-                f"{path} holds Python objects{f' ({abridge(objects, 3)})' * bool(objects)}, and opening those could "
+                f"{path} holds Python objects{examples}, and opening those could "
                 "run any code. If you trust the file, open it yourself with weights_only=False and save the "
                 "model's state dict alone with torch.save."
             ) from None
@@ -119,25 +129,26 @@ def _read_torch(path: Path) -> Any:
 
 
 def _state_dict(content: Any, path: Path) -> dict[str, Any]:
+    """Find the model's state dict inside a loaded checkpoint."""
     while isinstance(content, Mapping):
-        holders = [key for key, value in content.items() if _holds_tensors(value)]
-        known = [key for key in _HOLDERS if key in holders]
-        # A loss or a generator's state may lie beside the model, and a layer's extra state among its tensors.
-        loose = sum(isinstance(value, torch.Tensor) for value in content.values())
-        if not known and loose > max((len(content[key]) for key in holders), default=0):
+        nested = [key for key, value in content.items() if _holds_tensors(value)]
+        known = [key for key in _STATE_DICT_KEYS if key in nested]
+        # A loss or an RNG state may lie beside the model, and a layer's extra state among its tensors.
+        loose = len([value for value in content.values() if isinstance(value, torch.Tensor)])
+        if not known and loose > max((len(content[key]) for key in nested), default=0):
             return {str(key): value for key, value in content.items()}
-        if not holders:
+        if not nested:
             break
-        if not known and len(holders) > 1:
+        if not known and len(nested) > 1:
             # Such as a generator and a discriminator. Their keys become prefixes.
-            inner = {key: _state_dict(content[key], path) for key in holders}
+            inner = {key: _state_dict(content[key], path) for key in nested}
             return {f"{key}.{name}": value for key, part in inner.items() for name, value in part.items()}
-        content = content[(known or holders)[0]]
+        content = content[(known or nested)[0]]
     raise InputError(f"{path} holds no state dict, which maps names to tensors.")
 
 
 def _holds_tensors(value: Any) -> bool:
-    """Optimizers number their entries, and models name them."""
+    """Return whether `value` maps names to tensors, at any depth. Optimizers number their entries, so they do not."""
     return isinstance(value, Mapping) and any(
         isinstance(key, str) and (isinstance(item, torch.Tensor) or _holds_tensors(item)) for key, item in value.items()
     )

@@ -1,4 +1,4 @@
-"""Lining up the names in a weights file with a model's."""
+"""Matching the names in a weights file to a model's."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,74 +11,90 @@ from trainctl.utils.errors import InputError, abridge, suggest
 
 Weights = dict[str, Any]
 
-_WRAPPERS = ("module.", "model.", "module.model.", "model.module.")  # DDP's, and the custom in Lightning
+_WRAPPERS = ("module.", "model.", "module.model.", "model.module.")  # DDP's, and Lightning's convention
 _INNER_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
-def aligned(source: Weights, own: Weights, rename: Mapping[str, str]) -> tuple[Weights, str]:
-    """`source` under the model's names, and a few words on how they were changed."""
-    source = {name if name in own else _unwrapped(name): value for name, value in source.items()}
-    moves = {_dotted(old): _dotted(new) for old, new in rename.items()} or _guess(source, own)
-    for old in moves:
+def align_names(source: Weights, target: Weights, rename: Mapping[str, str]) -> tuple[Weights, str]:
+    """Rename the saved tensors to the model's names.
+
+    Args:
+        source: The saved state dict.
+        target: The model's state dict.
+        rename: A mapping from prefixes in `source` to prefixes in `target`. If it is empty, one is guessed.
+
+    Returns:
+        The renamed state dict, and a few words on how the names were changed.
+    """
+    source = {name if name in target else _strip_wrappers(name): value for name, value in source.items()}
+    renames = {_dotted(old): _dotted(new) for old, new in rename.items()} or _guess_renames(source, target)
+    for old in renames:
         if not any(f"{name}.".startswith(old) for name in source):
             hint = suggest(old[:-1], {prefix[:-1] for name in source for prefix, _ in _splits(name) if prefix})
             raise InputError(f"'load_weights.rename': no name in the file starts with '{old[:-1]}'. {hint}")
-    kept, renamed = {}, {}
+    kept = {}
+    renamed = {}
     for name, value in source.items():
-        longest = max((old for old in moves if f"{name}.".startswith(old)), key=len, default=None)
+        longest = max((old for old in renames if f"{name}.".startswith(old)), key=len, default=None)
         if longest is None:
             kept[name] = value
         else:
-            renamed[(moves[longest] + f"{name}.".removeprefix(longest))[:-1]] = value
-    return kept | renamed, _described(moves.items())
+            renamed[(renames[longest] + f"{name}.".removeprefix(longest))[:-1]] = value
+    return kept | renamed, _describe_renames(renames.items())
 
 
-def summarised(names: list[str], among: Iterable[str]) -> str:
-    """`names` in few words: a module stands for its tensors where all of them are meant."""
+def summarise_names(names: list[str], among: Iterable[str]) -> str:
+    """Abbreviate a list of tensor names. A module stands for its tensors if `names` has all that `among` has."""
     chosen = set(names)
     others = [name for name in among if name not in chosen and not name.endswith("num_batches_tracked")]
-    mixed = {"", *(prefix for name in others for prefix, _ in _splits(name))}
-    shortest = (next((prefix[:-1] for prefix, _ in _splits(name) if prefix not in mixed), name) for name in names)
+    mixed = {"", *(prefix for name in others for prefix, _ in _splits(name))}  # modules that hold other tensors too
+    shortest = []
+    for name in names:
+        whole_modules = [prefix[:-1] for prefix, _ in _splits(name) if prefix not in mixed]
+        shortest.append(whole_modules[0] if whole_modules else name)
     return abridge(dict.fromkeys(shortest))
 
 
 def shape(value: Any) -> list[int] | None:
+    """Return a tensor's shape, or None for a lazy parameter and for what is not a tensor."""
     return list(value.shape) if isinstance(value, torch.Tensor) and not is_lazy(value) else None
 
 
-def _guess(source: Weights, own: Weights) -> dict[str, str]:
-    """The file may hold the model inside a wrapper, or hold a part of the model by itself."""
+def _guess_renames(source: Weights, target: Weights) -> dict[str, str]:
+    """Find the one change of prefix that makes the most tensors fit, if any beats leaving the names alone.
+
+    The file may hold the model inside a wrapper, or hold a part of the model by itself.
+    """
     endings: dict[str, list[str]] = {}
-    for name in own:
+    for name in target:
         for prefix, rest in _splits(name):
             if not prefix or "." in rest:  # a bare `weight` would fit anywhere
                 endings.setdefault(rest, []).append(prefix)
-    votes = Counter(
-        (old, new)
-        for name, value in source.items()
-        for old, rest in _splits(name)
-        for new in endings.get(rest, ())
-        if not old or not new or old in _WRAPPERS
-        if shape(own[new + rest]) in (shape(value), None)
-    )
+    votes: Counter[tuple[str, str]] = Counter()
+    for name, value in source.items():
+        for old, rest in _splits(name):
+            for new in endings.get(rest, ()):
+                plausible = not old or not new or old in _WRAPPERS
+                if plausible and shape(target[new + rest]) in (shape(value), None):
+                    votes[old, new] += 1
     most = max(votes.values(), default=0)
-    if most <= sum(name in own for name in source):
+    if most <= len(source.keys() & target.keys()):
         return {}
-    best = [move for move, count in votes.items() if count == most]
+    best = [rename for rename, count in votes.items() if count == most]
     if len(best) > 1:
         old, new = (prefix[:-1] for prefix in best[0])
         raise InputError(
-            f"'load_weights': the file fits the model in several ways: {_described(best)}. "
+            f"'load_weights': the file fits the model in several ways: {_describe_renames(best)}. "
             f"Choose one, as in load_weights: {{path: ..., rename: {{{old!r}: {new!r}}}}}."
         )
     return dict(best)
 
 
-def _described(moves: Iterable[tuple[str, str]]) -> str:
-    return abridge((f"'{old}*' as '{new}*'" for old, new in moves), 4)
+def _describe_renames(renames: Iterable[tuple[str, str]]) -> str:
+    return abridge((f"'{old}*' as '{new}*'" for old, new in renames), 4)
 
 
-def _unwrapped(name: str) -> str:
+def _strip_wrappers(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _INNER_WRAPPERS)
 
 
@@ -87,5 +103,5 @@ def _dotted(prefix: str) -> str:
 
 
 def _splits(name: str) -> list[tuple[str, str]]:
-    """`a.b` as `("", "a.b")` and `("a.", "b")`."""
+    """Return every split of a name into a prefix and the rest: `a.b` gives `("", "a.b")` and `("a.", "b")`."""
     return [(name[:end], name[end:]) for end in range(len(name)) if not end or name[end - 1] == "."]

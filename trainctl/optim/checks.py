@@ -1,4 +1,4 @@
-"""Refusing, before the first step, an optimizer that could not take it or would quietly do something else."""
+"""Start-up checks that refuse an optimizer which would fail at its first step, or silently do something else."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,16 +23,18 @@ Factory = Callable[..., Optimizer]
 _STRONG_DECAY = 1e-3
 
 
-def is_a(factory: Factory, kind: Any) -> bool:
-    made = getattr(factory, "func", factory)
-    return isinstance(made, type) and issubclass(made, kind)
+def makes_instance_of(factory: Factory, kind: Any) -> bool:
+    """Return whether `factory` is a subclass of `kind`, or a `partial` of one."""
+    target = getattr(factory, "func", factory)
+    return isinstance(target, type) and issubclass(target, kind)
 
 
 def construct(factory: Factory, groups: list[Any], key: str, **arguments: Any) -> Optimizer:
+    """Call the factory, and turn its complaints about arguments into an `InputError` for the config key `key`."""
     try:
         optimizer = factory(groups, **arguments)
     except (ValueError, TypeError, RuntimeError) as error:
-        if not _is_known(factory) and not isinstance(error, ValueError):
+        if not _is_builtin(factory) and not isinstance(error, ValueError):
             raise  # the user's own code keeps its traceback
         hint = " Use optimizer=muon, which takes every kind of parameter." if "Muon only" in str(error) else ""
         raise InputError(f"'{key}': {str(error).rstrip('.')}.{hint}") from None
@@ -46,19 +48,21 @@ def construct(factory: Factory, groups: list[Any], key: str, **arguments: Any) -
 
 
 def check_optimizer(factory: Factory) -> None:
-    made = getattr(factory, "func", factory)
-    if isinstance(made, type) and not issubclass(made, Optimizer):
-        raise InputError(f"'optimizer._target_' must make a torch optimizer, which {made.__name__} is not.")
-    closure = parameters(made.step).get("closure") if is_a(factory, Optimizer) else None  # type: ignore[union-attr]
+    """Raise `InputError` unless `factory` makes a torch optimizer that can step without a closure."""
+    target = getattr(factory, "func", factory)
+    if isinstance(target, type) and not issubclass(target, Optimizer):
+        raise InputError(f"'optimizer._target_' must make a torch optimizer, which {target.__name__} is not.")
+    closure = parameters(target.step).get("closure") if makes_instance_of(factory, Optimizer) else None  # type: ignore[union-attr]
     if closure and closure.default is closure.empty:
         raise InputError(
-            f"'optimizer': {made.__name__} computes the loss again within its step, which does not go with "  # type: ignore[union-attr]
+            f"'optimizer': {target.__name__} computes the loss again within its step, which does not go with "  # type: ignore[union-attr]
             "microbatches, mixed precision or clipping. Choose another; see `trainctl list optimizer`."
         )
-    _try(factory, "optimizer")
+    _try_construct(factory, "optimizer")
 
 
 def check_group(factory: Factory, name: str, group: ParamGroup) -> None:
+    """Raise `InputError` if a parameter group's settings contradict each other or do not suit the optimizer."""
     key = f"param_groups.{name}"
     if name == REST:
         raise InputError(f"'{key}': that is the name of what no group matches, which `optimizer` sets. Choose another.")
@@ -68,25 +72,31 @@ def check_group(factory: Factory, name: str, group: ParamGroup) -> None:
         raise InputError(f"'{key}' has both lr and lr_scale. Set one of them to null.")
     if group.scheduler is not None and not isinstance(group.scheduler, Schedule):
         raise InputError(f"'{key}.scheduler' must be a trainctl.Schedule, not a {type(group.scheduler).__name__}.")
-    if own := {"lr", "weight_decay", "params"} & set(group.options):
-        raise InputError(f"'{key}.options' cannot hold {min(own)}. A group's own keys are lr, weight_decay and match.")
-    given = {**group.options, **({} if group.weight_decay is None else {"weight_decay": group.weight_decay})}
-    taken = parameters(factory)
-    if not any(argument.kind is argument.VAR_KEYWORD for argument in taken.values()):
-        for option in given.keys() - taken.keys():
-            raise InputError(f"'{key}': the optimizer has no {option}. {suggest(option, taken.keys() - {'params'})}")
-    _try(factory, key, **given)
+    if reserved := {"lr", "weight_decay", "params"} & set(group.options):
+        raise InputError(
+            f"'{key}.options' cannot hold {min(reserved)}. A group's own keys are lr, weight_decay and match."
+        )
+    options = dict(group.options)
+    if group.weight_decay is not None:
+        options["weight_decay"] = group.weight_decay
+    accepted = parameters(factory)
+    if not any(argument.kind is argument.VAR_KEYWORD for argument in accepted.values()):
+        for option in options.keys() - accepted.keys():
+            raise InputError(f"'{key}': the optimizer has no {option}. {suggest(option, accepted.keys() - {'params'})}")
+    _try_construct(factory, key, **options)
 
 
-def check_fit(optimizer: Optimizer, module: nn.Module) -> None:
-    """What shows only with the parameters and the schedules at hand."""
-    name, sparse = type(optimizer).__name__, sparse_parameters(module)
+def check_built(optimizer: Optimizer, module: nn.Module) -> None:
+    """Check a constructed optimizer against its parameters and schedules, and warn of likely mistakes."""
+    name = type(optimizer).__name__
+    sparse = sparse_parameters(module)
     for group in optimizer.param_groups:
-        kinds = {parameter in sparse for parameter in group["params"]}
+        has_sparse = any(parameter in sparse for parameter in group["params"])
+        has_dense = any(parameter not in sparse for parameter in group["params"])
         if isinstance(optimizer, torch.optim.SparseAdam):
-            if False in kinds:
+            if has_dense:
                 raise InputError("'optimizer': SparseAdam trains only embeddings with sparse=True. Use optimizer=adam.")
-        elif True in kinds and _is_known(type(optimizer)) and not _takes_sparse(optimizer, group):
+        elif has_sparse and _is_builtin(type(optimizer)) and not _takes_sparse(optimizer, group):
             raise InputError(
                 f"'optimizer': {name} cannot train an embedding with sparse=True. Make it dense, or use SGD or "
                 "Adagrad without weight decay."
@@ -105,18 +115,22 @@ def check_fit(optimizer: Optimizer, module: nn.Module) -> None:
 
 
 def sparse_parameters(module: nn.Module) -> set[nn.Parameter]:
+    """Return the trainable parameters that get sparse gradients."""
     layers = [layer for layer in module.modules() if getattr(layer, "sparse", False) is True]
     return {parameter for layer in layers for parameter in layer.parameters() if parameter.requires_grad}
 
 
-def _try(factory: Factory, key: str, **arguments: Any) -> None:
-    """A constructor checks its arguments, but not those of a group, and the model does not exist yet."""
-    if _is_known(factory):
+def _try_construct(factory: Factory, key: str, **arguments: Any) -> None:
+    """Construct a built-in optimizer on a dummy parameter, so that it validates `arguments`.
+
+    A constructor checks its own arguments but not those of a group, and the model does not exist yet.
+    """
+    if _is_builtin(factory):
         with importing("torch._dynamo"):  # as the first optimizer does
             construct(factory, [nn.Parameter(torch.zeros(2, 2))], key, **arguments)
 
 
-def _is_known(factory: Factory) -> bool:
+def _is_builtin(factory: Factory) -> bool:
     return getattr(getattr(factory, "func", factory), "__module__", "").startswith(("torch.optim.", "trainctl."))
 
 

@@ -10,7 +10,17 @@ from trainctl.distributed.shards import local
 
 
 class DecoupledSGDW(torch.optim.SGD):
-    """SGD that first shrinks each weight by `weight_decay * lr / initial_lr`. The decay never enters the momentum."""
+    """SGD that first shrinks each weight by `weight_decay * lr / initial_lr`. The decay never enters the momentum.
+
+    Args:
+        params: Parameters or parameter groups.
+        lr: The peak learning rate.
+        momentum: The momentum factor. 0 means none.
+        dampening: The dampening of the momentum, as in `torch.optim.SGD`.
+        weight_decay: The fraction of each weight removed per step at the peak rate.
+        nesterov: Look ahead along the momentum.
+        fused: Use torch's fused kernel.
+    """
 
     def __init__(
         self,
@@ -31,7 +41,7 @@ class DecoupledSGDW(torch.optim.SGD):
         decays = [group["weight_decay"] for group in self.param_groups]
         try:
             for group in self.param_groups:
-                self._shrink(group)
+                self._decay_weights(group)
                 group["weight_decay"] = 0.0
             super().step()
         finally:
@@ -40,18 +50,30 @@ class DecoupledSGDW(torch.optim.SGD):
         return loss
 
     @torch.no_grad()
-    def _shrink(self, group: dict[str, Any]) -> None:
+    def _decay_weights(self, group: dict[str, Any]) -> None:
         weights = [local(weight) for weight in group["params"] if weight.grad is not None]
         if weights and group["weight_decay"] and group["initial_lr"]:
             shrink = group["weight_decay"] * group["lr"] / group["initial_lr"]
             # The loss scaler leaves it to a fused optimizer to skip a step that overflowed.
-            if (overflowed := getattr(self, "found_inf", None)) is not None:
-                shrink = shrink * (overflowed.reshape(()) == 0)
+            overflowed = getattr(self, "found_inf", None)
+            if overflowed is not None:
+                step_taken = overflowed.reshape(()) == 0  # a mask on the device, which the host never reads
+                shrink = shrink * step_taken
             torch._foreach_mul_(weights, 1 - shrink)
 
 
 class DecoupledAdamW(torch.optim.AdamW):
-    """Adam that first shrinks each weight by `weight_decay * lr / initial_lr`."""
+    """Adam that first shrinks each weight by `weight_decay * lr / initial_lr`.
+
+    Args:
+        params: Parameters or parameter groups.
+        lr: The peak learning rate.
+        betas: The decay of the mean and of the variance.
+        eps: Added to the denominator.
+        weight_decay: The fraction of each weight removed per step at the peak rate.
+        amsgrad: Use the AMSGrad variant.
+        fused: Use torch's fused kernel.
+    """
 
     def __init__(
         self,

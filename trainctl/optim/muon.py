@@ -14,10 +14,23 @@ from trainctl.optim.orthogonalize import batches_of, matrix_shape, orthogonalize
 
 
 class Muon(torch.optim.Optimizer):
-    """A filter counts as a matrix with a row per output channel. A group with `orthogonalize=False` gets `companion`.
+    """Orthogonalized momentum for weight matrices, and a companion optimizer for the other parameters.
 
-    With `match_adamw` the update is scaled to the typical size of AdamW's, so one rate and one decay suit both.
-    `renormalize` gives a matrix rows of mean square norm 1 before each update, as airbench does (arXiv 2404.00498).
+    A filter counts as a matrix with a row per output channel. A group with `orthogonalize=False` gets the companion.
+
+    Args:
+        params: Parameters or parameter groups.
+        lr: The peak learning rate, for both kinds of parameter.
+        weight_decay: Each step shrinks the weights by `lr` times this. The SGD companion adds it to the gradient.
+        momentum: The momentum of Muon, and of the SGD companion.
+        nesterov: Look ahead along the momentum.
+        ns_steps: Newton-Schulz iterations per update.
+        betas: AdamW's decay of the mean and of the variance.
+        eps: Added to AdamW's denominator.
+        match_adamw: Scale the update to the typical size of AdamW's, so that one rate and one decay suit both.
+        renormalize: Rescale each matrix to rows of mean square norm 1 before each update, as airbench does
+            (arXiv 2404.00498).
+        companion: The optimizer for what is not a hidden matrix.
     """
 
     _step_supports_amp_scaling = True  # so that fp16's loss scaler does not wait for the device
@@ -40,14 +53,26 @@ class Muon(torch.optim.Optimizer):
             raise ValueError("momentum and betas must be below 1")
         if companion not in ("adamw", "sgd"):
             raise ValueError(f"companion must be adamw or sgd, not {companion}")
-        own: dict[str, Any] = {"momentum": momentum, "nesterov": nesterov, "ns_steps": ns_steps, "orthogonalize": True}
-        own |= {"match_adamw": match_adamw, "renormalize": renormalize, "companion": companion}
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps, **own})
+        defaults = {
+            "lr": lr,
+            "weight_decay": weight_decay,
+            "betas": betas,
+            "eps": eps,
+            "momentum": momentum,
+            "nesterov": nesterov,
+            "ns_steps": ns_steps,
+            "orthogonalize": True,
+            "match_adamw": match_adamw,
+            "renormalize": renormalize,
+            "companion": companion,
+        }
+        super().__init__(params, defaults)
 
     def step(self, closure: Callable[[], float] | None = None) -> float | None:  # type: ignore[override]
         loss = closure() if closure else None
-        # fp16's loss scaler sets these two for the call. `overflow` is 1 if the update must be left out, and else 0.
-        scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+        # fp16's loss scaler sets these two for the call. `overflow` is 1 if the update must be skipped, and else 0.
+        scale = getattr(self, "grad_scale", None)
+        overflow = getattr(self, "found_inf", None)
         with torch.no_grad():
             for group in self.param_groups:
                 weights = [weight for weight in group["params"] if weight.grad is not None]
@@ -56,16 +81,18 @@ class Muon(torch.optim.Optimizer):
                 matrices = [weight for weight in weights if group["orthogonalize"] and weight.ndim > 1]
                 others = [weight for weight in weights if not group["orthogonalize"] or weight.ndim <= 1]
                 for batch in batches_of(matrices):
-                    self._muon([matrices[index] for index in batch], group, overflow)
+                    self._muon_step([matrices[index] for index in batch], group, overflow)
                 if others:
-                    (self._sgd if group["companion"] == "sgd" else self._adamw)(others, group, overflow)
+                    companion_step = self._sgd_step if group["companion"] == "sgd" else self._adamw_step
+                    companion_step(others, group, overflow)
         return loss
 
-    def _muon(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+    def _muon_step(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+        """Update one batch of matrices. After an overflow the update is masked, so the host never reads the flag."""
         momenta = self._state_of(weights, "momentum_buffer")
         gradients = _gradients(weights)
         skipped = None if overflow is None else overflow > 0
-        if skipped is not None:  # with its own value for a gradient, a momentum stays as it is
+        if skipped is not None:  # a momentum stays as it is if the gradient equals it
             for gradient, momentum in zip(map(local, gradients), map(local, momenta), strict=True):
                 torch.where(skipped, momentum, gradient, out=gradient)
         torch._foreach_lerp_(momenta, gradients, 1 - group["momentum"])
@@ -74,32 +101,34 @@ class Muon(torch.optim.Optimizer):
         if skipped is not None:
             updates = [update.masked_fill_(skipped, 0) for update in updates]
 
-        self._shrink(weights, group, skipped)
+        self._renormalize_and_decay(weights, group, skipped)
         for weight, update in zip(weights, updates, strict=True):
             rate = group["lr"] * 0.2 * math.sqrt(max(matrix_shape(weight))) if group["match_adamw"] else group["lr"]
             weight.add_(like(weight, update.to(weight.dtype)) if is_sharded(weight) else update, alpha=-rate)
 
-    def _shrink(self, weights: list[torch.Tensor], group: dict[str, Any], skipped: torch.Tensor | None) -> None:
-        """Renormalize the matrices, and decay them."""
-        own = [local(weight) for weight in weights]
+    def _renormalize_and_decay(
+        self, weights: list[torch.Tensor], group: dict[str, Any], skipped: torch.Tensor | None
+    ) -> None:
+        """Renormalize the matrices if the group asks for it, then apply the weight decay."""
+        shards = [local(weight) for weight in weights]
         if group["renormalize"]:
             factors = torch._foreach_norm([whole(weight) for weight in weights])
             torch._foreach_clamp_min_(factors, 1e-7)
             torch._foreach_reciprocal_(factors)
             torch._foreach_mul_(factors, [math.sqrt(len(weight)) for weight in weights])
-            for weight, factor in zip(own, factors, strict=True):
+            for weight, factor in zip(shards, factors, strict=True):
                 weight.mul_(factor if skipped is None else factor.masked_fill(skipped, 1))
         if group["weight_decay"]:
             kept = 1 - group["lr"] * group["weight_decay"]
-            torch._foreach_mul_(own, kept if skipped is None else torch.where(skipped, 1.0, kept))
+            torch._foreach_mul_(shards, kept if skipped is None else torch.where(skipped, 1.0, kept))
 
-    def _sgd(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+    def _sgd_step(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
         momenta = self._state_of(weights, "momentum_buffer")
         sgd(
-            _locals(weights),
-            _locals(_gradients(weights)),
-            _locals(momenta) if group["momentum"] else [None] * len(weights),  # type: ignore[arg-type]
-            fused=_fuses(weights, overflow),
+            _local_shards(weights),
+            _local_shards(_gradients(weights)),
+            _local_shards(momenta) if group["momentum"] else [None] * len(weights),  # type: ignore[arg-type]
+            fused=_use_fused(weights, overflow),
             found_inf=overflow,
             weight_decay=group["weight_decay"],
             momentum=group["momentum"],
@@ -109,17 +138,17 @@ class Muon(torch.optim.Optimizer):
             maximize=False,
         )
 
-    def _adamw(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
-        fused = _fuses(weights, overflow)
+    def _adamw_step(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
+        fused = _use_fused(weights, overflow)
         states = [self.state[weight] for weight in weights]
         device = weights[0].device if fused else "cpu"
         for state in states:
             state["step"] = state["step"].to(device) if "step" in state else torch.zeros((), device=device)
         adamw(
-            _locals(weights),
-            _locals(_gradients(weights)),
-            _locals(self._state_of(weights, "exp_avg")),
-            _locals(self._state_of(weights, "exp_avg_sq")),
+            _local_shards(weights),
+            _local_shards(_gradients(weights)),
+            _local_shards(self._state_of(weights, "exp_avg")),
+            _local_shards(self._state_of(weights, "exp_avg_sq")),
             [],
             [state["step"] for state in states],
             fused=fused,
@@ -135,7 +164,7 @@ class Muon(torch.optim.Optimizer):
         )
 
     def _state_of(self, weights: list[torch.Tensor], key: str) -> list[torch.Tensor]:
-        """It starts as zeros."""
+        """Return each weight's state tensor `key`, which starts as zeros."""
         for weight in weights:
             if key not in self.state[weight]:
                 self.state[weight][key] = torch.zeros_like(weight)
@@ -146,11 +175,14 @@ def _gradients(weights: list[torch.Tensor]) -> list[torch.Tensor]:
     return [weight.grad for weight in weights if weight.grad is not None]
 
 
-def _locals(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+def _local_shards(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
     return [local(tensor) for tensor in tensors]
 
 
-def _fuses(weights: list[torch.Tensor], overflow: torch.Tensor | None) -> bool | None:
-    """Only the fused kernels can leave out an update without the host knowing. None leaves the choice to torch."""
+def _use_fused(weights: list[torch.Tensor], overflow: torch.Tensor | None) -> bool | None:
+    """Return True to use the fused kernels, or None to leave the choice to torch.
+
+    Only the fused kernels can skip an update without the host reading the overflow flag.
+    """
     on_cuda = all(weight.is_cuda and weight.is_floating_point() for weight in weights)
-    return on_cuda or overflow is not None or None
+    return True if on_cuda or overflow is not None else None

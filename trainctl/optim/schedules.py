@@ -12,12 +12,12 @@ from trainctl.core.state import State
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
-_SLACK = 1e-9
+_TOLERANCE = 1e-9
 _WHOLE_RUN = Duration.parse("1dur")
 
 
-class WarmedUp(Schedule):
-    """Rises in a line from 0 during `warmup`, then follows `after_warmup`."""
+class WarmupSchedule(Schedule):
+    """A base for schedules that rise linearly from 0 during `warmup`, then follow `after_warmup`."""
 
     def __init__(self, warmup: Duration | str | None = None) -> None:
         self.warmup = Duration.parse(warmup or "0ba")
@@ -26,35 +26,44 @@ class WarmedUp(Schedule):
         warmup = clock.steps(self.warmup)
         return self.rise(clock.step / warmup) if clock.step < warmup else self.after_warmup(clock, warmup)
 
-    def rise(self, share: float) -> float:
-        return share
+    def rise(self, progress: float) -> float:
+        """Return the multiplier at the fraction `progress` of the warm-up."""
+        return progress
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
-        """`warmup` is its length in steps."""
+        """Return the multiplier after the warm-up, which lasted `warmup` steps."""
         return 1.0
 
     def start(self, state: State) -> None:
-        """A duration in a unit that never moves would hold the rate at 0."""
+        """Refuse a duration in a unit that the job does not count, which would hold the rate at 0."""
         for name, value in vars(self).items():
-            for duration in value if isinstance(value, list) else [value]:
-                if isinstance(duration, Duration) and (why := state.cannot_count(duration)):
-                    raise InputError(f"'scheduler.{name}' is {duration}, but {why}.")
+            durations = value if isinstance(value, list) else [value]
+            for duration in durations:
+                if not isinstance(duration, Duration):
+                    continue
+                if reason := state.cannot_count(duration):
+                    raise InputError(f"'scheduler.{name}' is {duration}, but {reason}.")
         if _is_after(self.warmup, _WHOLE_RUN, state.clock):
             log.warning(f"'scheduler.warmup' ({self.warmup}) outlasts the run, so the rate never reaches optimizer.lr.")
 
 
-class ConstantSchedule(WarmedUp):
-    """The optimizer's own rate."""
+class ConstantSchedule(WarmupSchedule):
+    """The optimizer's own rate throughout.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+    """
 
 
-class Decay(WarmedUp):
-    """Falls from 1 after the warm-up to `floor` at `length`, along `shape`, and stays there."""
+class DecaySchedule(WarmupSchedule):
+    """A base for schedules that fall along `shape`, from 1 after the warm-up to `floor` at `length`, and stay there."""
 
     def __init__(
         self, warmup: Duration | str | None = None, floor: NonNegative = 0.0, length: Duration | str = "1dur"
     ) -> None:
         super().__init__(warmup)
-        self.floor, self.length = floor, _positive(length, "length")
+        self.floor = floor
+        self.length = _positive(length, "length")
 
     def start(self, state: State) -> None:
         super().start(state)
@@ -65,24 +74,50 @@ class Decay(WarmedUp):
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
         span = clock.steps(self.length) - warmup
-        share = min(1.0, (clock.step - warmup) / span) if span > 0 else 1.0
-        return self.floor + (1 - self.floor) * self.shape(share)
+        progress = min(1.0, (clock.step - warmup) / span) if span > 0 else 1.0
+        return self.floor + (1 - self.floor) * self.shape(progress)
 
-    def shape(self, share: float) -> float:
+    def shape(self, progress: float) -> float:
+        """Return a value that falls from 1 to 0 as `progress` goes from 0 to 1."""
         raise NotImplementedError
 
 
-class LinearSchedule(Decay):
-    def shape(self, share: float) -> float:
-        return 1 - share
+class LinearSchedule(DecaySchedule):
+    """A straight line from the optimizer's rate down to a floor.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+        floor: The last rate, as a fraction of the peak.
+        length: When the floor is reached, counted from the start.
+    """
+
+    def shape(self, progress: float) -> float:
+        return 1 - progress
 
 
-class CosineSchedule(Decay):
-    def shape(self, share: float) -> float:
-        return _cosine(share)
+class CosineSchedule(DecaySchedule):
+    """Half a cosine from the optimizer's rate down to a floor.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+        floor: The last rate, as a fraction of the peak.
+        length: When the floor is reached, counted from the start.
+    """
+
+    def shape(self, progress: float) -> float:
+        return _cosine(progress)
 
 
-class PolynomialSchedule(Decay):
+class PolynomialSchedule(DecaySchedule):
+    """A power curve from the optimizer's rate down to a floor.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+        floor: The last rate, as a fraction of the peak.
+        length: When the floor is reached, counted from the start.
+        power: The exponent. 1 is a straight line, and more falls faster at first.
+    """
+
     def __init__(
         self,
         warmup: Duration | str | None = None,
@@ -93,12 +128,21 @@ class PolynomialSchedule(Decay):
         super().__init__(warmup, floor, length)
         self.power = power
 
-    def shape(self, share: float) -> float:
-        return (1 - share) ** self.power
+    def shape(self, progress: float) -> float:
+        return (1 - progress) ** self.power
 
 
 class OneCycleSchedule(CosineSchedule):
-    """Up from `initial` and down to `floor`, both along a cosine (arXiv 1708.07120). Momentum is left alone."""
+    """Up to the optimizer's rate and down to a floor, both along a cosine (arXiv 1708.07120).
+
+    Momentum is not cycled.
+
+    Args:
+        warmup: When the peak is reached.
+        floor: The last rate, as a fraction of the peak.
+        length: When the floor is reached, counted from the start.
+        initial: The first rate, as a fraction of the peak.
+    """
 
     def __init__(
         self,
@@ -110,25 +154,38 @@ class OneCycleSchedule(CosineSchedule):
         super().__init__(warmup, floor, length)
         self.initial = initial
 
-    def rise(self, share: float) -> float:
-        return 1 - (1 - self.initial) * _cosine(share)
+    def rise(self, progress: float) -> float:
+        return 1 - (1 - self.initial) * _cosine(progress)
 
 
-class StepSchedule(WarmedUp):
-    """Multiplied by `gamma` after every `period`, counted from the start."""
+class StepSchedule(WarmupSchedule):
+    """A rate that drops by a factor at regular intervals.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+        period: The time between drops, counted from the start.
+        gamma: Each drop multiplies the rate by this.
+    """
 
     def __init__(
         self, warmup: Duration | str | None = None, period: Duration | str = "0.3dur", gamma: Positive = 0.1
     ) -> None:
         super().__init__(warmup)
-        self.period, self.gamma = _positive(period, "period"), gamma
+        self.period = _positive(period, "period")
+        self.gamma = gamma
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
         return self.gamma ** clock.periods(self.period)
 
 
-class MultiStepSchedule(WarmedUp):
-    """Multiplied by `gamma` at each of the `milestones`, counted from the start."""
+class MultiStepSchedule(WarmupSchedule):
+    """A rate that drops by a factor at given times.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+        milestones: The times of the drops, counted from the start, in any mix of units.
+        gamma: Each drop multiplies the rate by this.
+    """
 
     def __init__(
         self,
@@ -137,36 +194,51 @@ class MultiStepSchedule(WarmedUp):
         gamma: Positive = 0.1,
     ) -> None:
         super().__init__(warmup)
-        self.milestones, self.gamma = [Duration.parse(milestone) for milestone in milestones], gamma
+        self.milestones = [Duration.parse(milestone) for milestone in milestones]
+        self.gamma = gamma
 
     def start(self, state: State) -> None:
         super().start(state)
-        if late := [str(each) for each in self.milestones if _is_after(each, _WHOLE_RUN, state.clock)]:
+        late = [str(milestone) for milestone in self.milestones if _is_after(milestone, _WHOLE_RUN, state.clock)]
+        if late:
             log.warning(f"'scheduler.milestones': the run ends before {', '.join(late)}.")
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
-        # A share of a very short run rounds down to no step at all.
-        steps = [max(1, clock.steps(each)) if each.value else 0 for each in self.milestones]
-        return self.gamma ** sum(clock.step * (1 + _SLACK) >= each for each in steps)
+        # A fraction of a very short run rounds down to no step at all.
+        steps = [max(1, clock.steps(milestone)) if milestone.value else 0 for milestone in self.milestones]
+        passed = [step for step in steps if clock.step * (1 + _TOLERANCE) >= step]
+        return self.gamma ** len(passed)
 
 
-class ExponentialSchedule(WarmedUp):
-    """Falls a little with every step after the warm-up, by the factor `gamma` per `period`."""
+class ExponentialSchedule(WarmupSchedule):
+    """A rate that shrinks by the same factor in every step after the warm-up.
+
+    Args:
+        warmup: The rate first rises from 0 over this long.
+        period: The time that `gamma` is given for.
+        gamma: Each period multiplies the rate by this.
+    """
 
     def __init__(
         self, warmup: Duration | str | None = None, period: Duration | str = "1ep", gamma: Positive = 0.9
     ) -> None:
         super().__init__(warmup)
-        self.period, self.gamma = _positive(period, "period"), gamma
+        self.period = _positive(period, "period")
+        self.gamma = gamma
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
-        return self.gamma ** ((clock.step - warmup) / _unrounded(self.period, clock))
+        return self.gamma ** ((clock.step - warmup) / _unrounded_steps(self.period, clock))
 
 
-class WarmRestartsSchedule(WarmedUp):
-    """Cosine cycles, each `growth` times as long as the one before (arXiv 1608.03983).
+class WarmRestartsSchedule(WarmupSchedule):
+    """Cosine cycles, each starting again at the optimizer's rate (arXiv 1608.03983).
 
-    The warm-up takes its time from the first cycle, so that the cycles end where they would without it.
+    Args:
+        warmup: The rate first rises from 0 over this long. It takes its time from the first cycle, so that the cycles
+            end where they would without it.
+        floor: The last rate of a cycle, as a fraction of the peak.
+        period: The length of the first cycle.
+        growth: Each cycle is this many times as long as the one before.
     """
 
     def __init__(
@@ -177,32 +249,42 @@ class WarmRestartsSchedule(WarmedUp):
         growth: Annotated[float, Range(1)] = 1.0,
     ) -> None:
         super().__init__(warmup)
-        self.floor, self.period, self.growth = floor, _positive(period, "period"), growth
+        self.floor = floor
+        self.period = _positive(period, "period")
+        self.growth = growth
 
     def after_warmup(self, clock: Clock, warmup: float) -> float:
-        begin, length, now = 0.0, _unrounded(self.period, clock), clock.step * (1 + _SLACK)
+        begin = 0.0
+        length = _unrounded_steps(self.period, clock)
+        now = clock.step * (1 + _TOLERANCE)
         while begin + length <= now:
-            longer = int(length * self.growth + _SLACK) if isinstance(length, int) else length * self.growth
-            begin += length if longer > length else (now - begin) // length * length or length
+            longer = int(length * self.growth + _TOLERANCE) if isinstance(length, int) else length * self.growth
+            if longer > length:
+                begin += length
+            else:  # the cycles no longer grow, so skip all the finished ones at once
+                begin += (now - begin) // length * length or length
             length = longer
         start = max(begin, warmup)
-        share = (clock.step - start) / (begin + length - start)
-        return self.floor + (1 - self.floor) * _cosine(share)
+        progress = (clock.step - start) / (begin + length - start)
+        return self.floor + (1 - self.floor) * _cosine(progress)
 
 
-def _cosine(share: float) -> float:
-    return (1 + math.cos(math.pi * share)) / 2
+def _cosine(progress: float) -> float:
+    return (1 + math.cos(math.pi * progress)) / 2
 
 
-def _positive(given: Duration | str, name: str) -> Duration:
-    duration = Duration.parse(given)
+def _positive(value: Duration | str, name: str) -> Duration:
+    duration = Duration.parse(value)
     if not duration.value:
         raise InputError(f"'scheduler.{name}' must be more than {duration}.")
     return duration
 
 
-def _unrounded(period: Duration, clock: Clock) -> float:
-    """In steps. Rounding a repeated share down would begin one more cycle just before the end."""
+def _unrounded_steps(period: Duration, clock: Clock) -> float:
+    """Convert a period to steps without rounding.
+
+    Rounding a repeated fraction down would begin one more cycle just before the end.
+    """
     if period.unit == "dur":
         return period.value * clock.steps(_WHOLE_RUN)
     if period.unit == "ep" and not float(period.value).is_integer():
@@ -211,5 +293,5 @@ def _unrounded(period: Duration, clock: Clock) -> float:
 
 
 def _is_after(first: Duration, second: Duration, clock: Clock) -> bool:
-    """False where that cannot be known beforehand."""
+    """Return whether `first` ends after `second`, or False if that cannot be known in advance."""
     return clock.steps(second) < clock.steps(first) < math.inf

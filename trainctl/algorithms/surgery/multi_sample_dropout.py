@@ -62,7 +62,8 @@ class MultiSampleDropout(Algorithm):
         average: Literal["loss", "logits"] = "loss",
         head: str | int | None = None,
     ) -> None:
-        rates = list(rate) if isinstance(rate, Sequence) else [rate] * (samples or 8)
+        count = samples or 8
+        rates = list(rate) if isinstance(rate, Sequence) else [rate] * count
         if not rates or (samples and len(rates) != samples):
             raise InputError(
                 f"multi_sample_dropout: a list in 'rate' has one for each sample, but has {len(rates)} "

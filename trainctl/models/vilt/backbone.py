@@ -1,6 +1,6 @@
 """One encoder for text and image tokens.
 
-The layers and their names are those of Hugging Face's `ViltModel`. The pass through them is ours, since theirs has no
+The layers and their names are those of Hugging Face's `ViltModel`. The forward pass is ours, since theirs has no
 place for prompts, no fused attention, a loop over the images, and shuffles the patches even in evaluation.
 """
 
@@ -20,34 +20,55 @@ class Tokens(NamedTuple):
 
 
 class Block(nn.Module):
+    """A pre-norm transformer block, made of the modules of a Hugging Face `ViltLayer`."""
+
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        self.layernorm_before, self.attention = layer.layernorm_before, layer.attention
-        self.layernorm_after, self.intermediate, self.output = layer.layernorm_after, layer.intermediate, layer.output
+        self.layernorm_before = layer.layernorm_before
+        self.attention = layer.attention
+        self.layernorm_after = layer.layernorm_after
+        self.intermediate = layer.intermediate
+        self.output = layer.output
 
     def forward(self, states: Tensor, mask: Tensor, prefix: Tensor | None = None, only: int | None = None) -> Tensor:
-        """The halves of `prefix` go before the keys and the values. `only` is the one position whose result is used."""
-        own, normed = self.attention.attention, self.layernorm_before(states)
-        keys, values = own.key(normed), own.value(normed)
+        """Run attention and the MLP.
+
+        Args:
+            states: (batch, tokens, width).
+            mask: (batch, tokens), false for padding.
+            prefix: (batch, length, width). Its first half goes before the keys, and its second before the values.
+            only: The one position whose result is used, so that no other is computed.
+
+        Returns:
+            (batch, tokens, width), or (batch, 1, width) with `only`.
+        """
+        attention = self.attention.attention
+        normed = self.layernorm_before(states)
+        keys = attention.key(normed)
+        values = attention.value(normed)
         if prefix is not None:
-            before_keys, before_values = prefix.to(keys.dtype).chunk(2, 1)
-            keys, values = torch.cat([before_keys, keys], 1), torch.cat([before_values, values], 1)
-            mask = _unmasked_before(mask, before_keys.shape[1])
+            prefix_keys, prefix_values = prefix.to(keys.dtype).chunk(2, 1)
+            keys = torch.cat([prefix_keys, keys], 1)
+            values = torch.cat([prefix_values, values], 1)
+            mask = _prepend_unmasked(mask, prefix_keys.shape[1])
         if only is not None:
-            states, normed = states[:, only : only + 1], normed[:, only : only + 1]
+            states = states[:, only : only + 1]
+            normed = normed[:, only : only + 1]
         queries, keys, values = (
-            part.unflatten(2, (own.num_attention_heads, -1)).transpose(1, 2)
-            for part in (own.query(normed), keys, values)
+            part.unflatten(2, (attention.num_attention_heads, -1)).transpose(1, 2)
+            for part in (attention.query(normed), keys, values)
         )
-        dropout = own.dropout.p if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None], dropout)
-        states = states + self.attention.output(mixed.transpose(1, 2).flatten(2), states)
+        dropout = attention.dropout.p if self.training else 0.0
+        attended = F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None], dropout)
+        states = states + self.attention.output(attended.transpose(1, 2).flatten(2), states)
         return self.output(self.intermediate(self.layernorm_after(states)), states)
 
 
 class Backbone(nn.Module):
+    """The embeddings and the encoder of a Hugging Face `ViltModel`, with support for prompts."""
+
     drop_padding = True
-    """Whether to close the gaps that padding leaves. It changes the speed, and the result only by rounding."""
+    """Whether to remove padding before the encoder. It changes the speed, and the result only by rounding."""
 
     def __init__(self, vilt: Any) -> None:
         super().__init__()
@@ -58,64 +79,99 @@ class Backbone(nn.Module):
         self.layernorm = vilt.layernorm
 
     def embed(self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, pixel_mask: Tensor) -> Tokens:
-        own, side = self.embeddings, self.patch_size
-        patches = own.patch_embeddings.projection(pixel_values).flatten(2).transpose(1, 2)
-        real = pixel_mask[:, side - 1 :: side, side - 1 :: side] != 0
-        positions = own.position_embeddings[0]
-        first = (own.cls_token + positions[:1]).expand(patches.shape[0], -1, -1)
-        image = own.dropout(torch.cat([first, patches + _grid_positions(positions[1:], self._grid_side, real)], 1))
-        kinds = own.token_type_embeddings.weight
-        states = torch.cat([own.text_embeddings(input_ids) + kinds[0], image + kinds[1]], 1)
-        return Tokens(states, torch.cat([attention_mask != 0, _unmasked_before(real.flatten(1), 1)], 1))
+        """Embed the text and the image patches as one sequence. The shapes are those of `Vilt.forward`."""
+        embeddings = self.embeddings
+        side = self.patch_size
+        patches = embeddings.patch_embeddings.projection(pixel_values).flatten(2).transpose(1, 2)
+        patch_mask = pixel_mask[:, side - 1 :: side, side - 1 :: side] != 0
+        positions = embeddings.position_embeddings[0]
+        class_token = (embeddings.cls_token + positions[:1]).expand(patches.shape[0], -1, -1)
+        patches = patches + _grid_positions(positions[1:], self._grid_side, patch_mask)
+        image = embeddings.dropout(torch.cat([class_token, patches], 1))
+        modalities = embeddings.token_type_embeddings.weight
+        states = torch.cat([embeddings.text_embeddings(input_ids) + modalities[0], image + modalities[1]], 1)
+        return Tokens(states, torch.cat([attention_mask != 0, _prepend_unmasked(patch_mask.flatten(1), 1)], 1))
 
     def forward(
         self, tokens: Tokens, prompts: Tensor | None = None, in_attention: bool = False, first_only: bool = False
     ) -> Tensor:
-        """A state for each token, or only for the first. `prompts` has shape (batch, layers, length, width)."""
-        (states, mask), places, added = tokens, None, 0
+        """Encode the embedded tokens.
+
+        Args:
+            tokens: What `embed` returned.
+            prompts: (batch, layers, length, width) prompts for the first layers.
+            in_attention: Use the prompts as extra keys and values, not as extra tokens.
+            first_only: Compute the last layer for the first token only.
+
+        Returns:
+            (batch, tokens, width) states, or (batch, 1, width) with `first_only`.
+        """
+        states, mask = tokens
+        positions = None  # where each token is once the padding has been removed
+        added = 0  # prompt tokens in front of the sequence
         if self.drop_padding and not (states.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing()):
-            (states, mask), places = _close_gaps(tokens)
+            (states, mask), positions = _remove_padding(tokens)
         layers: Any = self.encoder["layer"]
-        for index, (layer, prompt) in enumerate(zip_longest(layers, () if prompts is None else prompts.unbind(1))):
+        layer_prompts = () if prompts is None else prompts.unbind(1)
+        for index, (layer, prompt) in enumerate(zip_longest(layers, layer_prompts)):
             if prompt is not None and not in_attention:
-                states, mask = torch.cat([prompt, states], 1), _unmasked_before(mask, prompt.shape[1])
+                states = torch.cat([prompt, states], 1)
+                mask = _prepend_unmasked(mask, prompt.shape[1])
                 added += prompt.shape[1]
             only = added if first_only and index == len(layers) - 1 else None
             states = layer(states, mask, prompt if in_attention else None, only)
         if not first_only:
-            states = states[:, added:] if places is None else _take(states[:, added:], places)
+            states = states[:, added:] if positions is None else _gather_tokens(states[:, added:], positions)
         return self.layernorm(states)
 
 
-def _close_gaps(tokens: Tokens) -> tuple[Tokens, Tensor]:
-    """Each sample's real tokens moved to the front and cut to the longest, and where each token went.
+def _remove_padding(tokens: Tokens) -> tuple[Tokens, Tensor]:
+    """Move each sample's real tokens to the front, and cut the batch to the longest sample.
 
-    Reading that length makes a GPU finish what it has queued. It is worth it: a batch of upright and wide photos is
-    padded both ways, and a microbatch has the text length of its whole batch.
+    Reading that length synchronises with the GPU. It is worth it: a batch of upright and wide photos is padded both
+    ways, and a microbatch has the text length of its whole batch.
+
+    Returns:
+        The shorter tokens, and the (batch, tokens) position that each original token went to.
     """
-    kept = _unmasked_before(tokens.mask[:, 1:], 1)  # the first is pooled, even if the text is empty
-    places = torch.arange(kept.shape[1], device=kept.device)
-    order = (places + len(places) * ~kept).argsort(1)  # with no ties, which devices break differently
+    kept = _prepend_unmasked(tokens.mask[:, 1:], 1)  # the first is pooled, even if the text is empty
+    positions = torch.arange(kept.shape[1], device=kept.device)
+    order = (positions + len(positions) * ~kept).argsort(1)  # with no ties, which devices break differently
     length = int(kept.sum(1).max())
     front = order[:, :length]
-    return Tokens(_take(tokens.states, front), tokens.mask.gather(1, front)), order.argsort(1).clamp(max=length - 1)
+    return Tokens(_gather_tokens(tokens.states, front), tokens.mask.gather(1, front)), order.argsort(1).clamp(
+        max=length - 1
+    )
 
 
-def _take(states: Tensor, places: Tensor) -> Tensor:
-    return states.gather(1, places[..., None].expand(-1, -1, states.shape[2]))
+def _gather_tokens(states: Tensor, positions: Tensor) -> Tensor:
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))
 
 
-def _unmasked_before(mask: Tensor, count: int) -> Tensor:
+def _prepend_unmasked(mask: Tensor, count: int) -> Tensor:
     return torch.cat([mask.new_ones(mask.shape[0], count), mask], 1)
 
 
-def _grid_positions(table: Tensor, side: int, real: Tensor) -> Tensor:
-    """The square grid `table`, interpolated to each image's own rows and columns: bilinear, with corners aligned."""
+def _grid_positions(table: Tensor, side: int, patch_mask: Tensor) -> Tensor:
+    """Interpolate the square grid of position embeddings to each image's own rows and columns.
+
+    The interpolation is bilinear, with corners aligned.
+
+    Args:
+        table: The (side * side, width) embeddings.
+        side: The side of their grid.
+        patch_mask: (batch, rows, columns), false for padding.
+
+    Returns:
+        (batch, rows * columns, width) embeddings.
+    """
 
     def weights(inside: Tensor) -> Tensor:
         step = (side - 1) / (inside.sum(1, keepdim=True) - 1).clamp(min=1)
-        at = torch.arange(inside.shape[1], device=table.device) * step
-        return (1 - (at[..., None] - torch.arange(side, device=table.device)).abs()).clamp(min=0).to(table.dtype)
+        coordinates = torch.arange(inside.shape[1], device=table.device) * step
+        distances = (coordinates[..., None] - torch.arange(side, device=table.device)).abs()
+        return (1 - distances).clamp(min=0).to(table.dtype)
 
-    rows, columns = weights(real[:, :, 0]), weights(real[:, 0])
+    rows = weights(patch_mask[:, :, 0])
+    columns = weights(patch_mask[:, 0])
     return (rows[:, :, None, :, None] * columns[:, None, :, None, :]).flatten(3).flatten(1, 2) @ table

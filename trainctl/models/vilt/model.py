@@ -10,18 +10,27 @@ from trainctl.core.info import DataInfo
 from trainctl.core.schema import Fraction, PositiveInt, Range, coerce
 from trainctl.models.hub import transformers
 from trainctl.models.vilt.backbone import Backbone, Tokens
-from trainctl.models.vilt.sources import SHAPE, Weights, fill, read_start
+from trainctl.models.vilt.sources import SHAPE, Weights, load_pretrained, read_pretrained
 from trainctl.utils.errors import InputError, suggest
 
 _FROM_DATA = ("vocab_size", "max_position_embeddings", "num_channels")
-_MARKED = (0, 2, 1)  # by missing code, the prompt token that starts at one
+_MARKED_TOKEN = (0, 2, 1)  # for each `missing` code, the prompt token that is initialised to ones
 
 
 class Vilt(nn.Module):
-    """A classifier of image-text pairs. Without classes it has no head, and gives the pooled vector.
+    """A classifier of image-text pairs, with prompts for when either is missing.
 
-    `pretrained` is a ViLT or a ViT, on the hub or in a folder, or a run of this model. A ViT knows no text, so BERT's
-    `text_embeddings` are added to it. Without `pretrained`, `options` change the shape from ViLT-B/32's.
+    Args:
+        num_classes: The number of outputs. With None the model has no head, and returns the pooled vector.
+        pretrained: A ViLT or a ViT, on the hub or in a folder, or a run of this model. None gives random weights.
+        text_embeddings: The BERT that supplies the text embeddings when `pretrained` is a ViT, which has none.
+        options: Without `pretrained`, changes to the shape of ViLT-B/32, by the names of `ViltConfig`.
+        prompts: `input` adds them as extra tokens, and `attention` as extra keys and values.
+        prompt_length: Tokens in each prompted layer.
+        prompt_layers: The first this many layers get prompts.
+        dropout: The hidden dropout rate, which applies in frozen layers too.
+        data_info: The data's `DataInfo`, which trainctl supplies.
+        architecture: The shape that a checkpoint stored, which trainctl supplies. With it, nothing is downloaded.
     """
 
     def __init__(
@@ -41,13 +50,16 @@ class Vilt(nn.Module):
         self.check_config(pretrained=pretrained, options=options, prompts=prompts, prompt_length=prompt_length)
         weights: Weights | None = None
         if architecture is None:
-            needed = _needed_by(data_info)
+            needed = _config_from_data(data_info)
             if pretrained:
-                shape, weights = read_start(pretrained, text_embeddings, data_info)
+                shape, weights = read_pretrained(pretrained, text_embeddings, data_info)
                 _require_fit(shape, needed, pretrained)
-            architecture = (shape if pretrained else SHAPE | (options or {})) | needed
+            else:
+                shape = SHAPE | (options or {})
+            architecture = shape | needed
         self.architecture = architecture
-        width, depth = architecture["hidden_size"], architecture["num_hidden_layers"]
+        width = architecture["hidden_size"]
+        depth = architecture["num_hidden_layers"]
         prompted = prompts in ("input", "attention")
         if prompted and prompt_layers > depth:
             raise InputError(f"'model.prompt_layers' is {prompt_layers}, but the model has only {depth} layers.")
@@ -57,16 +69,18 @@ class Vilt(nn.Module):
         if weights is None:  # `transformers` leaves these at zero
             nn.init.normal_(vilt.embeddings.position_embeddings, std=0.02)
         else:
-            fill(vilt, weights, str(pretrained))
-        spare = {} if num_classes else weights or {}
-        self.pretrained_heads = {key: spare[key].clone() for key in spare if key.startswith(("mlm_", "itm_"))}
-        """For a pre-training objective to take."""
+            load_pretrained(vilt, weights, str(pretrained))
+        self.pretrained_heads: Weights = {}
+        """The weights of the published pre-training heads, for a pre-training objective to take."""
+        if weights and not num_classes:
+            self.pretrained_heads = {key: weights[key].clone() for key in weights if key.startswith(("mlm_", "itm_"))}
         self.in_attention = prompts == "attention"
         self.backbone = Backbone(vilt)
         self.prompts = _prompts(prompt_layers, prompt_length, width, self.in_attention) if prompted else None
-        for layer in vilt.encoder.layer[:prompt_layers] if prompts == "input" else ():
+        if prompts == "input":
             # A new prompt has no variance, so its gradient goes as 1 / sqrt(eps). The hub's 1e-12 would overflow fp16.
-            layer.layernorm_before.eps = max(layer.layernorm_before.eps, SHAPE["layer_norm_eps"])
+            for layer in vilt.encoder.layer[:prompt_layers]:
+                layer.layernorm_before.eps = max(layer.layernorm_before.eps, SHAPE["layer_norm_eps"])
         self.pooler = vilt.pooler
         self.head = _head(width, num_classes) if num_classes else nn.Identity()
         side = architecture["image_size"]
@@ -74,15 +88,17 @@ class Vilt(nn.Module):
 
     @staticmethod
     def check_config(pretrained: str | None = "default", options: Mapping[str, Any] | None = None, **rest: Any) -> None:
-        if rest.get("prompts") == "attention" and ((length := rest.get("prompt_length", 16)) % 2 or length < 6):
+        """Raise `InputError` for arguments that are invalid whatever the data and the weights."""
+        length = rest.get("prompt_length", 16)
+        if rest.get("prompts") == "attention" and (length % 2 or length < 6):
             raise InputError("'model.prompt_length' must be even and at least 6, since keys and values get half each.")
         if options and pretrained:
             raise InputError("'model.options' shape a new model. Add model.pretrained=null, or leave them out.")
-        free = {key: value for key, value in SHAPE.items() if key not in _FROM_DATA}
+        settable = {key: value for key, value in SHAPE.items() if key not in _FROM_DATA}
         for key, value in (options or {}).items():
-            if key not in free:
-                raise InputError(f"Unknown key 'model.options.{key}'. {suggest(key, free, 'model.options.')}")
-            coerce(value, PositiveInt if type(free[key]) is int else type(free[key]), f"model.options.{key}")
+            if key not in settable:
+                raise InputError(f"Unknown key 'model.options.{key}'. {suggest(key, settable, 'model.options.')}")
+            coerce(value, PositiveInt if type(settable[key]) is int else type(settable[key]), f"model.options.{key}")
         shape = SHAPE | dict(options or {})
         for whole, part in (("hidden_size", "num_attention_heads"), ("image_size", "patch_size")):
             if shape[whole] % shape[part]:
@@ -98,7 +114,18 @@ class Vilt(nn.Module):
         pixel_mask: Tensor | None = None,
         missing: Tensor | None = None,
     ) -> Tensor:
-        """`missing` chooses each sample's prompts: 0 is complete, 1 lacks its text, and 2 its image."""
+        """Classify a batch of image-text pairs.
+
+        Args:
+            input_ids: (batch, length) token ids.
+            attention_mask: (batch, length), 0 for padding.
+            pixel_values: (batch, channels, height, width) images.
+            pixel_mask: (batch, height, width), 0 for padding. None means no padding.
+            missing: (batch,) codes that choose the prompts: 0 is complete, 1 lacks its text, and 2 its image.
+
+        Returns:
+            (batch, num_classes) logits, or the (batch, hidden_size) pooled vector if the model has no head.
+        """
         tokens = self.encode(input_ids, attention_mask, pixel_values, pixel_mask, missing, first_only=True)
         return self.head(self.pooler(tokens.states))
 
@@ -111,11 +138,15 @@ class Vilt(nn.Module):
         missing: Tensor | None = None,
         first_only: bool = False,
     ) -> Tokens:
-        """The last layer's state for each token. `first_only` computes only the text's class token."""
+        """Return the last layer's (batch, tokens, hidden_size) states, with their mask.
+
+        The inputs are those of `forward`. `first_only` computes only the text's class token.
+        """
         if not torch.jit.is_tracing() and min(pixel_values.shape[2:]) < self.backbone.patch_size:
             raise InputError(f"'data.image_size' must be at least the model's patch size, {self.backbone.patch_size}.")
         pixel_mask = torch.ones_like(pixel_values[:, 0]) if pixel_mask is None else pixel_mask
-        tokens, prompts = self.backbone.embed(input_ids, attention_mask, pixel_values, pixel_mask), None
+        tokens = self.backbone.embed(input_ids, attention_mask, pixel_values, pixel_mask)
+        prompts = None
         if self.prompts is not None:
             codes = torch.zeros_like(input_ids[:, 0]) if missing is None else missing
             # Indexing would add up the gradients in an order that varies from run to run.
@@ -124,17 +155,22 @@ class Vilt(nn.Module):
         return Tokens(states, tokens.mask[:, :1] if first_only else tokens.mask)
 
 
-def _needed_by(info: DataInfo | None) -> dict[str, int]:
+def _config_from_data(info: DataInfo | None) -> dict[str, int]:
+    """Return the entries of `ViltConfig` that the data decides."""
     if info is None:
         return {}
-    if (wanted := info.preprocessing).get("type") != "image_text":
+    preprocessing = info.preprocessing
+    if preprocessing.get("type") != "image_text":
         raise InputError("model=vilt needs pairs of an image and a text, as from data=image_text_table.")
-    return dict(
-        zip(_FROM_DATA, (wanted["tokenizer"]["vocab_size"], wanted["max_length"], wanted["channels"]), strict=True)
-    )
+    return {
+        "vocab_size": preprocessing["tokenizer"]["vocab_size"],
+        "max_position_embeddings": preprocessing["max_length"],
+        "num_channels": preprocessing["channels"],
+    }
 
 
 def _require_fit(shape: Mapping[str, Any], needed: Mapping[str, int], name: str) -> None:
+    """Raise `InputError` if the pretrained model has another vocabulary size or other channels than the data."""
     if needed and needed["vocab_size"] != shape["vocab_size"]:
         raise InputError(
             f"The data's tokenizer has {needed['vocab_size']:,} tokens, but the model from {name} has "
@@ -145,14 +181,17 @@ def _require_fit(shape: Mapping[str, Any], needed: Mapping[str, int], name: str)
 
 
 def _prompts(layers: int, length: int, width: int, in_attention: bool) -> nn.Parameter:
-    prompts = torch.zeros(len(_MARKED), layers, length, width)
-    for code, token in enumerate(_MARKED):
-        prompts[code, :, token :: length // 2 if in_attention else length] = 1
+    """Build the (3, layers, length, width) prompts, one set for each `missing` code."""
+    prompts = torch.zeros(len(_MARKED_TOKEN), layers, length, width)
+    stride = length // 2 if in_attention else length  # the keys' half and the values' half each get a marked token
+    for code, token in enumerate(_MARKED_TOKEN):
+        prompts[code, :, token::stride] = 1
     return nn.Parameter(prompts)
 
 
 def _head(width: int, classes: int) -> nn.Module:
-    first, last = nn.Linear(width, 2 * width), nn.Linear(2 * width, classes)
+    first = nn.Linear(width, 2 * width)
+    last = nn.Linear(2 * width, classes)
     for layer in (first, last):
         nn.init.normal_(layer.weight, std=0.02)
         nn.init.zeros_(layer.bias)

@@ -11,8 +11,8 @@ from torch import nn
 
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import absolute
+from trainctl.models.hub import as_input_error
 from trainctl.models.named_rows import token_names
-from trainctl.models.pretrained import explained
 from trainctl.models.weight_files import read_weights
 from trainctl.storage.checkpoint import MANIFEST
 from trainctl.storage.locate import best_checkpoint
@@ -44,28 +44,36 @@ _TEXT = "embeddings.text_embeddings."
 _POSITIONS = f"{_TEXT}position_embeddings.weight"
 _MODALITIES = "embeddings.token_type_embeddings.weight"
 _TEXT_SHAPE = ("vocab_size", "max_position_embeddings", "type_vocab_size")
-_HEADS = {"mlm_score.bias": "mlm_score.decoder.bias"}
-_INSTEAD = (
+_RENAMED_HEADS = {"mlm_score.bias": "mlm_score.decoder.bias"}
+_DOWNLOAD_ADVICE = (
     "Check the name and the network, or give a folder. To start from ViT and BERT weights, set "
     "model.pretrained=google/vit-base-patch16-224; for random ones, model.pretrained=null."
 )
 
 
-class Start(NamedTuple):
+class Pretrained(NamedTuple):
+    """A ViLT's shape, by the names of `ViltConfig`, and its weights."""
+
     shape: dict[str, Any]
     weights: Weights
     """By the names of `ViltModel`. Any heads are under `mlm_score` and `itm_score`."""
 
 
-def read_start(name: str, text_name: str, info: DataInfo | None = None) -> Start:
-    """`info` describes the job's data, whose tokens a run must have been trained on."""
+def read_pretrained(name: str, text_name: str, info: DataInfo | None = None) -> Pretrained:
+    """Read the shape and the weights that a ViLT starts from.
+
+    Args:
+        name: A ViLT or a ViT, on the hub or in a folder, or a run.
+        text_name: The BERT whose embeddings are added to a ViT.
+        info: The job's data, whose tokens a run must have been trained on.
+    """
     folder = absolute(name)
     if os.path.isdir(folder) and (is_run(folder) or (folder / MANIFEST).exists()):  # noqa: PTH112  (it never raises)
         return _from_run(folder, info)
     config, weights = _read(name, "model.pretrained", ("vilt", "vit"))
     shape = {key: config.get(key, default) for key, default in SHAPE.items()}
     if config["model_type"] == "vilt":
-        return Start(shape, weights)
+        return Pretrained(shape, weights)
     text_config, text = _read(text_name, "model.text_embeddings", ("bert",))
     if text_config.get("hidden_size") != shape["hidden_size"]:
         raise InputError(
@@ -76,32 +84,37 @@ def read_start(name: str, text_name: str, info: DataInfo | None = None) -> Start
         key: value for key, value in weights.items() if key.startswith(("embeddings.", "encoder.", "layernorm."))
     }
     weights |= {key.replace("embeddings.", _TEXT, 1): text[key] for key in text if key.startswith("embeddings.")}
-    # At zero, they leave the ViT's image tokens as it knows them.
+    # Modality embeddings of zero leave the ViT's image tokens unchanged.
     weights[_MODALITIES] = torch.zeros(2, shape["hidden_size"])
-    return Start(shape | {key: text_config[key] for key in _TEXT_SHAPE if key in text_config}, weights)
+    return Pretrained(shape | {key: text_config[key] for key in _TEXT_SHAPE if key in text_config}, weights)
 
 
-def fill(vilt: nn.Module, weights: Weights, name: str) -> None:
-    """Only the pooler may be new. A table of fewer text positions is stretched, and one of more is cut."""
-    own, weights = vilt.state_dict(), dict(weights)
-    if (table := weights.get(_POSITIONS)) is not None:
-        length = len(own[_POSITIONS])
-        stretched = len(table) < length
-        weights[_POSITIONS] = (
-            F.interpolate(table.float().T[None], length, mode="linear")[0].T if stretched else table[:length]
-        )
-    faults = [f"it lacks {key}" for key in own if key not in weights and not key.startswith("pooler.")]
-    faults += [
+def load_pretrained(vilt: nn.Module, weights: Weights, name: str) -> None:
+    """Load the weights into a `ViltModel`.
+
+    Only the pooler may be missing. A table of fewer text positions is stretched, and one of more is cut.
+    """
+    state = vilt.state_dict()
+    weights = dict(weights)
+    table = weights.get(_POSITIONS)
+    if table is not None:
+        length = len(state[_POSITIONS])
+        if len(table) < length:
+            weights[_POSITIONS] = F.interpolate(table.float().T[None], length, mode="linear")[0].T
+        else:
+            weights[_POSITIONS] = table[:length]
+    problems = [f"it lacks {key}" for key in state if key not in weights and not key.startswith("pooler.")]
+    problems += [
         f"{key} has shape {list(weights[key].shape)}, not {list(value.shape)}"
-        for key, value in own.items()
+        for key, value in state.items()
         if key in weights and weights[key].shape != value.shape
     ]
-    if faults:
-        raise InputError(f"'model.pretrained': the weights of {name} do not fit its config: {abridge(faults, 3)}.")
-    vilt.load_state_dict({key: weights.get(key, value) for key, value in own.items()})
+    if problems:
+        raise InputError(f"'model.pretrained': the weights of {name} do not fit its config: {abridge(problems, 3)}.")
+    vilt.load_state_dict({key: weights.get(key, value) for key, value in state.items()})
 
 
-def _from_run(folder: Path, info: DataInfo | None) -> Start:
+def _from_run(folder: Path, info: DataInfo | None) -> Pretrained:
     checkpoint = best_checkpoint(folder)
     shape = checkpoint.info.architecture
     if not shape or shape.keys() != SHAPE.keys():
@@ -111,20 +124,21 @@ def _from_run(folder: Path, info: DataInfo | None) -> Start:
             f"'model.pretrained': {folder} was trained on other tokens than the data has. Use its data.tokenizer, or "
             "give the run as load_weights, which matches tokens by name."
         )
-    return Start(shape, {key.removeprefix("backbone."): value for key, value in checkpoint.weights().items()})
+    return Pretrained(shape, {key.removeprefix("backbone."): value for key, value in checkpoint.weights().items()})
 
 
 def _read(name: str, key: str, kinds: tuple[str, ...]) -> tuple[dict[str, Any], Weights]:
-    """From the files, since the classes of `transformers` rename a ViT's tensors."""
-    with explained(f"'{key}': could not get {name}.", _INSTEAD):
+    """Read a model's config and weights from its files, since the classes of `transformers` rename a ViT's tensors."""
+    with as_input_error(f"'{key}': could not get {name}.", _DOWNLOAD_ADVICE):
         config = json.loads(_file(name, "config.json").read_text(encoding="utf-8-sig"))
-        if (kind := config.get("model_type")) not in kinds:
+        kind = config.get("model_type")
+        if kind not in kinds:
             raise InputError(f"'{key}' must be a {' or a '.join(kinds)} model, but {name} is a {kind}.")
-        found = read_weights(_weights_file(name)).tensors
+        tensors = read_weights(_weights_file(name)).tensors
     weights = {}
-    for stored, value in found.items():
+    for stored, value in tensors.items():
         plain = stored.removeprefix(f"{kind}.").replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
-        weights[_HEADS.get(plain, plain)] = value
+        weights[_RENAMED_HEADS.get(plain, plain)] = value
     return config, weights
 
 
@@ -138,6 +152,7 @@ def _weights_file(name: str) -> Path:
 
 
 def _file(name: str, file: str) -> Path:
+    """Return the path of one of a model's files, downloading it unless `name` is a folder."""
     if absolute(name).is_dir():
         return absolute(name) / file
     if name.startswith(("/", ".", "~")):
