@@ -112,8 +112,8 @@ class _Match:
                 hint = f"{self._shapes(self._mismatched[0])}. Is it the same model, with the same options?"
             else:
                 hint = (
-                    f"Its names are like {abridge(list(source)[:2])}, and the model's like {abridge(list(target)[:2])}. "
-                    "If only their beginnings differ, set load_weights.rename."
+                    f"Its names are like {abridge(list(source)[:2])}, and the model's like "
+                    f"{abridge(list(target)[:2])}. If only their beginnings differ, set load_weights.rename."
                 )
             count = f"{len(self.loaded):,} of {len(target):,} tensors"
             raise InputError(f"'load_weights': almost nothing in {path} fits the model ({count}). {hint}")
