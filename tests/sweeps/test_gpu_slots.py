@@ -8,7 +8,7 @@ import torch
 
 from tests.support.commands import job
 from trainctl.cli.jobs import checked_config
-from trainctl.reports.record import LOGS, Record, Trial
+from trainctl.reports.record import LOGS, SweepRecord, Trial
 from trainctl.sweeps import launcher_jobs
 from trainctl.sweeps.slots import prepare_slots
 from trainctl.sweeps.trial import TrialProcess
@@ -37,7 +37,7 @@ def config(devices):
 def test_a_launcher_on_this_machine_shares_out_the_users_gpus(launcher, devices, expected, monkeypatch):
     pytest.importorskip("submitit" if launcher == "slurm_local" else "hydra_plugins.hydra_joblib_launcher")
     trials = [Trial(f"trial-00{number}", [], config(devices)) for number in range(4)]
-    Record("grid", str(Path.cwd()), launcher={"name": launcher, "settings": {}}, trials=trials).save(Path("sweep"))
+    SweepRecord("grid", str(Path.cwd()), launcher={"name": launcher, "settings": {}}, trials=trials).save(Path("sweep"))
     make_launcher = launcher_jobs.make_launcher
 
     def without_submitting(*arguments):
@@ -46,8 +46,8 @@ def test_a_launcher_on_this_machine_shares_out_the_users_gpus(launcher, devices,
         return plugin
 
     monkeypatch.setattr(launcher_jobs, "make_launcher", without_submitting)
-    monkeypatch.setattr(launcher_jobs, "print_to", lambda path: None)
-    monkeypatch.setattr(launcher_jobs, "_follow_submitit", lambda *arguments: None)
+    monkeypatch.setattr(launcher_jobs, "redirect_output", lambda path: None)
+    monkeypatch.setattr(launcher_jobs, "_patch_submitit", lambda *arguments: None)
     launched = launcher_jobs.LauncherJob(Path("sweep").absolute(), launcher_jobs.Permit(Path("permit")), False, ())
     assert launcher_jobs.launch(launched, [trial.name for trial in trials]) == 0
     assert [launched.slots[trial.name].env[VISIBLE] for trial in trials] == expected

@@ -161,7 +161,7 @@ def test_a_moved_sweep_resumes_from_elsewhere_once_trusted_and_can_train_on(tmp_
     moved = shutil.move("sweep", tmp_path / "moved 100%")
     monkeypatch.chdir(tmp_path)
     assert "toys.mlp" in refused("resume", moved)
-    assert "no longer compare" in refused("resume", moved, "--trust", "optimizer.lr=1")
+    assert "not be comparable" in refused("resume", moved, "--trust", "optimizer.lr=1")
     assert "only be raised" in refused("resume", moved, "--trust", "max_duration=1ep")
     done = cli("resume", moved, "--trust", "max_duration=3ep", "sweep.parallel=2")
     assert [runs.summary(row["run"])["step"] for row in results(moved)] == [9, 9]

@@ -10,7 +10,7 @@ import yaml
 from tests.support import runs
 from tests.support.commands import cli, refused
 from tests.sweeps.sweep_support import results, statuses
-from trainctl.reports.record import Record, Trial, read_record
+from trainctl.reports.record import SweepRecord, Trial, read_record
 
 
 @pytest.fixture(params=["sweeps-format-1", "sweeps-format-2"])
@@ -78,7 +78,7 @@ def test_a_stored_launcher_cannot_steer_the_terminal_or_end_in_a_traceback(old):
 
 def test_keys_that_are_not_text_come_back_as_they_were(project):
     config = {"checkpoint": {}, "model": {"widths": {1: 8, "1": [{True: None}]}, "odd": {"$dict": 3}}}
-    Record("grid", "/project", trials=[Trial("trial-000", [], config)]).save(project)
+    SweepRecord("grid", "/project", trials=[Trial("trial-000", [], config)]).save(project)
     assert read_record(project).trials[0].config == config
 
 

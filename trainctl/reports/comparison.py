@@ -9,8 +9,8 @@ from typing import Any
 from trainctl.config.groups import Config, flatten
 from trainctl.core.schema import absolute
 from trainctl.reports.record import is_sweep, read_record
-from trainctl.reports.results import Result, columns_of, means, ranked, read_run, read_trial
-from trainctl.reports.tables import MOST_KEY_COLUMNS, Table, means_table, ranking_table, results_csv, shown
+from trainctl.reports.results import RunResult, key_columns, ranked, read_run, read_trial, repeat_groups
+from trainctl.reports.tables import MAX_KEY_COLUMNS, ReportTable, format_value, means_table, ranking_table, results_csv
 from trainctl.storage.files import reachable, to_json
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import is_run
@@ -18,92 +18,109 @@ from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 MAX_RUNS = 5000
-_PLACES = ("output_dir", "project_dir", "checkpoint.dir", "sweep.")  # where a run is, and how it was started
-_MOST_METRIC_COLUMNS = 4
+_IGNORED_KEYS = ("output_dir", "project_dir", "checkpoint.dir", "sweep.")  # where a run is, and how it was started
+_MAX_METRIC_COLUMNS = 4
 
 
 @dataclass
 class Comparison:
-    results: list[Result]  # ranked; the `values` of each are the keys that differ
+    """Ranked runs and their configs."""
+
+    results: list[RunResult]  # ranked; the `values` of each are the keys that differ
     configs: list[Config] = field(default_factory=list)
 
     def metrics(self) -> list[str]:
-        """The names of the latest scores, those on held-out data first."""
-        names = dict.fromkeys(name for each in self.results for name in each.metrics)
-        return [name for kind in ("test", "val", "train/") for name in names if name.startswith(kind)]
+        """Return the names of the runs' latest metrics: test, then validation, then training."""
+        names = dict.fromkeys(name for result in self.results for name in result.metrics)
+        return [name for prefix in ("test", "val", "train/") for name in names if name.startswith(prefix)]
 
-    def latest(self) -> list[str]:
-        """Those of `metrics` that get a column in the ranking."""
-        return self.metrics()[:_MOST_METRIC_COLUMNS]
+    def metric_columns(self) -> list[str]:
+        """Return the metrics that get a column in the ranking."""
+        return self.metrics()[:_MAX_METRIC_COLUMNS]
 
-    def tables(self) -> list[Table]:
-        """With many keys and few runs, the keys read better as rows."""
-        keys, latest = columns_of(self.results), self.latest()
-        apart = len(keys) > max(MOST_KEY_COLUMNS, len(self.results))
-        tables = [ranking_table(self.results, "run", [] if apart else keys, latest)]
-        if apart:
-            rows = [[key, *(shown(each.values.get(key, "")) for each in self.results)] for key in keys]
-            tables.append(Table(["key", *(each.name for each in self.results)], rows))
-        return tables + ([means_table(groups, apart)] if (groups := means(self.results)) else [])
+    def tables(self) -> list[ReportTable]:
+        """Build the ranking, followed by the means of any repeats.
+
+        With many keys and few runs, the keys read better as rows, so they get a table of their own.
+        """
+        keys = key_columns(self.results)
+        separate_keys = len(keys) > max(MAX_KEY_COLUMNS, len(self.results))
+        tables = [ranking_table(self.results, "run", [] if separate_keys else keys, self.metric_columns())]
+        if separate_keys:
+            rows = [[key, *(format_value(result.values.get(key, "")) for result in self.results)] for key in keys]
+            tables.append(ReportTable(["key", *(result.name for result in self.results)], rows))
+        if groups := repeat_groups(self.results):
+            tables.append(means_table(groups, by_run=separate_keys))
+        return tables
 
     def as_csv(self) -> str:
         return results_csv(self.results, self.metrics())
 
     def as_json(self) -> str:
         runs = [
-            {"run": str(each.folder), "status": each.status, "metric": each.metric, "best": each.best}
-            | {"step": each.step, "config": each.values, "metrics": each.metrics, "error": each.error}
-            for each in self.results
+            {
+                "run": str(result.folder),
+                "status": result.status,
+                "metric": result.metric,
+                "best": result.best,
+                "step": result.step,
+                "config": result.values,
+                "metrics": result.metrics,
+                "error": result.error,
+            }
+            for result in self.results
         ]
-        groups = [
-            {"config": each.values, "mean": each.mean, "deviation": each.deviation, "count": len(each.scores)}
-            for each in means(self.results)
+        means = [
+            {"config": group.values, "mean": group.mean, "deviation": group.std, "count": len(group.scores)}
+            for group in repeat_groups(self.results)
         ]
-        return to_json({"runs": runs, "means": groups})
+        return to_json({"runs": runs, "means": means})
 
 
-def compare(places: list[str]) -> Comparison:
-    """Each place is a run, a sweep, or a folder with such inside."""
-    found: dict[Path, tuple[Result, Config]] = {}
-    for place in places:
-        if not reachable(place).is_dir():
-            raise InputError(f"{place} is not a folder. Give the folders of runs or sweeps.")
+def compare(paths: list[str]) -> Comparison:
+    """Rank the runs under `paths`, each of which is a run, a sweep, or a folder that holds some."""
+    runs: dict[Path, tuple[RunResult, Config]] = {}
+    for path in paths:
+        if not reachable(path).is_dir():
+            raise InputError(f"{path} is not a folder. Give the folders of runs or sweeps.")
         empty = True
-        for result, config in _runs_in(absolute(place), depth=2):
+        for result, config in _runs_in(absolute(path), depth=2):
             empty = False
-            found.setdefault(result.folder.resolve(), (result, config))
-            if len(found) > MAX_RUNS:
+            runs.setdefault(result.folder.resolve(), (result, config))
+            if len(runs) > MAX_RUNS:
                 raise InputError(f"That is more than the {MAX_RUNS:,} runs that can be compared at once.")
         if empty:
-            raise InputError(f"{place} is neither a run nor a sweep, and holds none.")
+            raise InputError(f"{path} is neither a run nor a sweep, and holds none.")
 
-    results = [result for result, _ in found.values()]
-    configs = [_comparable(config) for _, config in found.values()]
-    known = [config for config in configs if config]
-    keys = dict.fromkeys(key for config in known for key in config)
-    differing = [key for key in keys if any(config.get(key) != known[0].get(key) for config in known)]
+    results = [result for result, _ in runs.values()]
+    configs = [config for _, config in runs.values()]
+    flat_configs = [_comparable_values(config) for config in configs]
+    readable = [flat for flat in flat_configs if flat]
+    keys = dict.fromkeys(key for flat in readable for key in flat)
+    differing = [key for key in keys if any(flat.get(key) != readable[0].get(key) for flat in readable)]
     root = os.path.commonpath([result.folder.parent for result in results])
-    for result, config in zip(results, configs, strict=True):
+    for result, flat in zip(results, flat_configs, strict=True):
         result.name = str(result.folder.relative_to(root))
-        result.values = {key: config[key] for key in differing if key in config}
-    return Comparison(ranked(results), [config for _, config in found.values()])
+        result.values = {key: flat[key] for key in differing if key in flat}
+    return Comparison(ranked(results), configs)
 
 
-def _runs_in(folder: Path, depth: int) -> Iterator[tuple[Result, Config]]:
+def _runs_in(folder: Path, depth: int) -> Iterator[tuple[RunResult, Config]]:
+    """Yield the result and config of each run or trial, down to `depth` levels below `folder`."""
     if is_sweep(folder):
         record = read_record(folder)
         for trial in record.trials:
             run = folder / trial.name
-            yield read_trial(folder, record, trial), _config_of(run) if is_run(run) else trial.config
+            yield read_trial(folder, record, trial), _config_or_empty(run) if is_run(run) else trial.config
     elif is_run(folder):
-        yield read_run(folder, folder.name), _config_of(folder)
+        yield read_run(folder, folder.name), _config_or_empty(folder)
     elif depth and os.access(folder, os.R_OK | os.X_OK):
-        for inner in sorted(folder.iterdir()):
-            if inner.is_dir() and os.access(inner, os.X_OK):
-                yield from _runs_in(inner, depth - 1)
+        for child in sorted(folder.iterdir()):
+            if child.is_dir() and os.access(child, os.X_OK):
+                yield from _runs_in(child, depth - 1)
 
 
-def _config_of(run: Path) -> Config:
+def _config_or_empty(run: Path) -> Config:
     try:
         return read_config(run)
     except InputError as error:
@@ -111,5 +128,5 @@ def _config_of(run: Path) -> Config:
         return {}
 
 
-def _comparable(config: Config) -> dict[str, Any]:
-    return {key: value for key, value in flatten(config).items() if value != {} and not key.startswith(_PLACES)}
+def _comparable_values(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if value != {} and not key.startswith(_IGNORED_KEYS)}

@@ -3,14 +3,21 @@
 from html import escape
 
 from trainctl.reports.comparison import Comparison
-from trainctl.reports.curves import Line, chart, read_curves
-from trainctl.reports.legend import legend, pens_for
-from trainctl.reports.results import ENDED, metrics_of
-from trainctl.reports.tables import Table, failures_table
-from trainctl.reports.verdict import verdict
+from trainctl.reports.curves import Curve, chart, read_curves
+from trainctl.reports.legend import curve_styles, legend
+from trainctl.reports.results import ENDED, RunResult, monitored_metrics, repeat_groups, winner
+from trainctl.reports.tables import (
+    MAX_KEY_COLUMNS,
+    ReportTable,
+    failures_table,
+    format_mean,
+    format_overrides,
+    format_score,
+)
 from trainctl.utils.text import printable
 
-MOST_CURVES, MOST_CHARTS = 100, 24
+MAX_CURVES = 100
+MAX_CHARTS = 24
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.45 system-ui, sans-serif; }
@@ -67,62 +74,92 @@ _PAGE = """<!doctype html>
 
 
 def page(comparison: Comparison) -> str:
-    results, drawn = comparison.results, comparison.results[:MOST_CURVES]
-    pens, monitored = pens_for(drawn), metrics_of(results)
-    lines: dict[str, list[Line]] = {}
-    places = []  # of the runs that have a curve
-    for place, result in enumerate(drawn):
-        curves = read_curves(result.folder, result.status in ENDED) if result.folder.exists() else {}
-        # The test split is scored once.
-        curves = {metric: points for metric, points in curves.items() if not metric.startswith("test")}
-        for metric, points in curves.items():
-            lines.setdefault(metric, []).append(Line(printable(result.name), f"run r{place}", pens[place].mark, points))
-        if curves:
-            places.append(place)
+    """Render a comparison's winner, tables and learning curves as HTML."""
+    results = comparison.results
+    drawn = results[:MAX_CURVES]
+    styles = curve_styles(drawn)
+    monitored = monitored_metrics(results)
+    curves: dict[str, list[Curve]] = {}
+    legend_indices = []  # the runs that have a curve
+    for index, result in enumerate(drawn):
+        logged = read_curves(result.folder, result.status in ENDED) if result.folder.exists() else {}
+        # The test split is evaluated only once, so it has no curve.
+        logged = {metric: points for metric, points in logged.items() if not metric.startswith("test")}
+        for metric, points in logged.items():
+            curve = Curve(printable(result.name), f"run r{index}", styles[index].marker, points)
+            curves.setdefault(metric, []).append(curve)
+        if logged:
+            legend_indices.append(index)
     charts = [
-        f"<figure><figcaption>{escape(metric)}</figcaption>{chart(metric, lines[metric])}</figure>"
-        for metric in sorted(lines, key=lambda metric: _precedence(metric, monitored))
+        f"<figure><figcaption>{escape(metric)}</figcaption>{chart(metric, curves[metric])}</figure>"
+        for metric in sorted(curves, key=lambda metric: _chart_order(metric, monitored))
     ]
-    rules = []
-    for place, pen in enumerate(pens):
-        rules.append(f".r{place} {{ --colour: {pen.colour}; --dashes: {pen.dashes}; }}")
-        rules.append(f"body:has(.r{place}:hover) g.r{place} {{ opacity: 1; }}")
+    css_rules = []
+    for index, style in enumerate(styles):
+        css_rules.append(f".r{index} {{ --colour: {style.colour}; --dashes: {style.dashes}; }}")
+        css_rules.append(f"body:has(.r{index}:hover) g.r{index} {{ opacity: 1; }}")
+    ranking, *other_tables = comparison.tables()
     failures = failures_table(results)
     return _PAGE.format(
         title="1 run" if len(results) == 1 else f"{len(results)} runs compared",
-        style=_STYLE + "\n".join(rules),
-        verdict=escape(printable(verdict(results))),
-        tables="\n".join(_table(table, coloured=not at) for at, table in enumerate(comparison.tables())),
-        failures=f'<section class="failures"><h2>Failures</h2>{_table(failures)}</section>' if failures else "",
-        note=_note(len(results), len(charts)),
-        legend=legend(drawn, pens, places),
-        charts="\n".join(charts[:MOST_CHARTS]),
+        style=_STYLE + "\n".join(css_rules),
+        verdict=escape(printable(_verdict(results))),
+        tables="\n".join([_html_table(ranking, coloured=True), *map(_html_table, other_tables)]),
+        failures=f'<section class="failures"><h2>Failures</h2>{_html_table(failures)}</section>' if failures else "",
+        note=_charts_note(len(results), len(charts)),
+        legend=legend(drawn, styles, legend_indices),
+        charts="\n".join(charts[:MAX_CHARTS]),
     )
 
 
-def _note(runs: int, charts: int) -> str:
-    if not charts:
+def _verdict(results: list[RunResult]) -> str:
+    """Return a sentence that names the winner of the ranked `results`, or says why there is none."""
+    if len(monitored_metrics(results)) > 1:
+        return "No winner: the runs monitor different metrics."
+    best = winner(results)
+    if best is None:
+        return "No winner: no run has finished with a score."
+    if groups := repeat_groups(results):
+        top = groups[0]
+        name = f"{best.name} and its repeats"
+        if 0 < len(top.values) <= MAX_KEY_COLUMNS:
+            name = format_overrides(top.values)
+        count = f"{len(top.scores)} of {len(top.results)} runs finished"
+        return f"Best: {name}, with a mean {best.metric} of {format_mean(top)} ({count}). Its best run is {best.name}."
+    keys = f" ({format_overrides(best.values)})" if 0 < len(best.values) <= MAX_KEY_COLUMNS else ""
+    tied = [result.name for result in results[1:] if result.status == "finished" and result.best == best.best]
+    tie = f" It ties with {', '.join(tied)}." if tied else ""
+    return f"Best: {best.name}{keys}, with {best.metric} {format_score(best.best)}.{tie}"
+
+
+def _charts_note(num_runs: int, num_charts: int) -> str:
+    if not num_charts:
         return "No run has a metrics.csv to draw."
     notes = ["Point at a row, a curve or its entry in the legend to pick out that run."]
-    if runs > MOST_CURVES:
-        notes.append(f"The best {MOST_CURVES} runs are drawn.")
-    if charts > MOST_CHARTS:
-        notes.append(f"The first {MOST_CHARTS} of {charts} metrics are drawn.")
+    if num_runs > MAX_CURVES:
+        notes.append(f"The best {MAX_CURVES} runs are drawn.")
+    if num_charts > MAX_CHARTS:
+        notes.append(f"The first {MAX_CHARTS} of {num_charts} metrics are drawn.")
     return " ".join(notes)
 
 
-def _precedence(metric: str, monitored: list[str]) -> tuple[int, bool]:
-    """Scores come before what monitors log, which could otherwise use up the charts."""
+def _chart_order(metric: str, monitored: list[str]) -> tuple[int, bool]:
+    """Return a sort key: monitored metrics first, then the other training and validation metrics.
+
+    What monitor callbacks log comes last, since it could otherwise use up the charts.
+    """
     return [*monitored, metric].index(metric), not metric.startswith(("train/", "val"))
 
 
-def _table(table: Table, coloured: bool = False) -> str:
+def _html_table(table: ReportTable, coloured: bool = False) -> str:
+    """Render a table. With `coloured`, each row gets the colour of the run with that rank."""
+
     def cells(tag: str, row: list[str]) -> str:
         return "".join(f"<{tag}>{escape(printable(cell))}</{tag}>" for cell in row)
 
-    rows = (
-        f'<tr class="run r{place}">{cells("td", row)}</tr>' if coloured else f"<tr>{cells('td', row)}</tr>"
-        for place, row in enumerate(table.rows)
-    )
+    rows = []
+    for index, row in enumerate(table.rows):
+        attributes = f' class="run r{index}"' if coloured else ""
+        rows.append(f"<tr{attributes}>{cells('td', row)}</tr>")
     head = f"<thead><tr>{cells('th', table.header)}</tr></thead>"
     return f'<div class="table"><table>{head}<tbody>\n' + "\n".join(rows) + "\n</tbody></table></div>"

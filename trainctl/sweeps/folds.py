@@ -8,8 +8,8 @@ from trainctl.config.compose import Composed
 from trainctl.config.groups import TARGET, Config
 from trainctl.reports.record import Trial
 from trainctl.reports.results import HELD_OUT
-from trainctl.sweeps.axes import Axis, refuse_many
-from trainctl.sweeps.plan import Plan
+from trainctl.sweeps.axes import Axis, check_trial_count
+from trainctl.sweeps.plan import SweepPlan
 from trainctl.utils.errors import InputError
 
 KEY = "data.fold"
@@ -19,27 +19,32 @@ def wants_all_folds(config: Config) -> bool:
     return isinstance(config.get("data"), dict) and config["data"].get("fold") == "all"
 
 
-def with_folds(plan: Plan, jobs: list[tuple[dict[str, str], Composed]]) -> Iterator[Trial]:
-    """A validated trial for each job, or one per fold. The folds may depend on what else is swept."""
-    known: dict[str, list[str]] = {}
+def expand_folds(plan: SweepPlan, jobs: list[tuple[dict[str, str], Composed]]) -> Iterator[Trial]:
+    """Yield a validated trial for each job, or one for each fold of a job with `data.fold=all`.
+
+    Each job is a point of the grid with its composed config. The folds may depend on what else is swept.
+    """
+    names_by_data: dict[str, list[str]] = {}
     count = len(jobs)
     for point, composed in jobs:
         if not wants_all_folds(composed.config):
             yield plan.trial(point, composed)
             continue
-        by_fold = _sweeping_folds(plan)
+        fold_plan = _with_fold_axis(plan)
         data = plan.trial(point, composed).config["data"]
-        if repr(data) not in known:
-            known[repr(data)] = _fold_names(data)
-        count += len(known[repr(data)]) - 1
-        refuse_many(count)
-        for fold, name in enumerate(known[repr(data)]):
-            trial = by_fold.trial(point | {KEY: str(fold)})
-            trial.values |= {HELD_OUT: name} if data.get("folds") == "groups" else {}
+        if repr(data) not in names_by_data:
+            names_by_data[repr(data)] = _fold_names(data)
+        names = names_by_data[repr(data)]
+        count += len(names) - 1
+        check_trial_count(count)
+        for fold, name in enumerate(names):
+            trial = fold_plan.trial(point | {KEY: str(fold)})
+            if data.get("folds") == "groups":
+                trial.values[HELD_OUT] = name
             yield trial
 
 
-def _sweeping_folds(plan: Plan) -> Plan:
+def _with_fold_axis(plan: SweepPlan) -> SweepPlan:
     if any(axis.key == KEY for axis in plan.axes):
         return plan
     axis = Axis("", KEY, f"{KEY}=all")

@@ -10,148 +10,174 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import flatten
 from trainctl.config.imports import use_project
 from trainctl.config.layers import merge
-from trainctl.reports.record import Record, Trial
-from trainctl.reports.results import ENDED, Result, read_trial
-from trainctl.reports.tables import shown
+from trainctl.reports.record import SweepRecord, Trial
+from trainctl.reports.results import ENDED, RunResult, read_trial
+from trainctl.reports.tables import format_overrides, format_value
 from trainctl.sweeps.axes import grid
-from trainctl.sweeps.closing import conclude, write_results
-from trainctl.sweeps.folder import opened
-from trainctl.sweeps.folds import with_folds
-from trainctl.sweeps.launched import run_launched
+from trainctl.sweeps.folder import open_sweep, refuse_stale_trials
+from trainctl.sweeps.folds import expand_folds
+from trainctl.sweeps.launcher_monitor import run_with_launcher
 from trainctl.sweeps.launchers import make_launcher
-from trainctl.sweeps.plan import Request, described, label, read_request, sweep_settings
-from trainctl.sweeps.pool import Queue, run_pool
-from trainctl.sweeps.progress import Progress, nearby
-from trainctl.sweeps.slots import prepare_slots
-from trainctl.sweeps.staleness import refuse_stale_trials
-from trainctl.sweeps.trial import Slot
+from trainctl.sweeps.plan import SweepRequest, read_request, sweep_settings, unquoted
+from trainctl.sweeps.pool import TrialQueue, run_pool
+from trainctl.sweeps.progress import SweepProgress, display_path
+from trainctl.sweeps.slots import TrialSlot, prepare_slots
+from trainctl.sweeps.summary import finish_sweep, write_results
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
+from trainctl.utils.text import plural
 
 
 def run_grid(arguments: list[str], with_space: bool) -> int:
+    """Run the grid that the arguments describe, and return the exit status.
+
+    With `with_space`, the keys in the config's `sweep.space` are swept too.
+    """
     use_project(Path.cwd())
     request = read_request(arguments, with_space)
-    trials = _trials(request)
-    blank = Record("grid", str(Path.cwd()), request.settings, request.launcher)
-    slots = resources(blank, trials)
-    with opened(request.output_dir, request.name, blank) as (folder, record):
-        record.project_dir, record.settings, record.launcher = blank.project_dir, blank.settings, blank.launcher
-        return carry_out(folder, record, _enter(record, trials), slots)
+    trials = _build_trials(request)
+    new_record = SweepRecord("grid", str(Path.cwd()), request.settings, request.launcher)
+    slots = prepare_resources(new_record, trials)
+    with open_sweep(request.output_dir, request.name, new_record) as (folder, record):
+        record.project_dir = new_record.project_dir
+        record.settings = new_record.settings
+        record.launcher = new_record.launcher
+        _register_trials(record, trials)
+        return run_trials(folder, record, trials, slots)
 
 
-def resources(record: Record, trials: list[Trial]) -> list[Slot]:
-    """Check that the trials can be run as the record asks. A launcher needs no slots."""
+def prepare_resources(record: SweepRecord, trials: list[Trial]) -> list[TrialSlot]:
+    """Check that the trials can be run as the record asks, and return their slots. A launcher needs none."""
     parallel = sweep_settings(record.settings).parallel
+    configs = [trial.config for trial in trials]
     if not record.launcher:
-        return prepare_slots([trial.config for trial in trials], min(parallel, len(trials)))
+        return prepare_slots(configs, min(parallel, len(trials)))
     if parallel > 1:
         raise InputError("'sweep.parallel' is for trainctl's own launcher. Use one of them, not both.")
-    make_launcher(record.launcher, [trial.config for trial in trials], Path.cwd())
+    make_launcher(record.launcher, configs, Path.cwd())
     return []
 
 
-def carry_out(folder: Path, record: Record, asked: list[Trial], slots: list[Slot]) -> int:
-    """Run those of the `asked` trials that have not finished."""
+def run_trials(folder: Path, record: SweepRecord, requested: list[Trial], slots: list[TrialSlot]) -> int:
+    """Run the `requested` trials that have not finished, and return the exit status."""
     refuse_stale_trials(folder, record.trials, Path(record.project_dir))
     record.save(folder)
     write_results(folder, record)
-    waiting = [trial for trial in asked if read_trial(folder, record, trial).status not in ENDED]
-    done, fail_fast = len(asked) - len(waiting), sweep_settings(record.settings).fail_fast
+    waiting = [trial for trial in requested if read_trial(folder, record, trial).status not in ENDED]
+    done = len(requested) - len(waiting)
+    fail_fast = sweep_settings(record.settings).fail_fast
     already = f", of which {done} had finished" if done else ""
-    log.info(f"{len(asked)} trial{'s' * (len(asked) > 1)} in {nearby(folder)}{already}")
-    queue = _Recording(folder, record, waiting)
-    with closing(Progress(folder, done, len(asked))) as progress:
+    log.info(f"{plural(len(requested), 'trial')} in {display_path(folder)}{already}")
+    queue = _GridQueue(folder, record, waiting)
+    with closing(SweepProgress(folder, done, len(requested))) as progress:
         if record.launcher and waiting:
-            run_launched(folder, record, queue, progress, fail_fast)
+            run_with_launcher(folder, record, queue, progress, fail_fast)
         else:
             run_pool(folder, record, queue, slots, progress, fail_fast)
-    return conclude(folder, record, asked)
+    return finish_sweep(folder, record, requested)
 
 
-class _Recording(Queue):
-    def __init__(self, folder: Path, record: Record, trials: list[Trial]) -> None:
+class _GridQueue(TrialQueue):
+    """A queue that rewrites `results.csv` whenever a trial ends."""
+
+    def __init__(self, folder: Path, record: SweepRecord, trials: list[Trial]) -> None:
         super().__init__(trials)
-        self._folder, self._record = folder, record
+        self._folder = folder
+        self._record = record
 
-    def ended(self, trial: Trial, result: Result) -> None:
+    def on_trial_end(self, trial: Trial, result: RunResult) -> None:
         write_results(self._folder, self._record)
 
 
-def _trials(request: Request) -> list[Trial]:
-    plan, settings = request.plan, sweep_settings(request.settings)
+def _build_trials(request: SweepRequest) -> list[Trial]:
+    """Return a validated trial for each distinct job of the grid."""
+    plan = request.plan
+    settings = sweep_settings(request.settings)
     if settings.trials or settings.timeout:
-        log.warning("'sweep.trials' and 'sweep.timeout' are the budget of `trainctl tune`. A grid runs whole.")
-    points = grid(plan.axes, settings.paired)
-    composed = [plan.compose(point) for point in points]
-    for note in dict.fromkeys(note for each in composed for note in each.notes):
+        log.warning("'sweep.trials' and 'sweep.timeout' are the budget of `trainctl tune`. A grid runs every point.")
+    jobs = [(point, plan.compose(point)) for point in grid(plan.axes, settings.paired)]
+    for note in dict.fromkeys(note for _, composed in jobs for note in composed.notes):
         log.info(note)
-    trials: dict[str, Trial] = {}
-    for trial in with_folds(plan, list(zip(points, composed, strict=True))):
-        if (first := trials.setdefault(repr(sorted(flatten(trial.config).items())), trial)) is not trial:
-            log.warning(f"{described(trial.values)} is the same job as {described(first.values)}, so it runs once.")
-    return list(trials.values())
+    by_config: dict[str, Trial] = {}
+    for trial in expand_folds(plan, jobs):
+        first = by_config.setdefault(repr(sorted(flatten(trial.config).items())), trial)
+        if first is not trial:
+            duplicate = format_overrides(trial.values)
+            log.warning(f"{duplicate} is the same job as {format_overrides(first.values)}, so it runs once.")
+    return list(by_config.values())
 
 
-def _enter(record: Record, trials: list[Trial]) -> list[Trial]:
-    """Add the trials that the record lacks. Those that it has already keep their folders, and none is dropped."""
-    unmatched, defaults = defaultdict(list), recompose({}, []).config
+def _register_trials(record: SweepRecord, trials: list[Trial]) -> None:
+    """Name the trials and put them in the record.
+
+    A trial that the record already has keeps its folder, and none of the record's trials is dropped.
+    """
+    defaults = recompose({}, []).config
     for old in record.trials:
         old.config = merge(copy.deepcopy(defaults), old.config)  # it may be older than some keys
-    # The keys that every trial has narrow the search, since to compare each pair would be slow in a large grid.
-    shared = set.intersection(*(set(flatten(trial.config)) for trial in (*record.trials, *trials)))
+    # Comparing every pair would be slow in a large grid, so trials are first grouped by the keys that all have.
+    shared_keys = set.intersection(*(set(flatten(trial.config)) for trial in (*record.trials, *trials)))
+    unmatched = defaultdict(list)
     for old in record.trials:
-        unmatched[_identity(old, shared)].append(old)
+        unmatched[_match_key(old, shared_keys)].append(old)
     for trial in trials:
-        candidates = unmatched[_identity(trial, shared)]
-        if same := [old for old in candidates if _is_same_job(old, trial)]:
-            candidates.remove(same[0])
-            trial.name, trial.values = same[0].name, same[0].values | trial.values
-            record.trials[record.trials.index(same[0])] = trial
+        candidates = unmatched[_match_key(trial, shared_keys)]
+        if match := next((old for old in candidates if _is_same_job(old, trial)), None):
+            candidates.remove(match)
+            trial.name = match.name
+            trial.values = match.values | trial.values
+            record.trials[record.trials.index(match)] = trial
         else:
             trial.name = record.next_name()
             record.trials.append(trial)
     if others := len(record.trials) - len(trials):
-        log.info(f"The folder has {others} other trial{'s' * (others > 1)} from before, which the table includes.")
-        _tell_apart(record.trials)
-    return trials
+        log.info(f"The folder has {plural(others, 'other trial')} from before, which the table includes.")
+        _add_distinguishing_values(record.trials)
 
 
-def _identity(trial: Trial, keys: set[str]) -> str:
-    return repr(sorted(item for item in flatten(trial.config).items() if item[0] in keys and _counts(item[0])))
+def _match_key(trial: Trial, keys: set[str]) -> str:
+    items = [(key, value) for key, value in flatten(trial.config).items() if key in keys and _affects_result(key)]
+    return repr(sorted(items))
 
 
 def _is_same_job(old: Trial, new: Trial) -> bool:
-    """A key that cannot change the result still tells trials apart when it is swept."""
+    """Return whether two trials are the same. A swept key distinguishes them even if it cannot change the result."""
     differences = changes.differences(old.config, new.config)
-    return not any(_counts(change.key) or change.under(*old.values, *new.values) for change in differences)
+    return not any(_affects_result(change.key) or change.under(*old.values, *new.values) for change in differences)
 
 
-def _tell_apart(trials: list[Trial]) -> None:
-    """Trials from several commands need a column for whatever differs between those commands."""
-    typed = [_typed(trial) for trial in trials]
-    flat = [flatten(trial.config) for trial in trials]
-    keys = {key: None for trial in trials for key in trial.values}
-    keys |= {key: None for each in typed for key in each if _counts(key) and len({it.get(key) for it in typed}) > 1}
-    twins = defaultdict(list)
-    for trial, given, config in zip(trials, typed, flat, strict=True):
-        defaults = {key: given.get(key, shown(config[key]) if key in config else "") for key in keys}
+def _add_distinguishing_values(trials: list[Trial]) -> None:
+    """Give trials from several commands a column for each key that differs between those commands."""
+    typed_values = [_typed_values(trial) for trial in trials]
+    flat_configs = [flatten(trial.config) for trial in trials]
+    columns = dict.fromkeys(key for trial in trials for key in trial.values)
+    for key in dict.fromkeys(key for typed in typed_values for key in typed):
+        if _affects_result(key) and len({typed.get(key) for typed in typed_values}) > 1:
+            columns[key] = None
+    by_values = defaultdict(list)
+    for trial, typed, config in zip(trials, typed_values, flat_configs, strict=True):
+        defaults = {key: typed.get(key, format_value(config.get(key, ""))) for key in columns}
         trial.values = defaults | trial.values
-        twins[repr(trial.values)].append(trial)
-    # What is left can only be an edit to a config file.
-    edits = [changes.differences(group[0].config, other.config) for group in twins.values() for other in group[1:]]
-    for key in (change.key for edit in edits for change in edit if _counts(change.key)):
-        for trial, config in zip(trials, flat, strict=True):
-            trial.values.setdefault(key, shown(config[key]) if key in config else "")
+        by_values[repr(trial.values)].append(trial)
+
+    # Trials that still look alike can only differ by an edit to a config file.
+    edited_keys: list[str] = []
+    for first, *others in by_values.values():
+        for other in others:
+            edited_keys += [change.key for change in changes.differences(first.config, other.config)]
+    for key in filter(_affects_result, edited_keys):
+        for trial, config in zip(trials, flat_configs, strict=True):
+            trial.values.setdefault(key, format_value(config.get(key, "")))
 
 
-def _typed(trial: Trial) -> dict[str, str]:
+def _typed_values(trial: Trial) -> dict[str, str]:
+    """Return the values that the trial's command line gave, by key."""
     typed = {}
     for _, key, raw in map(overrides.split, trial.overrides):
-        with suppress(InputError):  # a path with a comma, which has gone since
-            typed[key] = "(removed)" if raw is None else label(key, raw)
+        with suppress(InputError):  # a path with a comma parses only while it exists
+            typed[key] = "(removed)" if raw is None else unquoted(key, raw)
     return typed
 
 
-def _counts(key: str) -> bool:
+def _affects_result(key: str) -> bool:
     return not changes.Change(key, None, None).under(*changes.HARMLESS, "project_dir")

@@ -4,62 +4,77 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainctl.reports.record import Record, Trial, job_of
-from trainctl.reports.results import Result, read_trial
+from trainctl.reports.record import SweepRecord, Trial, trial_config
+from trainctl.reports.results import RunResult, read_trial
 from trainctl.runtime import signals
-from trainctl.sweeps.progress import Progress
-from trainctl.sweeps.trial import Slot, TrialProcess
+from trainctl.sweeps.progress import SweepProgress
+from trainctl.sweeps.slots import TrialSlot
+from trainctl.sweeps.trial import TrialProcess
 
 POLL_SECONDS = 0.02
 
 
-class Queue:
-    """Where a pool gets its trials. This one hands out a list."""
+class TrialQueue:
+    """The source of a pool's trials. This base class hands out a fixed list."""
 
     def __init__(self, trials: list[Trial]) -> None:
         self.waiting = list(trials)
 
     def take(self) -> Trial | None:
+        """Return the next trial to start, or None if there is none."""
         return self.waiting.pop(0) if self.waiting else None
 
     def callbacks(self, trial: Trial) -> dict[str, Any]:
+        """Return picklable callbacks to add to the trial's run, by name."""
         return {}
 
-    def attend(self, trial: Trial) -> None:
-        """Called often while the trial runs."""
+    def poll(self, trial: Trial) -> None:
+        """Handle any message from a running trial. The pool calls this every `POLL_SECONDS`."""
 
-    def ended(self, trial: Trial, result: Result) -> None: ...
+    def on_trial_end(self, trial: Trial, result: RunResult) -> None:
+        """Handle the result of a trial that has ended, whatever its status."""
 
 
 def run_pool(
-    folder: Path, record: Record, queue: Queue, slots: list[Slot], progress: Progress, fail_fast: bool
+    folder: Path,
+    record: SweepRecord,
+    queue: TrialQueue,
+    slots: list[TrialSlot],
+    progress: SweepProgress,
+    fail_fast: bool,
 ) -> None:
-    """Until the queue is empty. On a stop signal the running trials are saved, and no more are started."""
-    running: dict[int, tuple[Trial, TrialProcess]] = {}
+    """Run trials until the queue is empty.
+
+    On a stop signal, or on a failure with `fail_fast`, the running trials save and stop, and no more are started.
+    """
+    running: dict[int, tuple[Trial, TrialProcess]] = {}  # by slot index
     halted = False
     try:
         while True:
-            for number, slot in enumerate(slots):
-                if number not in running and not (halted or signals.received()) and (trial := queue.take()):
-                    running[number] = trial, TrialProcess(job_of(folder, trial), slot, queue.callbacks(trial))
+            for index, slot in enumerate(slots):
+                if index in running or halted or signals.received():
+                    continue
+                if trial := queue.take():
+                    running[index] = trial, TrialProcess(trial_config(folder, trial), slot, queue.callbacks(trial))
             if not running:
                 return
-            count = len(running)
-            while len(running) == count:
+            num_started = len(running)
+            while len(running) == num_started:  # until a slot is free
                 time.sleep(POLL_SECONDS)
-                for number, (trial, process) in list(running.items()):
+                for index, (trial, process) in list(running.items()):
                     if halted or signals.received():
                         process.stop()
-                    queue.attend(trial)
-                    if process.ended():
-                        del running[number]
+                    queue.poll(trial)
+                    if process.has_ended():
+                        del running[index]
                         result = read_trial(folder, record, trial)
-                        progress.ended(result)
-                        queue.ended(trial, result)
-                        halted |= fail_fast and result.status == "failed"
-                progress.running(trial.name for trial, _ in running.values())
+                        progress.show_result(result)
+                        queue.on_trial_end(trial, result)
+                        if fail_fast and result.status == "failed":
+                            halted = True
+                progress.show_running(trial.name for trial, _ in running.values())
     finally:
         for _, process in running.values():
             process.stop()
-        while not all(process.ended() for _, process in running.values()):
+        while not all(process.has_ended() for _, process in running.values()):
             time.sleep(POLL_SECONDS)

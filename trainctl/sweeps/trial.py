@@ -1,4 +1,4 @@
-"""One trial in a process of its own, so that whatever happens to it, the sweep goes on."""
+"""Running one trial in a process of its own, so that the sweep survives whatever happens to it."""
 
 import os
 import signal
@@ -6,67 +6,63 @@ import sys
 import traceback
 from collections.abc import Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainctl.config.groups import Config
-from trainctl.reports.record import log_file, read_note, write_note
+from trainctl.reports.record import log_file, read_trial_status, write_trial_status
 from trainctl.runtime import processes
 from trainctl.storage.run import RunFolder, read_summary
+from trainctl.sweeps.slots import TrialSlot
 from trainctl.utils.errors import Stopped, TrainctlError, describe
 from trainctl.utils.secrets import redact
 
 
-@dataclass(frozen=True)
-class Slot:
-    """A share of the machine."""
-
-    env: dict[str, str] = field(default_factory=dict)
-    cores: tuple[int, ...] = ()
-
-
 class TrialProcess:
-    """When it has ended, the trial's note says how."""
+    """A trial's process, which starts at once. When it has ended, the trial's status file says how."""
 
-    def __init__(self, config: Config, slot: Slot, callbacks: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, config: Config, slot: TrialSlot, callbacks: Mapping[str, Any] | None = None) -> None:
         run = Path(config["output_dir"])
-        self.folder, self.name = run.parent, run.name
+        self.folder = run.parent
+        self.name = run.name
         self._stopping = False
-        if config["devices"] == "auto" and (gpus := slot.env.get("CUDA_VISIBLE_DEVICES")):
+        gpus = slot.env.get("CUDA_VISIBLE_DEVICES")
+        if config["devices"] == "auto" and gpus:
             config = config | {"devices": len(gpus.split(","))}  # the slot's, even if another trial shares them
-        _note(self.folder, self.name, "running")
+        _set_status(self.folder, self.name, "running")
         self._process = processes.start(_main, config, slot.cores, callbacks, env=slot.env)
 
     def stop(self) -> None:
-        """Ask it to save and end."""
+        """Ask the trial to save and exit."""
         if not self._stopping and self._process.is_alive():
             with suppress(ProcessLookupError):
                 os.kill(self._process.pid, signal.SIGTERM)  # type: ignore[arg-type]
         self._stopping = True
 
-    def ended(self) -> bool:
+    def has_ended(self) -> bool:
+        """Return whether the process has exited, and record its status if it could not do so itself."""
         if self._process.is_alive():
             return False
-        status = self._process.exitcode or 0
-        if status and read_note(self.folder, self.name).get("status") not in ("finished", "failed", "stopped"):
-            if self._stopping and status == -signal.SIGTERM:  # it had not begun to train
-                _note(self.folder, self.name, "stopped")
+        exit_code = self._process.exitcode or 0
+        final_statuses = ("finished", "failed", "stopped")
+        if exit_code and read_trial_status(self.folder, self.name).get("status") not in final_statuses:
+            if self._stopping and exit_code == -signal.SIGTERM:  # it had not begun to train
+                _set_status(self.folder, self.name, "stopped")
             else:
-                record_death(self.folder, self.name, f"It {processes.fate(status)}.")
+                record_crash(self.folder, self.name, f"It {processes.fate(exit_code)}.")
         return True
 
 
-def record_death(folder: Path, name: str, error: str) -> None:
-    """For a trial that had no chance to say so itself."""
+def record_crash(folder: Path, name: str, error: str) -> None:
+    """Mark as failed a trial that had no chance to record that itself."""
     if (read_summary(folder / name) or {}).get("status") == "running":
         with suppress(TrainctlError), closing(RunFolder(folder / name)) as run:
             run.update(retries=0, status="failed", error=error)
-    _note(folder, name, "failed", error)
+    _set_status(folder, name, "failed", error)
 
 
-def print_to(path: Path) -> None:
-    """Send this process's output, and its children's, to the end of a file."""
+def redirect_output(path: Path) -> None:
+    """Append this process's standard output and error, and those of its children, to a file."""
     descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
     for stream in (1, 2):
         os.dup2(descriptor, stream)
@@ -74,29 +70,30 @@ def print_to(path: Path) -> None:
 
 
 def _main(config: Config, cores: tuple[int, ...], callbacks: Mapping[str, Any] | None) -> int:
+    """Train in the trial's process, write its status file, and return its exit status."""
     from trainctl.runner.launch import train
 
     run = Path(config["output_dir"])
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # Slurm sends submitit's warning to every process of the job
-    print_to(log_file(run.parent, run.name))
+    redirect_output(log_file(run.parent, run.name))
     if cores:
         os.sched_setaffinity(0, cores)
     try:
         train(config, callbacks=callbacks)
     except Stopped as stop:
-        _note(run.parent, run.name, "stopped")
+        _set_status(run.parent, run.name, "stopped")
         return stop.status
     except BaseException as error:
-        told = f"Error: {error}" if isinstance(error, TrainctlError) else traceback.format_exc()
-        print(redact(told), file=sys.stderr)
-        _note(run.parent, run.name, "failed", redact(describe(error)))
+        message = f"Error: {error}" if isinstance(error, TrainctlError) else traceback.format_exc()
+        print(redact(message), file=sys.stderr)
+        _set_status(run.parent, run.name, "failed", redact(describe(error)))
         return 1
-    _note(run.parent, run.name, "finished")
+    _set_status(run.parent, run.name, "finished")
     return 0
 
 
-def _note(folder: Path, name: str, status: str, error: str | None = None) -> None:
-    """Of a trial on several nodes, the first speaks. A full disk is reported by the write that matters."""
+def _set_status(folder: Path, name: str, status: str, error: str | None = None) -> None:
+    """Write the trial's status file. If the trial runs on several nodes, only the first does."""
     if os.environ.get("SLURM_NODEID", "0") == "0" or os.environ.get("SLURM_STEP_NUM_NODES", "1") == "1":
-        with suppress(OSError):
-            write_note(folder, name, status, error)
+        with suppress(OSError):  # a full disk is reported by the run's own writes
+            write_trial_status(folder, name, status, error)
