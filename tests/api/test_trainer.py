@@ -355,7 +355,7 @@ def test_every_config_key_is_a_typed_option():
         ({"callbacks": [MixUp()]}, "must hold trainctl.Callback objects"),
         ({"scheduler": "cosine"}, "must be a trainctl.Schedule"),
         ({"optimizer": "adam"}, "must be like functools.partial"),
-        ({"optimizer": torch.optim.Adam(mlp().parameters())}, "parameters that the model has not"),
+        ({"optimizer": torch.optim.Adam(mlp().parameters())}, "or no longer, in the model"),
         ({"devices": 2}, "torchrun"),
     ],
 )

@@ -1,1 +1,1 @@
-"""The engine from Python: built objects in place of a composed config."""
+"""The Python `Trainer`, which takes built objects in place of a composed config."""

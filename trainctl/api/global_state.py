@@ -1,4 +1,4 @@
-"""Leaving the calling program as it was found."""
+"""Protecting the calling program's global state: its RNGs, gradient mode and signal handlers."""
 
 import signal
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from trainctl.utils.errors import Stopped
 
 @contextmanager
 def undisturbed(task: nn.Module, device: torch.device) -> Iterator[None]:
-    """The random generators, the gradient mode and each module's training flag are put back."""
+    """Enable gradients, and afterwards restore the RNG states, the gradient mode and each module's training flag."""
     with (
         modes_kept(task),
         generators_kept(device),
@@ -27,14 +27,19 @@ def undisturbed(task: nn.Module, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def interruptible(quiet: bool) -> Iterator[None]:
-    """A stop signal saves the run. It then reaches the program's own handler, and ends the call as Python would."""
+    """Let a stop signal save the run, and then pass it on to the program's own handler.
+
+    The call then ends as Python would end it, with `KeyboardInterrupt` or `SystemExit`.
+    """
     try:
         with signals.watching(quiet=quiet, exits=False):
             yield
     except Stopped as stop:
-        signum, status = stop.signum, stop.status
+        signum = stop.signum
+        status = stop.status
     else:
         return
-    if callable(handler := signal.getsignal(signum)):
+    handler = signal.getsignal(signum)
+    if callable(handler):
         handler(signum, None)
     raise KeyboardInterrupt if signum == signal.SIGINT else SystemExit(status)

@@ -1,4 +1,4 @@
-"""A checkpoint folder at a place of the user's choosing."""
+"""Saving a checkpoint to a folder that the user chooses."""
 
 import json
 import shutil
@@ -21,32 +21,37 @@ from trainctl.utils.errors import InputError
 
 
 def holds(task: Task, checkpoint: Checkpoint) -> bool:
-    """Whether the model has exactly the checkpoint's weights."""
-    own, saved = task.model.state_dict(), checkpoint.weights()
-    return own.keys() == saved.keys() and all(
-        torch.equal(value.cpu(), saved[name]) for name, value in own.items() if isinstance(value, torch.Tensor)
+    """Return whether the model has exactly the checkpoint's weights."""
+    current = task.model.state_dict()
+    saved = checkpoint.weights()
+    return current.keys() == saved.keys() and all(
+        torch.equal(value.cpu(), saved[name]) for name, value in current.items() if isinstance(value, torch.Tensor)
     )
 
 
 def save_copy(checkpoint: Checkpoint, path: Path, strategy: Strategy) -> None:
+    """Copy a checkpoint to `path`. Every rank must call this."""
+
     def write(folder: Path) -> None:
-        for name in checkpoint.files if strategy.rank == 0 else ():
-            shutil.copyfile(checkpoint.path / name, folder / name)
+        if strategy.rank == 0:
+            for name in checkpoint.files:
+                shutil.copyfile(checkpoint.path / name, folder / name)
 
     _publish(write, checkpoint.run_id, path, strategy)
 
 
 def save_weights(prepared: PreparedJob, path: Path) -> None:
-    """The model as it stands, with no training state."""
+    """Save the model's current weights to `path`, with no training state. Every rank must call this."""
     _publish(CheckpointState(prepared, Step(prepared)).files(full=False).write, _new_id(), path, prepared.strategy)
 
 
 def _publish(write: Callable[[Path], None], run_id: str, path: Path, strategy: Strategy) -> None:
-    """It is written beside `path` and then renamed, so a failure leaves what was there."""
+    """Write a checkpoint beside `path` and then rename it, so that a failure leaves what was there."""
 
     def stage() -> Path:
-        _refuse_taken(path)
-        (folder := path.with_name(f".partial-{_new_id()}")).mkdir(parents=True)
+        _require_replaceable(path)
+        folder = path.with_name(f".partial-{_new_id()}")
+        folder.mkdir(parents=True)
         return folder
 
     def finish() -> None:
@@ -60,7 +65,7 @@ def _publish(write: Callable[[Path], None], run_id: str, path: Path, strategy: S
         staged = strategy.run_on_rank_zero(stage)
         try:
             write(staged)
-            strategy.all_gather_scalars()
+            strategy.all_gather_scalars()  # a barrier: every rank has written its files
             strategy.run_on_rank_zero(finish)
         finally:
             shutil.rmtree(staged, ignore_errors=True)
@@ -68,10 +73,10 @@ def _publish(write: Callable[[Path], None], run_id: str, path: Path, strategy: S
         raise InputError(f"Cannot write the checkpoint {path}: {cause(error)}.") from None
 
 
-def _refuse_taken(path: Path) -> None:
-    """An earlier checkpoint may be replaced, if it holds nothing else and is not one of a run's own."""
+def _require_replaceable(path: Path) -> None:
+    """Raise `InputError` unless `path` is new, empty, or only a checkpoint. A run's own checkpoints are protected."""
     if path.parent.name == "checkpoints" and is_run(path.parent.parent):
-        raise InputError(f"{path.parent} belongs to a run, which tidies it. Choose another folder.")
+        raise InputError(f"{path.parent} belongs to a run, which deletes checkpoints from it. Choose another folder.")
     listed: set[str] = set()
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((path / MANIFEST).read_bytes())

@@ -1,4 +1,4 @@
-"""What a trainer was given, as a job for the engine and as the config that records it."""
+"""Turning a trainer's arguments into a job for the engine, and into the config that records it."""
 
 from __future__ import annotations
 
@@ -31,12 +31,23 @@ from trainctl.engine.weights import apply_model_surgery
 from trainctl.utils.errors import InputError
 from trainctl.utils.secrets import conceal
 
-_OWN_ARGUMENTS = ("train_data", "eval_data", "test_data", "loss", "optimizer", "scheduler", "algorithms", "callbacks")
-_GROUPING = ("param_groups", "layer_decay", "decay_norm_and_bias")
+_OBJECT_ARGUMENTS = (
+    "train_data",
+    "eval_data",
+    "test_data",
+    "loss",
+    "optimizer",
+    "scheduler",
+    "algorithms",
+    "callbacks",
+)
+_GROUPING_KEYS = ("param_groups", "layer_decay", "decay_norm_and_bias")
 
 
 @dataclass(frozen=True)
 class Spec:
+    """The objects and options that a `Trainer` was given."""
+
     task: Task
     data_node: Config
     optimizer: Callable[..., Optimizer] | ReadyOptimizers
@@ -45,15 +56,15 @@ class Spec:
     callbacks: dict[str, Callback]
     loggers: dict[str, Logger]
     options: Mapping[str, Any]
-    """As given, with the objects in them."""
+    """The options as the user gave them, including any objects."""
 
     def __post_init__(self) -> None:
-        for keys in (Settings, Finetuning):
-            section(keys, self._keys)
-        given = [key for key in _GROUPING if self._keys[key] != defaults()[key]]
-        if given and isinstance(self.optimizer, ReadyOptimizers):
+        for schema in (Settings, Finetuning):
+            section(schema, self._keys)  # raises if an option is invalid
+        grouping = [key for key in _GROUPING_KEYS if self._keys[key] != defaults()[key]]
+        if grouping and isinstance(self.optimizer, ReadyOptimizers):
             raise InputError(
-                f"'{given[0]}' cannot regroup a ready optimizer. Pass it unbuilt, as functools.partial(SGD, lr=0.1)."
+                f"'{grouping[0]}' cannot regroup a ready optimizer. Pass it unbuilt, as functools.partial(SGD, lr=0.1)."
             )
 
     @cached_property
@@ -61,7 +72,7 @@ class Spec:
         return section(Settings, self._keys)
 
     def changed(self, options: Mapping[str, Any]) -> Spec:
-        """A group of keys, such as `checkpoint`, keeps those that `options` does not name."""
+        """Return a copy with `options` applied. A section such as `checkpoint` keeps the keys that are not named."""
         merged = dict(self.options)
         for key, value in options.items():
             grouped = isinstance(defaults().get(key), dict) and isinstance(value, Mapping)
@@ -69,12 +80,12 @@ class Spec:
         return replace(self, options=merged)
 
     def config(self) -> Config:
-        """From the objects as they are now, so that a change to one shows at the next fit."""
+        """Describe the objects as they are now, so that a change to one shows in the config of the next fit."""
         ready = isinstance(self.optimizer, ReadyOptimizers)
         paths = {key: getattr(self.settings, key) for key in ("output_dir", "project_dir")}
         config = {
             **self._keys,
-            **{key: path and str(path) for key, path in paths.items()},
+            **{key: str(path) if path else None for key, path in paths.items()},
             "task": parts.task_node(self.task),
             "model": model_config.model_node(self.task.model, self._surgery()),
             "data": self.data_node,
@@ -88,8 +99,16 @@ class Spec:
 
     @contextmanager
     def job(self, data: DataModule, fresh: bool, trains: bool = False, **changes: Any) -> Iterator[Job]:
-        """With `changes` to the settings. If `fresh`, the model has yet to get the weights of `load_weights`."""
-        config, task = self.config(), self.task
+        """Yield a job for the engine, and afterwards undo its temporary changes to the user's objects.
+
+        Args:
+            data: The job's data.
+            fresh: Whether the model has yet to get the weights of `load_weights`.
+            trains: Whether the job is for training, which adds the callbacks, loggers and implied algorithms.
+            **changes: Settings to replace for this job only.
+        """
+        config = self.config()
+        task = self.task
         ready = self.optimizer if isinstance(self.optimizer, ReadyOptimizers) else None
         finetuning = {key: self.options[key] for key in Finetuning.__annotations__ if key in self.options}
         unbuilt = parts.default_part("optimizer", "adamw") if ready else self.optimizer
@@ -105,7 +124,8 @@ class Spec:
             job = Job(settings, task, data, ready or plan, self.algorithms, initialise=initialise, config=config)
             if trains:
                 job = replace(job, algorithms=self.algorithms | implied, callbacks=self.callbacks, loggers=self.loggers)
-                if isinstance(freeze := implied.get("freeze"), Freeze):
+                freeze = implied.get("freeze")
+                if isinstance(freeze, Freeze):
                     stack.callback(freeze.release)
                     freeze.modify_model(task.model)  # the engine does surgery once, but this is undone after each fit
                 if ready:
@@ -114,11 +134,14 @@ class Spec:
 
     @cached_property
     def _keys(self) -> Config:
+        """The default config keys, with the options applied."""
         start = defaults() | {"name": type(self.task.model).__name__.lower(), "project_dir": str(Path.cwd())}
-        return with_options(start, self.options, _OWN_ARGUMENTS)
+        return with_options(start, self.options, _OBJECT_ARGUMENTS)
 
     def _surgery(self) -> Config:
-        operating = {
-            name: each for name, each in self.algorithms.items() if overriding([each], Algorithm, "modify_model")
+        """Return the nodes of the algorithms that modify the model."""
+        return {
+            name: object_node(algorithm)
+            for name, algorithm in self.algorithms.items()
+            if overriding([algorithm], Algorithm, "modify_model")
         }
-        return {name: object_node(each) for name, each in operating.items()}

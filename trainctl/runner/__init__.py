@@ -1,1 +1,1 @@
-"""Carrying out one job, from a checked config to a finished run folder."""
+"""Running one job, from a checked config to a finished run folder."""

@@ -1,4 +1,4 @@
-"""Whether a run's data is still what its checkpoint was trained and scored on."""
+"""Checking that a run's data is still what its checkpoint was trained and evaluated on."""
 
 import json
 from collections.abc import Iterator
@@ -15,16 +15,20 @@ from trainctl.utils.errors import InputError
 from trainctl.utils.extras import require
 from trainctl.utils.messages import log
 
-_NAMES = {"train": "training", "val": "validation"}
-_OF_FORMAT_1 = (
+_SPLIT_NAMES = {"train": "training", "val": "validation"}
+_FORMAT_1_ADVICE = (
     "If its files are as they were, an earlier trainctl read them wrongly. Where that was their encoding, name the old "
     "one with data.encoding=NAME. Otherwise start a new run from its weights, with load_weights=RUN."
 )
 
 
 def require_same_data(before: DataInfo, now: DataInfo, finished: bool = False) -> None:
-    """Refuse to go on with a run, or to stand by a finished one's scores, if its data has changed."""
-    if not (changes := list(_changes(before, now))):
+    """Raise `InputError` if a run's data has changed.
+
+    Such a run cannot be resumed. If it is `finished`, its metrics no longer describe the data.
+    """
+    changes = list(_describe_changes(before, now))
+    if not changes:
         return
     listed = "".join(f"  {change}\n" for change in changes)
     if finished:
@@ -32,12 +36,12 @@ def require_same_data(before: DataInfo, now: DataInfo, finished: bool = False) -
         raise InputError(f"The run is finished, but its data has changed since:\n{listed}{advice}")
     advice = "Put the data back, or start a new run. With load_weights=RUN it starts from these weights."
     if not before.fingerprints and now.preprocessing.get("type") != "tensor":
-        advice = f"{advice}\n{_OF_FORMAT_1}"
+        advice = f"{advice}\n{_FORMAT_1_ADVICE}"
     raise InputError(f"The data has changed since the checkpoint, so the run cannot go on:\n{listed}{advice}")
 
 
 def current_data(config: Config, seed: int, strategy: Strategy, resumed: DataInfo) -> DataInfo | None:
-    """Describe a finished run's data as it is now. Returns None, with a warning, if it is no longer at hand."""
+    """Describe a finished run's data as it is now. Return None, with a warning, if it cannot be read."""
     try:
         data = build_data(config, seed, strategy, resumed=resumed)
         if _needs_model(data):
@@ -51,7 +55,7 @@ def current_data(config: Config, seed: int, strategy: Strategy, resumed: DataInf
 
 
 def same_split(before: DataInfo, now: DataInfo, split: str) -> bool:
-    """Whether a split has the samples that it had, as far as that was recorded."""
+    """Return whether a split has the samples that it had, as far as that was recorded."""
     if before.sizes.get(split) != now.sizes.get(split):
         return False
     old = before.fingerprints.get(split)
@@ -62,37 +66,43 @@ def same_split(before: DataInfo, now: DataInfo, split: str) -> bool:
 
 
 def _needs_model(data: DataModule) -> bool:
-    """The bundled data modules take a resumed run's preprocessing from its checkpoint."""
+    """Return whether the data module needs the model in order to describe itself.
+
+    The bundled ones do not: they take a resumed run's preprocessing from its checkpoint.
+    """
     return not type(data).adapt.__module__.startswith("trainctl.")
 
 
-def _changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
+def _describe_changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
+    """Yield a phrase for each difference in the classes, the samples or the preprocessing."""
     if now.classes is not None and before.classes != now.classes:
         yield "the classes have changed"
-    splits = list(_split_changes(before, now))
-    yield from splits
+    split_changes = list(_describe_split_changes(before, now))
+    if split_changes:
+        yield from split_changes
+        return  # a vocabulary changes along with the samples, which is not worth a line of its own
     # Bundled data modules have this one fingerprint only in format 1. A user's own may always set it.
     comparable = not before.fingerprints or None not in (before.fingerprint, now.fingerprint)
-    if not splits and comparable and before.fingerprint != now.fingerprint:
+    if comparable and before.fingerprint != now.fingerprint:
         yield "the training samples have changed"
-    if not splits:  # else a vocabulary has changed along with them
-        for key, old in before.preprocessing.items():
-            new = json.loads(json.dumps(now.preprocessing.get(key, old), default=str))
-            if not (_same_tokenizer(old, new) if key == "tokenizer" else old == new):
-                yield f"the preprocessing has another {key}"
+    for key, old in before.preprocessing.items():
+        new = json.loads(json.dumps(now.preprocessing.get(key, old), default=str))  # as it would be stored
+        same = _same_tokenizer(old, new) if key == "tokenizer" else old == new
+        if not same:
+            yield f"the preprocessing has another {key}"
 
 
-def _split_changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
-    """A test split may be added or dropped, and a first validation split added."""
+def _describe_split_changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
+    """Yield a phrase for each changed split. A test split may come or go, and a first validation split be added."""
     old_splits = {**before.sizes, **before.fingerprints}
     new_splits = {**now.sizes, **now.fingerprints} if before.fingerprints else now.sizes
-    validated = any(split.startswith("val") for split in old_splits)
+    had_validation = any(split.startswith("val") for split in old_splits)
     for split in {**old_splits, **new_splits}:
-        name = f"the {_NAMES.get(split, split)} split"
+        name = f"the {_SPLIT_NAMES.get(split, split)} split"
         old_size = before.sizes.get(split)
         new_size = now.sizes.get(split)
         if split not in old_splits or split not in new_splits:
-            if validated and split.startswith("val"):
+            if had_validation and split.startswith("val"):
                 yield f"{name} is {'new' if split in new_splits else 'gone'}"
         elif old_size is not None and new_size is not None and old_size != new_size:
             yield f"{name} had {old_size:,} samples and now has {new_size:,}"
@@ -101,11 +111,15 @@ def _split_changes(before: DataInfo, now: DataInfo) -> Iterator[str]:
 
 
 def _same_tokenizer(old: Any, new: Any) -> bool:
-    """Its folder may have moved, and a newer library may write the same definition differently."""
+    """Return whether two stored tokenizers are equivalent.
+
+    A tokenizer's folder may have moved, and a newer library may write the same definition differently.
+    """
     if not (isinstance(old, dict) and isinstance(new, dict) and "definition" in old and "definition" in new):
         return old == new
     if any(old[key] != new.get(key, old[key]) for key in old.keys() - {"name", "definition"}):
         return False
     tokenizer = require("tokenizers", "hf").Tokenizer
-    first, second = (json.loads(tokenizer.from_str(each["definition"]).to_str()) for each in (old, new))
-    return first == second
+    old_definition = json.loads(tokenizer.from_str(old["definition"]).to_str())
+    new_definition = json.loads(tokenizer.from_str(new["definition"]).to_str())
+    return old_definition == new_definition

@@ -1,4 +1,4 @@
-"""The range test: a job's first steps at a rising rate, on one device, with nothing saved or logged."""
+"""The learning rate range test: a job's first steps at a rising rate, on one device, with nothing saved or logged."""
 
 import math
 from contextlib import closing
@@ -27,9 +27,13 @@ from trainctl.utils.messages import log
 
 
 def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
-    """`config` has been validated. The rates stand for `optimizer.lr`; other groups keep their ratio to it."""
+    """Train for one step at each of `steps` learning rates, spaced geometrically from `start` to `end`.
+
+    `config` must have been validated. The rates replace `optimizer.lr`, and other parameter groups keep their ratio
+    to it. The test ends early if the loss diverges.
+    """
     settings = check_settings(config)
-    # As the start of a very long run, so that no algorithm goes through its own schedule during the test.
+    # The test poses as the start of a very long run, so that no algorithm goes through its own schedule.
     settings = replace(
         settings,
         max_duration=Duration(1000 * steps, "ba"),
@@ -38,35 +42,44 @@ def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
         on_nonfinite="stop",
         debug=Debug(overfit_batches=settings.debug.overfit_batches),
     )
-    kind, index = accelerator(settings), settings.devices[0] if isinstance(settings.devices, list) else 0
+    kind = accelerator(settings)
+    index = settings.devices[0] if isinstance(settings.devices, list) else 0
     strategy = Strategy(torch.device(kind, index) if kind == "cuda" else torch.device(kind))
     claim(strategy.device)
-    plain = {"callback": {}, "logger": {}, "scheduler": {TARGET: "trainctl.optim.ConstantSchedule"}}
-    job = build_job(config | plain | {"param_groups": _unscheduled(config)}, settings, strategy)
+    test_overrides = {
+        "callback": {},
+        "logger": {},
+        "scheduler": {TARGET: "trainctl.optim.ConstantSchedule"},
+        "param_groups": _unscheduled_groups(config),
+    }
+    job = build_job(config | test_overrides, settings, strategy)
     if len(job.task.parameter_sets()) > 1:
         raise InputError("find-lr needs one loss that training lowers, and this task has several optimizers.")
     with prepare_job(job, strategy) as prepared:
-        return _sweep(prepared, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])
+        return _run_range_test(prepared, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])
 
 
-def _unscheduled(config: Config) -> Config:
+def _unscheduled_groups(config: Config) -> Config:
     return {name: {**group, "scheduler": None} for name, group in (config.get("param_groups") or {}).items() if group}
 
 
-def _sweep(prepared: PreparedJob, rates: list[float], base: float) -> RangeTest:
-    state, algorithms, test = prepared.state, prepared.job.algorithms.values(), RangeTest()
+def _run_range_test(prepared: PreparedJob, rates: list[float], base_lr: float) -> RangeTest:
+    state = prepared.state
+    algorithms = prepared.job.algorithms.values()
+    test = RangeTest()
     state.optimizers = prepared.job.optimizers(state.task)
     for algorithm in algorithms:
         algorithm.start(state)
     step = Step(prepared)
-    ratios = [group["initial_lr"] / base for group in step.groups]
+    ratios = [group["initial_lr"] / base_lr for group in step.groups]
     set_training_mode(state.task, prepared.held_in_eval)
     log.info(f"Trying {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}, one step each.")
     with closing(step.shares()) as shares:
         for rate in rates:
-            # The peak itself moves, since a decoupled optimizer's decay grows with the rate's share of the peak.
+            # The peak rate itself is set, since decoupled weight decay scales with the ratio of the rate to the peak.
             for group, ratio in zip(step.groups, ratios, strict=True):
-                group["initial_lr"], group["schedule"] = rate * ratio, Schedule()
+                group["initial_lr"] = rate * ratio
+                group["schedule"] = Schedule()
             share = next(shares)
             state.clock.advance(share.total, step(share), share.ends_epoch)
             for hook in overriding(algorithms, Algorithm, "after_step"):
@@ -79,14 +92,16 @@ def _sweep(prepared: PreparedJob, rates: list[float], base: float) -> RangeTest:
 
 
 def plot(test: RangeTest, suggestion: float | None, path: Path) -> None:
+    """Save a plot of the loss against the learning rate."""
     figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4.5), layout="constrained")
-    axes, smooth = figure.subplots(), test.smoothed()
+    axes = figure.subplots()
     axes.plot(test.rates, test.losses, color="0.75", linewidth=1, label="each step")
-    axes.plot(test.rates, smooth, label="smoothed")
+    axes.plot(test.rates, test.smoothed(), label="smoothed")
     if suggestion:
         axes.axvline(suggestion, color="tab:red", linestyle="--", label=f"suggested: {suggestion:g}")
     # A loss that explodes would flatten all the rest.
-    low, high = min(test.losses), max(test.losses[: test.lowest() + 1])
+    low = min(test.losses)
+    high = max(test.losses[: test.lowest() + 1])
     span = (high - low) or abs(high) or 1.0
     axes.set(xscale="log", xlabel="optimizer.lr", ylabel="training loss", ylim=(low - span / 10, high + span / 2))
     axes.legend()

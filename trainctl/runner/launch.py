@@ -16,18 +16,27 @@ from trainctl.runner.train import train_rank
 def train(
     config: Config, branch_from: str | None = None, callbacks: Mapping[str, Callback] | None = None
 ) -> dict[str, Any]:
-    """Returns the run's summary, empty except where rank 0 ran, and fills in `config["output_dir"]`.
+    """Train a validated job, in this process or in supervised child processes.
 
-    `callbacks` are picklable objects that are no part of the config. A stop signal raises `Stopped`.
+    A stop signal raises `Stopped`.
+
+    Args:
+        config: The job. Its `output_dir` is filled in.
+        branch_from: A checkpoint of another run to start from.
+        callbacks: Picklable callbacks that are not part of the config, by name.
+
+    Returns:
+        The run's summary where rank 0 ran, and an empty dict elsewhere.
     """
     settings = check_settings(config)
     work = partial(train_rank, branch_from=branch_from, callbacks=callbacks)
-    if (place := outside_place(settings)) is None:
-        places = own_places(settings)
-        place = places[0]
-        if place.size > 1 or settings.max_restarts:
-            refuse_impossible(settings, place)
-            return supervise(config, settings, places, work)
-    with joined(settings, place) as strategy:
+    rank_info = outside_place(settings)  # set if a launcher such as torchrun started this process
+    if rank_info is None:
+        local_ranks = own_places(settings)
+        rank_info = local_ranks[0]
+        if rank_info.size > 1 or settings.max_restarts:
+            refuse_impossible(settings, rank_info)
+            return supervise(config, settings, local_ranks, work)
+    with joined(settings, rank_info) as strategy:
         summary = work(config, strategy)
-    return {} if place.rank else summary
+    return summary if rank_info.rank == 0 else {}

@@ -1,4 +1,4 @@
-"""Whether a run may go on from a checkpoint, with the settings and the data that it has now."""
+"""Checking that a run may resume from a checkpoint, with the settings and the data that it has now."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -26,64 +26,68 @@ def review(
     stored: Config,
     data: Callable[[], DataInfo | None],
 ) -> bool:
-    """Show how the job differs from the checkpoint's, and say whether there is anything left to do.
+    """Log how the job differs from the checkpoint's, and return whether there is anything left to train.
+
+    A change that the run cannot take raises `InputError`.
 
     Args:
-        config: The job's.
-        settings: The job's.
-        session: The run's open folder.
-        checkpoint: Where the run stands.
+        config: The job's config.
+        settings: The job's validated settings.
+        context: The run's open folder.
+        checkpoint: The checkpoint to resume or branch from.
         stored: The checkpoint's config, with the defaults of any newer keys.
         data: Describes the data as it is now. It is called only for a run that is finished.
     """
-    found, branch = changes.differences(stored, config), checkpoint.run_id != context.run_id
+    differences = changes.differences(stored, config)
+    branch = checkpoint.run_id != context.run_id
     # Checkpoints may be moved, as long as the config then leads to them.
-    followed = store_of(context.folder, config).location == context.store.location
-    judged = [change for change in found if not (followed and change.under("checkpoint.dir"))]
-    changes.refuse_fixed(judged, stored, config, branch)
+    same_store = store_of(context.folder, config).location == context.store.location
+    to_check = [change for change in differences if not (same_store and change.under("checkpoint.dir"))]
+    changes.refuse_fixed(to_check, stored, config, branch)
     finished = context.status == "finished" and checkpoint.progress["done"] and not branch
     if finished and not checkpoint.extended_by(settings.max_duration):
-        if idle := [change for change in judged if not change.under(*changes.HARMLESS)]:
+        if ineffective := [change for change in to_check if not change.under(*changes.HARMLESS)]:
+            listed = "".join(f"  {change}\n" for change in ineffective)
             raise InputError(
-                f"The run in {context.folder} is finished, so these changes would do nothing:\n"
-                + "".join(f"  {change}\n" for change in idle)
-                + "Raise 'max_duration' to train on, or start a new run with another 'output_dir'."
+                f"The run in {context.folder} is finished, so these changes would do nothing:\n{listed}"
+                "Raise 'max_duration' to train on, or start a new run with another 'output_dir'."
             )
-        if (now := data()) is not None:
+        now = data()
+        if now is not None:
             require_same_data(checkpoint.info, now, finished=True)
         log.info(f"The run is already finished, at step {checkpoint.step}. Raise max_duration to train on.")
-        for change in judged:
+        for change in to_check:
             log.info(f"  nothing left for {change}")
-        if edited := edited_code(config, checkpoint):
+        if edited := _edited_code(config, checkpoint):
             log.warning(f"Its results are from before {abridge(edited)} changed. To train anew, change 'output_dir'.")
         return False
     log.info(f"{'Branching' if branch else 'Resuming'} from {checkpoint.location}")
-    _show(found)
-    for name in edited_code(config, checkpoint):
+    _log_changes(differences)
+    for name in _edited_code(config, checkpoint):
         log.info(f"  changed {name}")
     return True
 
 
 def review_restart(config: Config, stored: Config) -> None:
-    """A run that never saved begins again, so any setting may change."""
+    """Log the changes to a run that never saved. It starts again, so any setting may change."""
     log.info("The run had saved nothing, so it starts from the beginning.")
-    _show(changes.differences(stored, config))
+    _log_changes(changes.differences(stored, config))
 
 
 def review_data(before: DataInfo | None, now: DataInfo) -> None:
-    """Refuse data that differs from the checkpoint's, if there is one, and name what would flatter a score."""
+    """Raise if the data differs from the checkpoint's, and warn of duplicates that would inflate a metric."""
     if before is not None:
         require_same_data(before, now)
     for line in copies_lines(now):
         log.warning(line)
 
 
-def edited_code(config: Config, checkpoint: Checkpoint) -> list[str]:
-    """The project's modules that have changed since the checkpoint."""
+def _edited_code(config: Config, checkpoint: Checkpoint) -> list[str]:
+    """Return the project's modules that have changed since the checkpoint."""
     project = Path(config.get("project_dir") or Path.cwd())
     return [printable(name) for name in changed_sources(checkpoint.progress.get("code", {}), project)]
 
 
-def _show(found: list[changes.Change]) -> None:
-    for change in found:
+def _log_changes(differences: list[changes.Change]) -> None:
+    for change in differences:
         log.info(f"  changed {change}")

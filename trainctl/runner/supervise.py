@@ -1,4 +1,4 @@
-"""Starting this node's ranks, ending them all when one fails, and starting them again."""
+"""Starting this node's ranks, ending them all when one fails, and restarting them."""
 
 import dataclasses
 import os
@@ -31,141 +31,166 @@ Work = Callable[[Config, Strategy], object]
 """What each rank does. It must be picklable."""
 
 GRACE_SECONDS = 15
-"""After a rank has failed, how long the others get to finish a save and leave by themselves."""
+"""After a rank has failed, how long the others get to finish a save and exit by themselves."""
 
 
-class Failure(NamedTuple):
-    when: float
+class RankFailure(NamedTuple):
+    """Why a rank ended early."""
+
+    when: float  # the earliest failure is the one reported; 0 precedes all that ranks report themselves
     error: TrainctlError | Stopped
-    crash: bool = False  # nothing that we diagnosed, so another attempt may go better
+    crash: bool = False  # not an error that trainctl diagnosed, so a restart may succeed
     trace: str = ""
 
 
-def supervise(config: Config, settings: Settings, places: list[RankInfo], work: Work) -> dict[str, Any]:
-    """The job has been composed once, here. The ranks get the result."""
-    leads = places[0].rank == 0
-    made = new_folder(default_parent(settings.name)) if leads and not config["output_dir"] else None
-    config["output_dir"] = str(made) if made else config["output_dir"]
+def supervise(config: Config, settings: Settings, local_ranks: list[RankInfo], work: Work) -> dict[str, Any]:
+    """Run `work` in a process for each of this node's ranks, and restart them after a crash, up to `max_restarts`.
+
+    The ranks get the composed `config`, and do not compose it again. Its `output_dir` is filled in.
+
+    Returns:
+        The run's summary on the node with rank 0, and an empty dict on the others.
+    """
+    has_rank_zero = local_ranks[0].rank == 0
+    created_folder = None
+    if has_rank_zero and not config["output_dir"]:
+        created_folder = new_folder(default_parent(settings.name))
+        config["output_dir"] = str(created_folder)
     for restarts_left in range(settings.max_restarts, -1, -1):
-        failure, _ = _attempt(config, settings, places, work)
+        failure, _ = _run_ranks(config, settings, local_ranks, work)
         if failure is None:
-            return (read_summary(Path(config["output_dir"])) or {}) if leads else {}
+            return (read_summary(Path(config["output_dir"])) or {}) if has_rank_zero else {}
         print(failure.trace, end="", file=sys.stderr)
         if not (failure.crash and restarts_left):
             break
         log.warning(f"{failure.error} Restarting from the last checkpoint; {restarts_left - 1} restarts are left.")
     assert failure is not None
-    if leads:
-        _record(Path(config["output_dir"]), failure.error)
-    if made:
+    if has_rank_zero:
+        _record_failure(Path(config["output_dir"]), failure.error)
+    if created_folder:
         with suppress(OSError):
-            made.rmdir()  # it is empty if the run never started
+            created_folder.rmdir()  # it is empty if the run never started
     raise failure.error
 
 
 def on_ranks(config: Config, settings: Settings, places: list[RankInfo], work: Work) -> Any:
-    """Rank 0's result of work that has no run folder and is not restarted."""
-    failure, result = _attempt(config, settings, places, work)
+    """Run `work` once on each of the ranks in `places`, with no run folder or restarts, and return rank 0's result."""
+    failure, result = _run_ranks(config, settings, places, work)
     if failure:
         print(failure.trace, end="", file=sys.stderr)
         raise failure.error
     return result
 
 
-def _attempt(config: Config, settings: Settings, places: list[RankInfo], work: Work) -> tuple[Failure | None, Any]:
-    env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // len(places)))}
-    ranks: dict[int, BaseProcess] = {}
-    with tempfile.TemporaryDirectory(prefix="trainctl-ranks-") as scratch, _passing_signals(ranks) as received:
+def _run_ranks(
+    config: Config, settings: Settings, local_ranks: list[RankInfo], work: Work
+) -> tuple[RankFailure | None, Any]:
+    """Start the ranks and wait for them. Return the first failure, if any, and rank 0's result."""
+    env = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores() // len(local_ranks)))}
+    children: dict[int, BaseProcess] = {}  # by rank
+    with tempfile.TemporaryDirectory(prefix="trainctl-ranks-") as temp_dir, _forward_signals(children) as received:
+        scratch = Path(temp_dir)
         try:
-            for place in places:
-                place = dataclasses.replace(place, rendezvous=place.rendezvous or f"file://{scratch}/rendezvous")
-                ranks[place.rank] = processes.start(_rank, config, settings, place, work, Path(scratch), env=env)
+            for info in local_ranks:
+                info = dataclasses.replace(info, rendezvous=info.rendezvous or f"file://{scratch}/rendezvous")
+                children[info.rank] = processes.start(_rank_main, config, settings, info, work, scratch, env=env)
                 if received:  # no rank can have begun, as they all wait for the last
-                    return Failure(0, Stopped(received[0])), None
-            failures = _watch(ranks, Path(scratch), received)
-            written = Path(scratch, "result")
-            result = pickle.loads(written.read_bytes()) if written.exists() and not failures else None
+                    return RankFailure(0, Stopped(received[0])), None
+            failures = _wait_for_ranks(children, scratch, received)
+            result_file = scratch / "result"
+            result = pickle.loads(result_file.read_bytes()) if result_file.exists() and not failures else None
         finally:
-            for process in ranks.values():
+            for process in children.values():
                 process.kill()
                 process.join()
     return min(failures, key=lambda failure: failure.when, default=None), result
 
 
-def _watch(ranks: dict[int, BaseProcess], scratch: Path, received: list[int]) -> list[Failure]:
-    running, failures, deadline = dict(ranks), [], None
+def _wait_for_ranks(children: dict[int, BaseProcess], scratch: Path, received: list[int]) -> list[RankFailure]:
+    """Wait until all ranks have exited, or until `GRACE_SECONDS` after the first error. Return their failures."""
+    running = dict(children)
+    failures = []
+    deadline = None
     while running and (deadline is None or time.monotonic() < deadline):
         wait([process.sentinel for process in running.values()], timeout=0.5)
-        for rank in [rank for rank, process in running.items() if not process.is_alive()]:
-            if not (status := running.pop(rank).exitcode):
+        exited = [rank for rank, process in running.items() if not process.is_alive()]
+        for rank in exited:
+            exit_code = running.pop(rank).exitcode
+            if not exit_code:
                 continue
-            if (report := scratch / f"failure-{rank}").exists():
-                failure = pickle.loads(report.read_bytes())
-            elif received:  # it had not yet joined, or a second Ctrl-C ended it
-                return [Failure(0, Stopped(received[0]))]
-            else:  # what the others then report is only that it is gone, so this counts as the first
-                failure = Failure(0, RunError(f"Rank {rank} {processes.fate(status)}."), crash=True)
+            failure_file = scratch / f"failure-{rank}"
+            if failure_file.exists():
+                failure = pickle.loads(failure_file.read_bytes())
+            elif received:  # it had not yet joined the process group, or a second Ctrl-C ended it
+                return [RankFailure(0, Stopped(received[0]))]
+            else:  # the others then report only that it is gone, so this counts as the first failure
+                failure = RankFailure(0, RunError(f"Rank {rank} {processes.fate(exit_code)}."), crash=True)
             failures.append(failure)
-            if isinstance(failure.error, Stopped):  # rank 0 may need long for its save
-                _send(running, failure.error.signum if failure.error.signum != signal.SIGINT else signal.SIGTERM)
+            if isinstance(failure.error, Stopped):  # no deadline, since rank 0 may need a long time to save
+                signum = failure.error.signum
+                _send_signal(running, signal.SIGTERM if signum == signal.SIGINT else signum)
             elif deadline is None:
                 deadline = time.monotonic() + GRACE_SECONDS
     return failures
 
 
 @contextmanager
-def _passing_signals(ranks: dict[int, BaseProcess]) -> Iterator[list[int]]:
+def _forward_signals(children: dict[int, BaseProcess]) -> Iterator[list[int]]:
+    """Forward stop signals to the ranks, and yield the list in which they are recorded."""
     received: list[int] = []
 
-    def pass_on(signum: int, frame: object) -> None:
+    def forward(signum: int, frame: object) -> None:
         received.append(signum)
         if signum == signal.SIGHUP:
             signals.leave_closed_terminal()
-        _send(ranks, signum)
+        _send_signal(children, signum)
 
-    handlers = {signum: signal.signal(signum, pass_on) for signum in signals.heeded()}
+    old_handlers = {signum: signal.signal(signum, forward) for signum in signals.heeded()}
     try:
         yield received
     finally:
-        for signum, handler in handlers.items():
+        for signum, handler in old_handlers.items():
             signal.signal(signum, handler)
 
 
-def _send(ranks: dict[int, BaseProcess], signum: int) -> None:
-    for process in ranks.values():
+def _send_signal(children: dict[int, BaseProcess], signum: int) -> None:
+    for process in children.values():
         if process.pid and process.exitcode is None:
             with suppress(ProcessLookupError):
                 os.kill(process.pid, signum)
 
 
-def _record(folder: Path, error: BaseException) -> None:
-    """Rank 0 may have died, or have recorded only that it lost another rank."""
-    if not isinstance(error, InputError | Stopped) and (read_summary(folder) or {}).get("status") in (
-        "running",
-        "failed",
-    ):
+def _record_failure(folder: Path, error: BaseException) -> None:
+    """Write the error to the run's summary. Rank 0 may have died, or have recorded only that it lost another rank."""
+    if isinstance(error, InputError | Stopped):
+        return
+    if (read_summary(folder) or {}).get("status") in ("running", "failed"):
         with suppress(TrainctlError), closing(RunFolder(folder)) as run:
             run.update(retries=0, status="failed", error=str(error))
 
 
-def _rank(config: Config, settings: Settings, place: RankInfo, work: Work, scratch: Path) -> int:
-    """A rank's process. Only the parent shows an error, and only the first."""
+def _rank_main(config: Config, settings: Settings, info: RankInfo, work: Work, scratch: Path) -> int:
+    """Run `work` in a rank's process, and leave the result or the failure in `scratch`.
+
+    A rank prints no error. The parent shows the first one.
+    """
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     with ExitStack() as stack:
         try:
-            strategy = stack.enter_context(joined(settings, place))
-            stack.enter_context(signals.watching(quiet=place.rank > 0))  # still on while the failure is written down
+            strategy = stack.enter_context(joined(settings, info))
+            stack.enter_context(signals.watching(quiet=info.rank > 0))  # still active while a failure is written
             result = work(config, strategy)
-            if place.rank == 0:
+            if info.rank == 0:
                 (scratch / "result").write_bytes(pickle.dumps(result))
             return 0
         except (TrainctlError, Stopped) as error:
-            failure = Failure(time.time(), error)
+            failure = RankFailure(time.time(), error)
         except BaseException as error:
-            summary = RunError(f"Rank {place.rank} failed with {describe(error).splitlines()[0]}")
-            failure = Failure(time.time(), summary, crash=True, trace=redact(traceback.format_exc()))
+            summary = RunError(f"Rank {info.rank} failed with {describe(error).splitlines()[0]}")
+            failure = RankFailure(time.time(), summary, crash=True, trace=redact(traceback.format_exc()))
         with signals.deferred():
-            (scratch / f"writing-{place.rank}").write_bytes(pickle.dumps(failure))
-            (scratch / f"writing-{place.rank}").rename(scratch / f"failure-{place.rank}")
+            partial_file = scratch / f"writing-{info.rank}"
+            partial_file.write_bytes(pickle.dumps(failure))
+            partial_file.rename(scratch / f"failure-{info.rank}")
             sys.stdout.flush()
-            os._exit(failure.error.status)  # the group's destructors would wait for the other ranks
+            os._exit(failure.error.status)  # the process group's destructors would wait for the other ranks

@@ -1,4 +1,4 @@
-"""Training a config: in a new folder, on from where its folder stands, or branching from a checkpoint."""
+"""Training a config on one rank: as a new run, resuming its folder, or branching from a checkpoint."""
 
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
@@ -31,13 +31,17 @@ from trainctl.utils.secrets import OWN_PREFIX
 def train_rank(
     config: Config, strategy: Strategy, branch_from: str | None = None, callbacks: Mapping[str, Callback] | None = None
 ) -> dict[str, Any]:
-    """This process's part in a validated job. Returns the run's summary, and fills in `config["output_dir"]`.
+    """Run this rank's part of a validated job, and return the run's summary.
 
-    `callbacks` are objects that are no part of the config, such as a search's pruner.
+    Args:
+        config: The job. Its `output_dir` is filled in.
+        strategy: This rank's device and process group.
+        branch_from: A checkpoint of another run to start from.
+        callbacks: Callbacks that are not part of the config, such as a search's pruner, by name.
     """
     with signals.watching(quiet=strategy.rank > 0):
         with ExitStack() as stack:
-            # A signal waits for the review, since only settings that have passed it may be kept for the resume.
+            # A signal is deferred until after the review, since only settings that pass it may be stored for a resume.
             with signals.deferred():
                 context = stack.enter_context(opened(config, strategy, branch_from))
                 checkpoint = context.resume_point()
@@ -48,12 +52,13 @@ def train_rank(
         return strategy.run_on_rank_zero(lambda: read_summary(context.folder) or {})
 
 
-def resume_command(config: Config) -> str:
+def _resume_command(config: Config) -> str:
     folder = Path(config["output_dir"])
     return command("resume", folder, *(["--trust"] if untrusted(config, folder) else []))
 
 
 def _review(config: Config, context: RunContext, checkpoint: Checkpoint | None) -> bool:
+    """Check the config against what the run has stored, and return whether there is anything left to train."""
     if checkpoint is not None:
         settings = check_settings(config)
         data = partial(current_data, config, settings.seed, context.strategy, checkpoint.info)
@@ -74,17 +79,18 @@ def _train(
         add_observers(job, context.strategy)
         fit(job, context, checkpoint)
     except Exception:
-        # At start-up a signal cuts into whatever is running, and a library may report that as an error of its own.
+        # At start-up a signal interrupts whatever is running, and a library may report that as an error of its own.
         if signals.received() and not context.begun:
             raise Stopped(signals.received()) from None
         raise
 
 
 def _on_stop(config: Config, context: RunContext, error: BaseException | None) -> None:
+    """If a signal stopped the run, make sure that its config is stored, and log the command that resumes it."""
     if isinstance(error, Stopped) and context.run:
         if not context.begun:
             with suppress(RunError):
                 context.run.write_config(config)
-        log.info(f"Stopped. To go on:\n  {resume_command(config)}")
-        if typed := [key for key, value in flatten(config).items() if OWN_PREFIX in str(value)]:
-            log.info(f"No secret is stored, so add {abridge(f'{key}=...' for key in typed)} to that.")
+        log.info(f"Stopped. To go on:\n  {_resume_command(config)}")
+        if secret_keys := [key for key, value in flatten(config).items() if OWN_PREFIX in str(value)]:
+            log.info(f"No secret is stored, so add {abridge(f'{key}=...' for key in secret_keys)} to that.")
