@@ -19,6 +19,10 @@ if TYPE_CHECKING:
     from trainctl.core.hooks import Callback
 
 
+IGNORE_INDEX = -100
+"""The target that losses and metrics leave out, as in torch."""
+
+
 class Loss(NamedTuple):
     """A loss summed over `count` samples or tokens.
 

@@ -20,12 +20,21 @@ _OPENERS = {"": open, ".gz": gzip.open, ".xz": lzma.open}
 
 
 class FashionSample(SmallImages):
-    """4,000 training and 1,000 test images that ship with trainctl."""
+    """A sample of Fashion-MNIST that ships with trainctl: 4,000 training and 1,000 test images of 28x28 pixels.
 
-    mean, std = (0.2860,), (0.3530,)
+    Args:
+        image_size: The side to resize the images to. By default it is 28, unless the model asks for another.
+        augment: An `Augment`, True for crops and flips, or a function of one uint8 image (channels, height, width).
+        val_fraction: The fraction of the training images to hold out. With None, the test split is used to validate.
+        split_seed: The seed that chooses the held-out images.
+    """
+
+    mean = (0.2860,)
+    std = (0.3530,)
     root = Path(__file__).parents[1] / "fashion_sample"
 
     def read(self) -> tuple[LabelledPixels, LabelledPixels, list[str]]:
+        """Return the training split, the test split and the class names."""
         images, labels, test_images, test_labels = (_read_idx(self._find(name) or self.root / name) for name in _FILES)
         return (images[..., None], labels), (test_images[..., None], test_labels), CLASSES
 
@@ -36,7 +45,15 @@ class FashionSample(SmallImages):
 
 
 class FashionMNIST(FashionSample):
-    """All 70,000 images, from the four IDX files in `root`. Those that are missing are downloaded."""
+    """Fashion-MNIST: 60,000 training and 10,000 test images of 28x28 pixels, in 10 classes.
+
+    Args:
+        root: The folder of the four IDX files, by default in the cache. Those that are missing are downloaded.
+        image_size: The side to resize the images to. By default it is 28, unless the model asks for another.
+        augment: An `Augment`, True for crops and flips, or a function of one uint8 image (channels, height, width).
+        val_fraction: The fraction of the training images to hold out. With None, the test split is used to validate.
+        split_seed: The seed that chooses the held-out images.
+    """
 
     def __init__(
         self,
@@ -50,15 +67,18 @@ class FashionMNIST(FashionSample):
         self.root = Path(root) if root else cache_folder("fashion_mnist")
 
     def prepare(self) -> None:
+        """Download the files that `root` lacks."""
         for name in _FILES:
             if not self._find(name):
                 from torchvision.datasets import FashionMNIST as Source
 
-                url, md5 = f"{Source.mirrors[0]}{name}.gz", dict(Source.resources)[f"{name}.gz"]
+                url = f"{Source.mirrors[0]}{name}.gz"
+                md5 = dict(Source.resources)[f"{name}.gz"]
                 download(url, md5, self.root, "a folder that holds the four *-ubyte.gz files")
 
 
 def _read_idx(path: Path) -> np.ndarray:
+    """Read a uint8 array from an IDX file, which may be compressed."""
     try:
         with _OPENERS[path.suffix](path, "rb") as file:  # type: ignore[operator]
             data = file.read()

@@ -1,11 +1,11 @@
-"""Decoded pixels on disk. Whatever goes wrong here costs only the time to decode them again.
+"""A disk cache of decoded images. Any failure here costs only the time to decode them again.
 
-    CACHE/images/SHELF/         one source of images, decoded one way
-        ledger                  a byte for each block that the entries take; locked, shared, by all who use the shelf
+    CACHE/images/BUCKET/        one source of images, decoded one way
+        ledger                  a byte for each block that the entries take; the bucket's users hold a shared lock on it
         3f/3fa9...              an entry: a header, then the pixels
 
-An entry is written in place and trusted only if its checksum holds. So writers need no lock, since they all write the
-same bytes, and one that is killed leaves nothing to clear away.
+An entry is written in place and trusted only if its checksum matches. So writers need no lock, since they all write
+the same bytes, and one that is killed leaves nothing to clean up.
 """
 
 import fcntl
@@ -37,17 +37,23 @@ _RESERVE = 10e9  # bytes, or a tenth of a small disk, that are left for checkpoi
 _BLOCK = 4096
 _LEDGER = "ledger"
 _HEADER = struct.Struct("<16s4I")  # the stamp's digest, and the shape, padded with zeros
-_PIXELS_AT = 4 + _HEADER.size  # after the checksum of header and pixels
+_PIXELS_OFFSET = 4 + _HEADER.size  # after the checksum of header and pixels
 
 
 class ImageCache:
-    """One shelf. `identity` is all that its entries' pixels depend on, apart from the files themselves."""
+    """One bucket of the cache.
+
+    Args:
+        identity: Everything that the entries' pixels depend on, apart from the files themselves.
+    """
 
     def __init__(self, *identity: object) -> None:
         self._limit = _limit()
-        self._folder = cache_folder("images").absolute() / _digest((identity, _decoders())).hex()
+        self._folder = cache_folder("images").absolute() / _digest((identity, _decoder_versions())).hex()
         self._ledger: BinaryIO | None = None
-        self._opened, self._writable, self._lock = False, True, Lock()
+        self._opened = False
+        self._writable = True
+        self._lock = Lock()
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_ledger": None, "_opened": False, "_lock": None}
@@ -60,27 +66,30 @@ class ImageCache:
             ledger.close()
 
     def get(self, name: str, stamp: object, decode: Callable[[], np.ndarray]) -> np.ndarray:
-        """The uint8 array that was stored under `name`, if with the same `stamp`. Otherwise `decode()`, now stored."""
+        """Return the uint8 array stored under `name` with the same `stamp`, or else call `decode` and store that."""
         if not self._limit:
             return decode()
         self._open()
-        key, version = _digest(name).hex(), _digest(stamp)
+        key = _digest(name).hex()
+        version = _digest(stamp)
         path = self._folder / key[:2] / key
-        if (pixels := _read(path, version)) is None:
+        pixels = _read(path, version)
+        if pixels is None:
             pixels = decode()
             if self._writable:
                 try:
                     self._write(path, version, np.ascontiguousarray(pixels))
                 except OSError as error:
-                    self._give_up(cause(error))
+                    self._stop_writing(cause(error))
         return pixels
 
     def _open(self) -> None:
+        """Create the bucket, mark it as recently used and lock it against eviction, once per process."""
         with self._lock:
             if self._opened:
                 return
             self._opened = True
-            with suppress(OSError):  # a read-only shelf can still be read
+            with suppress(OSError):  # a read-only bucket can still be read
                 self._folder.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
                 self._ledger = (self._folder / _LEDGER).open("ab", buffering=0)
                 os.utime(self._ledger.fileno())
@@ -88,8 +97,8 @@ class ImageCache:
 
     def _write(self, path: Path, version: bytes, pixels: np.ndarray) -> None:
         header = _HEADER.pack(version, *(*pixels.shape, 0, 0)[:4])
-        before = _size(path)
-        blocks = math.ceil((_PIXELS_AT + pixels.nbytes) / _BLOCK) - math.ceil(before / _BLOCK)
+        old_size = _size(path)
+        blocks = math.ceil((_PIXELS_OFFSET + pixels.nbytes) / _BLOCK) - math.ceil(old_size / _BLOCK)
         if self._ledger is None or not os.fstat(self._ledger.fileno()).st_nlink:  # or removed since it was opened
             raise OSError("it cannot be written to")
         if blocks > 0:
@@ -102,44 +111,53 @@ class ImageCache:
             file.truncate()
 
     def _make_room(self, size: int) -> None:
-        """Whole shelves go, the longest unused first. Entries of this one never do, since an epoch needs them all."""
+        """Make room for `size` bytes by evicting whole buckets, least recently used first, or raise `OSError`.
+
+        This bucket's entries are never evicted, since every epoch needs them all.
+        """
         ledgers = {}
-        for shelf in self._folder.parent.iterdir():
+        for bucket in self._folder.parent.iterdir():
             with suppress(OSError):
-                ledgers[shelf] = (shelf / _LEDGER).stat()
+                ledgers[bucket] = (bucket / _LEDGER).stat()
         excess = size + _BLOCK * sum(ledger.st_size for ledger in ledgers.values()) - self._limit
-        for shelf in sorted(ledgers, key=lambda shelf: ledgers[shelf].st_mtime_ns) if size <= self._limit else ():
-            if excess > 0 and shelf != self._folder and _remove_unused(shelf):
-                excess -= _BLOCK * ledgers[shelf].st_size
+        if size <= self._limit:
+            for bucket in sorted(ledgers, key=lambda bucket: ledgers[bucket].st_mtime_ns):
+                if excess > 0 and bucket != self._folder and _remove_unused(bucket):
+                    excess -= _BLOCK * ledgers[bucket].st_size
         if excess > 0:
             raise OSError(f"it has reached its limit of {self._limit / 1e9:g} GB, which {LIMIT_VARIABLE} sets")
         disk = shutil.disk_usage(self._folder)
         if disk.free - size < min(_RESERVE, disk.total / 10):
             raise OSError(f"its disk has only {disk.free / 1e9:.1f} GB free")
 
-    def _give_up(self, why: str) -> None:
+    def _stop_writing(self, reason: str) -> None:
         with self._lock:
             if self._writable:
-                log.warning(f"No more images are added to the cache in {self._folder.parent}: {why}.")
+                log.warning(f"No more images are added to the cache in {self._folder.parent}: {reason}.")
             self._writable = False
 
 
 def file_stamp(path: str) -> tuple[int, ...]:
-    """It changes when the file does. A copy can keep its size and its time of modification, but not its `ctime`."""
+    """Return a value that changes when the file does.
+
+    It includes `ctime`, since a copy can keep a file's size and modification time but not that.
+    """
     try:
-        found = os.stat(path)  # noqa: PTH116  (once per sample)
+        stat = os.stat(path)  # noqa: PTH116  (once per sample)
     except (OSError, ValueError):
         return ()  # for the decoder to report
-    return found.st_size, found.st_mtime_ns, found.st_ctime_ns
+    return stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _read(path: Path, version: bytes) -> np.ndarray | None:
+    """Return an entry's pixels, or None if it is missing, stale or corrupt."""
     try:
         with path.open("rb") as file:
-            checksum, header = int.from_bytes(file.read(4), "little"), file.read(_HEADER.size)
+            checksum = int.from_bytes(file.read(4), "little")
+            header = file.read(_HEADER.size)
             stored, *sides = _HEADER.unpack(header)
             shape = [side for side in sides if side]
-            if stored != version or _PIXELS_AT + math.prod(shape) != os.fstat(file.fileno()).st_size:
+            if stored != version or _PIXELS_OFFSET + math.prod(shape) != os.fstat(file.fileno()).st_size:
                 return None
             pixels = np.empty(shape, np.uint8)
             file.readinto(pixels.data)
@@ -148,30 +166,32 @@ def _read(path: Path, version: bytes) -> np.ndarray | None:
     return pixels if zlib.crc32(pixels.data, zlib.crc32(header)) == checksum else None
 
 
-def _remove_unused(shelf: Path) -> bool:
+def _remove_unused(bucket: Path) -> bool:
+    """Delete a bucket unless a process is using it. Return whether it was deleted."""
     try:
-        with (shelf / _LEDGER).open("r+b") as ledger:
+        with (bucket / _LEDGER).open("r+b") as ledger:
             fcntl.flock(ledger, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for part in shelf.glob("[0-9a-f][0-9a-f]"):
+            for part in bucket.glob("[0-9a-f][0-9a-f]"):
                 shutil.rmtree(part)
-            (shelf / _LEDGER).unlink()  # last, so that what a kill leaves is still counted
+            (bucket / _LEDGER).unlink()  # last, so that what a kill leaves is still counted
     except OSError:
         return False
     with suppress(OSError):
-        shelf.rmdir()
+        bucket.rmdir()
     return True
 
 
 def _limit() -> float:
-    given = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB
+    """Return the cache's size limit in bytes."""
+    gigabytes = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB
     with suppress(ValueError):
-        if float(given) >= 0:
-            return float(given) * 1e9
-    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 50, not '{given}'.")
+        if float(gigabytes) >= 0:
+            return float(gigabytes) * 1e9
+    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 50, not '{gigabytes}'.")
 
 
 @cache
-def _decoders() -> tuple[str | None, ...]:
+def _decoder_versions() -> tuple[str | None, ...]:
     return __version__, Image.__version__, features.version("jpg"), features.version("libjpeg_turbo")
 
 

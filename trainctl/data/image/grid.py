@@ -1,5 +1,6 @@
-"""A model's input images, made fit to look at."""
+"""Display of a model's input images in a captioned grid."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,12 +9,19 @@ from PIL import Image, ImageDraw, ImageFont
 
 from trainctl.core.info import DataInfo
 
-_ACROSS, _SIDE, _LINE, _GAP = 8, 128, 12, 4
-_MOST_LINES = 6
+_COLUMNS = 8
+_MAX_LINES = 6
+# In pixels:
+_SIDE = 128
+_LINE_HEIGHT = 12
+_GAP = 4
 
 
 def visible(images: torch.Tensor, preprocessing: Mapping[str, Any]) -> list[Image.Image]:
-    """A batch with 1 or 3 channels, in its true colours where the data says how it was normalised."""
+    """Convert a batch of shape (batch, 1 or 3, height, width) to RGB images.
+
+    Normalization is undone if `preprocessing` describes it. Otherwise the values are stretched to the full range.
+    """
     images = images.detach().cpu().float().nan_to_num()
     if "mean" in preprocessing:
         mean, std = (torch.tensor(preprocessing[key]).view(-1, 1, 1) for key in ("mean", "std"))
@@ -21,14 +29,15 @@ def visible(images: torch.Tensor, preprocessing: Mapping[str, Any]) -> list[Imag
     else:
         images = (images - images.min()) / (images.max() - images.min()).clamp(min=1e-12)
     pixels = (images.clamp(0, 1) * 255).round().byte().expand(-1, 3, -1, -1).permute(0, 2, 3, 1)
-    return [Image.fromarray(each) for each in pixels.numpy()]
+    return [Image.fromarray(array) for array in pixels.numpy()]
 
 
 def label_text(target: Any, info: DataInfo) -> str:
-    """One sample's label in words. Empty for one that is too large to spell out."""
+    """Return one sample's label as text, or `""` for a target with too many values to show."""
     if not isinstance(target, torch.Tensor):
         return str(target)
-    values, classes = target.flatten().tolist(), info.classes or []
+    values = target.flatten().tolist()
+    classes = info.classes or []
     if info.extra.get("label_type") == "multi" and len(values) == len(classes):
         return ", ".join(name for name, value in zip(classes, values, strict=True) if value)
     if len(values) == 1 and values[0] in range(len(classes)):
@@ -37,20 +46,24 @@ def label_text(target: Any, info: DataInfo) -> str:
 
 
 def contact_sheet(images: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
-    """The images in rows of eight, each above as much of its caption as fits."""
+    """Arrange the images in rows of eight, each above as much of its caption as fits."""
     font = ImageFont.load_default()
-    scaled, texts = [_scaled(image) for image in images], [_wrapped(caption, font) for caption in captions]
+    scaled = [_scaled(image) for image in images]
+    texts = [_wrapped(caption, font) for caption in captions]
     height = max(image.height for image in scaled)
-    text_height = max(1, *map(len, texts)) * _LINE + _GAP
-    across, down = _SIDE + _GAP, height + text_height + _GAP
-    size = (min(len(images), _ACROSS) * across + _GAP, -(-len(images) // _ACROSS) * down + _GAP)
-    sheet = Image.new("RGB", size, "white")
+    text_height = max(1, *map(len, texts)) * _LINE_HEIGHT + _GAP
+    x_step = _SIDE + _GAP
+    y_step = height + text_height + _GAP
+    columns = min(len(images), _COLUMNS)
+    rows = math.ceil(len(images) / _COLUMNS)
+    sheet = Image.new("RGB", (columns * x_step + _GAP, rows * y_step + _GAP), "white")
     for index, (image, lines) in enumerate(zip(scaled, texts, strict=True)):
         cell = Image.new("RGB", (_SIDE, height + text_height), "white")
         cell.paste(image, (0, height - image.height))
         for number, line in enumerate(lines):
-            ImageDraw.Draw(cell).text((1, height + 2 + number * _LINE), line, fill="black", font=font)
-        sheet.paste(cell, (_GAP + index % _ACROSS * across, _GAP + index // _ACROSS * down))
+            ImageDraw.Draw(cell).text((1, height + 2 + number * _LINE_HEIGHT), line, fill="black", font=font)
+        row, column = divmod(index, _COLUMNS)
+        sheet.paste(cell, (_GAP + column * x_step, _GAP + row * y_step))
     return sheet
 
 
@@ -61,6 +74,7 @@ def _scaled(image: Image.Image) -> Image.Image:
 
 
 def _wrapped(caption: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -> list[str]:
+    """Wrap a caption to the width of a cell, and return its first lines."""
     lines: list[str] = []
     for paragraph in caption[:400].splitlines():
         lines.append("")
@@ -68,4 +82,4 @@ def _wrapped(caption: str, font: ImageFont.FreeTypeFont | ImageFont.ImageFont) -
             if lines[-1] and font.getlength(f"{lines[-1]} {word}") > _SIDE - 2:
                 lines.append("")
             lines[-1] = f"{lines[-1]} {word}".lstrip()
-    return lines[:_MOST_LINES]
+    return lines[:_MAX_LINES]

@@ -1,4 +1,4 @@
-"""The one scale by which a data set's 16-bit and floating-point images are brought to 8 bits."""
+"""The range of values by which all of a data set's 16-bit and floating-point images are scaled to 8 bits."""
 
 import json
 import math
@@ -30,13 +30,16 @@ def find_pixel_ranges(train: Samples, as_format_1: bool = False) -> PixelRanges:
         lows, highs = np.array(extremes).T
         low = min(0.0, float(np.quantile(lows, 1 - _COVERED, method="lower")))
         high = float(np.quantile(highs, _COVERED, method="higher"))
-        ranges[kind] = [0.0, format_1_white(kind, high)] if as_format_1 else [low, _white(kind, low, high)]
+        if as_format_1:
+            ranges[kind] = [0.0, format_1_white(kind, high)]
+        else:
+            ranges[kind] = [low, _white(kind, low, high)]
         log.info(f"The {kind} images of {train.source} are read from {ranges[kind][0]:g} to {ranges[kind][1]:g}.")
     return ranges
 
 
 def _white(kind: str, low: float, high: float) -> float:
-    """The top of the least bit depth that holds the values; or the largest value, where they follow no depth."""
+    """Return the maximum of the smallest bit depth that holds the values, or `high` if they fit no usual depth."""
     if low < 0 or (kind == "float" and 0 < high < 0.25):
         return max(high, low + 1e-12)
     if kind == "float" and high <= 1:
@@ -47,7 +50,10 @@ def _white(kind: str, low: float, high: float) -> float:
 
 
 def _extremes(train: Samples) -> dict[str, list[list[float]]]:
-    """Each deep image's least and largest value, by kind. That takes a pass, whose result is cached."""
+    """Return the minimum and maximum of each image of more than 8 bits, by kind.
+
+    This reads every such image, so the result is cached.
+    """
     images = train.images
     assert images is not None
 
@@ -63,11 +69,11 @@ def _extremes(train: Samples) -> dict[str, list[list[float]]]:
     entry = cache_folder("hashes") / f"{split_fingerprint('all', train.input_hashes)}-extremes.json"
     with suppress(OSError, ValueError):
         return json.loads(entry.read_bytes())
-    found: dict[str, list[list[float]]] = {}
+    extremes: dict[str, list[list[float]]] = {}
     with ThreadPoolExecutor(min(8, cores())) as pool:
         for kind, low, high in filter(None, pool.map(read, candidates)):
-            found.setdefault(kind, []).append([low, high])
+            extremes.setdefault(kind, []).append([low, high])
     with suppress(OSError):
         entry.parent.mkdir(parents=True, exist_ok=True)
-        entry.write_text(json.dumps(found))
-    return found
+        entry.write_text(json.dumps(extremes))
+    return extremes

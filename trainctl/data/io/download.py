@@ -1,4 +1,4 @@
-"""Fetching a data set's files."""
+"""Downloads of a data set's files."""
 
 import hashlib
 import os
@@ -18,13 +18,20 @@ _TIMEOUT_SECONDS = 20
 
 
 def download(url: str, md5: str, folder: Path, otherwise: str) -> None:
-    """The file appears in `folder` only when it is whole. `otherwise` says what else `data.root` may hold."""
+    """Download `url` into `folder`. The file appears there only once it is complete and verified.
+
+    Args:
+        url: The address. Its last part becomes the file's name.
+        md5: The expected checksum, in hexadecimal.
+        folder: The destination, which is created if needed.
+        otherwise: What else `data.root` may point to, for the error message.
+    """
     target = folder / url.rpartition("/")[2]
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     log.info(f"Downloading {url} to {folder}")
     try:
         if _fetch(url, partial) != md5:
-            raise OSError("the file that arrived fails its checksum")
+            raise OSError("the downloaded file fails its checksum")
         partial.replace(target)
     except (OSError, HTTPException) as error:
         missing = "" if folder.exists() else f" ({folder} does not exist yet)"
@@ -38,11 +45,13 @@ def download(url: str, md5: str, folder: Path, otherwise: str) -> None:
 
 
 def _fetch(url: str, path: Path) -> str:
+    """Write the contents of `url` to `path`, showing progress, and return their MD5 checksum."""
     digest = hashlib.md5(usedforsecurity=False)
     columns = (*Progress.get_default_columns(), DownloadColumn(), TransferSpeedColumn())
     bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with urlopen(url, timeout=_TIMEOUT_SECONDS) as response, bar:
-        size, done = int(response.headers.get("Content-Length") or 0), 0
+        size = int(response.headers.get("Content-Length") or 0)
+        received = 0
         task = bar.add_task("", total=size or None)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file:
@@ -50,7 +59,9 @@ def _fetch(url: str, path: Path) -> str:
                 file.write(chunk)
                 digest.update(chunk)
                 bar.advance(task, len(chunk))
-                before, done = done, done + len(chunk)
-                if bar.disable and size and done * 4 // size > before * 4 // size:
-                    log.info(f"  {done / size:.0%} of {size / 1e6:.0f} MB")
+                previous = received
+                received += len(chunk)
+                # Without a terminal, log a line at each quarter.
+                if bar.disable and size and received * 4 // size > previous * 4 // size:
+                    log.info(f"  {received / size:.0%} of {size / 1e6:.0f} MB")
     return digest.hexdigest()

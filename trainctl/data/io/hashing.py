@@ -11,15 +11,17 @@ _CHUNK_WORDS = 1 << 18  # small enough to stay in the processor's cache
 
 
 def hash_bytes(data: bytes) -> int:
+    """Return the first 64 bits of the SHA-256 of `data`."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
 def hash_text(text: str) -> int:
-    """Texts that differ only in white space at their ends, or in how accents are encoded, have the same hash."""
+    """Hash a text, ignoring white space at its ends and how its accents are encoded."""
     return hash_bytes(unicodedata.normalize("NFC", text.strip()).encode(errors="surrogatepass"))
 
 
 def hash_texts(texts: Iterable[str]) -> np.ndarray:
+    """Return `hash_text` of each text, as a uint64 array."""
     return np.fromiter(map(hash_text, texts), np.uint64)
 
 
@@ -29,8 +31,10 @@ def hash_rows(array: np.ndarray | torch.Tensor) -> np.ndarray:
     words = -(-tensor[:1].nbytes // 4)
     weights = mix(np.arange(1, words + 1, dtype=np.uint64))
     hashes = np.zeros(len(tensor), np.uint64)
-    step = max(1, _CHUNK_WORDS // max(1, words))
-    for start in range(0, len(tensor) if words else 0, step):
+    if not words:
+        return mix(hashes)
+    step = max(1, _CHUNK_WORDS // words)
+    for start in range(0, len(tensor), step):
         part = tensor[start : start + step].cpu()
         data = part.flatten().contiguous().view(torch.uint8).view(len(part), -1).numpy()
         padded = np.pad(data, ((0, 0), (0, -data.shape[1] % 4))) if data.shape[1] % 4 else data
@@ -39,7 +43,7 @@ def hash_rows(array: np.ndarray | torch.Tensor) -> np.ndarray:
 
 
 def mix(values: np.ndarray) -> np.ndarray:
-    """Spread each bit over all 64, as SplitMix64 does."""
+    """Spread each bit of uint64 values over all 64 bits, as SplitMix64 does."""
     bits = values + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
@@ -55,6 +59,9 @@ def combine(first: np.ndarray, *others: np.ndarray) -> np.ndarray:
 
 
 def split_fingerprint(split: str, samples: np.ndarray) -> str:
-    """Digest a split from its samples' hashes. Their order counts only in training, where it decides the batches."""
+    """Return a digest of a split from its samples' hashes.
+
+    Their order counts only in the training split, where it decides the batches.
+    """
     ordered = samples if split == "train" else np.sort(samples)
     return hashlib.sha256(ordered.astype("<u8").tobytes()).hexdigest()[:16]

@@ -1,40 +1,49 @@
-"""Numbers as spreadsheets write them in different countries."""
+"""A parser for numbers as spreadsheets write them in different countries."""
 
 import math
 import re
 from collections.abc import Iterable
 
 
-def _style(thousands: str, decimal: str) -> re.Pattern[str]:
+def _number_pattern(thousands: str, decimal: str) -> re.Pattern[str]:
     whole = rf"[1-9]\d{{0,2}}(?:[{thousands}]\d{{3}})+|\d*"
     return re.compile(rf"[+-]?(?=[{decimal}]?\d)(?:{whole})(?:[{decimal}]\d*)?(?:[eE][+-]?\d+)?")
 
 
-_POINT, _COMMA = _style(",", "."), _style(".", ",")
+_DECIMAL_POINT = _number_pattern(thousands=",", decimal=".")
+_DECIMAL_COMMA = _number_pattern(thousands=".", decimal=",")
 
 
 class BadNumber(ValueError):
-    """Its arguments are the text and what is wrong with it."""
+    """A cell that cannot be read as a number. The exception's arguments are its text and the reason."""
 
 
 def is_plain_number(text: str) -> bool:
-    return bool(_POINT.fullmatch(text) or _COMMA.fullmatch(text))
+    """Return whether `text` is a number, with either a decimal point or a decimal comma."""
+    return bool(_DECIMAL_POINT.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text))
 
 
 def read_numbers(column: Iterable[str]) -> dict[str, float]:
-    """The whole column decides whether a comma is a decimal mark."""
-    texts = {text: re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", text).replace("\u2212", "-") for text in column}
-    for text, tidy in texts.items():
-        if not is_plain_number(tidy):
+    """Map each text of a column to its number. The whole column decides whether a comma is a decimal mark.
+
+    Raises:
+        BadNumber: A text is not a number, is ambiguous, or is too large for float32.
+    """
+    cleaned = {text: re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", text).replace("\u2212", "-") for text in column}
+    for text, clean in cleaned.items():
+        if not is_plain_number(clean):
             raise BadNumber(text, "is not a number")
-    not_point = next((text for text, tidy in texts.items() if not _POINT.fullmatch(tidy)), None)
-    not_comma = next((text for text, tidy in texts.items() if not _COMMA.fullmatch(tidy)), None)
-    if not_point and not_comma:
-        raise BadNumber(not_point, f"has a decimal comma, but '{not_comma}' has a point")
-    if not (not_point or not_comma) and (unsure := next((text for text in texts if "," in text), None)):
-        raise BadNumber(unsure, "may have a decimal comma or a thousands separator; write it without the comma")
-    marks = str.maketrans({".": None, ",": "."} if not_point else {",": None})
-    numbers = {text: float(tidy.translate(marks)) for text, tidy in texts.items()}
-    if huge := next((text for text, number in numbers.items() if not math.fabs(number) < 1e38), None):
-        raise BadNumber(huge, "is too large for 32-bit floats")
+    needs_comma = next((text for text, clean in cleaned.items() if not _DECIMAL_POINT.fullmatch(clean)), None)
+    needs_point = next((text for text, clean in cleaned.items() if not _DECIMAL_COMMA.fullmatch(clean)), None)
+    if needs_comma and needs_point:
+        raise BadNumber(needs_comma, f"has a decimal comma, but '{needs_point}' has a point")
+    if not needs_comma and not needs_point:
+        for text in cleaned:
+            if "," in text:
+                raise BadNumber(text, "may have a decimal comma or a thousands separator; write it without the comma")
+    marks = str.maketrans({".": None, ",": "."} if needs_comma else {",": None})
+    numbers = {text: float(clean.translate(marks)) for text, clean in cleaned.items()}
+    for text, number in numbers.items():
+        if not math.fabs(number) < 1e38:
+            raise BadNumber(text, "is too large for 32-bit floats")
     return numbers

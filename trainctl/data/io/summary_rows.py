@@ -1,4 +1,4 @@
-"""Recognising a spreadsheet's row of totals, which is no sample."""
+"""Detection of a spreadsheet's rows of totals, which are not samples."""
 
 import math
 import re
@@ -14,17 +14,17 @@ _HEADING = re.compile(
     r"|итого|всего|合计|总计|合計)\s*:?",
     re.IGNORECASE,
 )
-_MOST_SUMS = 50  # each takes a pass over the labels, and a table may have many rows without a text
+_MAX_SUM_CHECKS = 50  # each takes a pass over the labels, and a table may have many rows without a text
 
 
 class SummaryRows:
-    """Judges the rows of one table, in order."""
+    """A detector of total and average rows. Pass it the rows of one table, in order."""
 
     def __init__(self) -> None:
-        self._sums = 0
+        self._sum_checks = 0
 
     def includes(self, heading: str, has_input: bool, label: RawLabel, above: Samples) -> bool:
-        """Whether a row sums up those `above` it.
+        """Return whether a row is a summary of those `above` it.
 
         Args:
             heading: The row's first cell that is not empty.
@@ -32,17 +32,18 @@ class SummaryRows:
             label: Its label.
             above: The samples before it.
         """
-        with_target = len(heading) < 20 and _HEADING.fullmatch(heading) is not None and heading not in cells_of(label)
-        if with_target and (not has_input or not any(cells_of(label))):
+        says_total = len(heading) < 20 and _HEADING.fullmatch(heading) is not None and heading not in cells_of(label)
+        if says_total and (not has_input or not any(cells_of(label))):
             return True
-        if not with_target and (has_input or self._sums >= _MOST_SUMS):
+        if not says_total and (has_input or self._sum_checks >= _MAX_SUM_CHECKS):
             return False
         # "Total" may be a real text, and a real row may lack its text. The numbers decide.
-        self._sums += 1
-        return _adds_up(label, above, or_averages=with_target)
+        self._sum_checks += 1
+        return _adds_up(label, above, or_averages=says_total)
 
 
 def _adds_up(label: RawLabel, above: Samples, or_averages: bool) -> bool:
+    """Return whether `label` is the sum of the labels above it or, with `or_averages`, their mean."""
     if len(above) < 3 or len(above.labels.values) < 3:
         return False
     texts = [(cells_of(raw) or ("",))[0] for raw in (*above.labels.values, label)]
@@ -50,8 +51,8 @@ def _adds_up(label: RawLabel, above: Samples, or_averages: bool) -> bool:
         numbers = read_numbers(texts)
     except BadNumber:
         return False
-    *distinct, own = (numbers[text] for text in texts)
+    *distinct, value = (numbers[text] for text in texts)
     column = np.array(distinct)[above.labels.codes]
-    if math.isclose(own, column.sum(), rel_tol=1e-3):
-        return bool(abs(own) > np.abs(column).max())
-    return or_averages and own not in distinct and math.isclose(own, column.mean(), rel_tol=1e-3)
+    if math.isclose(value, column.sum(), rel_tol=1e-3):
+        return bool(abs(value) > np.abs(column).max())
+    return or_averages and value not in distinct and math.isclose(value, column.mean(), rel_tol=1e-3)

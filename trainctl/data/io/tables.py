@@ -1,4 +1,4 @@
-"""Streaming the rows of CSV, TSV, JSON Lines and Parquet files. No cell is ever guessed to be a number or missing."""
+"""A streaming reader of CSV, TSV, JSON Lines and Parquet files. No cell is ever guessed to be a number or missing."""
 
 import json
 import os
@@ -18,11 +18,12 @@ from trainctl.utils.messages import log
 Column = str | int  # a name, in any letter case, or a position from 0
 Cell = str | list[str] | bytes  # lists come from JSON and Parquet, and bytes from Parquet
 
-_JSON, _PARQUET = (".jsonl", ".ndjson", ".json"), (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON, *_PARQUET)
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
 
-_LOOKAHEAD = 200  # lines in which the header and the delimiter are sought
-_JSON_LOOKAHEAD = 10_000  # records in which a field is sought
+_LOOKAHEAD = 200  # lines searched for the header and the delimiter
+_JSON_LOOKAHEAD = 10_000  # records searched for a field
 _DELIMITER_NAMES = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "space": " ", "none": ONE_COLUMN}
 _USUAL_NAMES = {
     "image": ("image", "img", "file", "filename", "file_name", "path", "image_path", "filepath"),
@@ -32,6 +33,8 @@ _USUAL_NAMES = {
 
 
 class Row(NamedTuple):
+    """The requested cells of one row, and where the row is in its file."""
+
     path: Path
     line: int  # from 1; in Parquet or a JSON array, the row
     cells: dict[str, Cell]
@@ -43,11 +46,13 @@ class Row(NamedTuple):
 
 
 class MissingColumn(InputError):
-    """The table lacks a column that is not optional."""
+    """An error for a table that lacks a required column."""
 
 
 def place(path: Path, line: int) -> str:
-    return f"{path}, {'row' if path.suffix.lower() in (*_PARQUET, '.json') else 'line'} {line}"
+    """Return a row's location for a message, such as "train.csv, line 3"."""
+    unit = "row" if path.suffix.lower() in (*_PARQUET_SUFFIXES, ".json") else "line"
+    return f"{path}, {unit} {line}"
 
 
 def read_table(
@@ -58,27 +63,34 @@ def read_table(
     encoding: str | None = None,
     delimiter: str | None = None,
 ) -> Iterator[Row]:
-    """The rows, with a cell for each key of `columns`. An empty or null cell is `""`.
+    """Yield a table's rows, with a cell for each key of `columns`. An empty or null cell is `""`.
 
-    A key in `optional` has no cells if the table lacks its column. `header` matters only when every column is given
-    by number; None then takes the first row as a header if it has a usual name, such as `label`.
+    Args:
+        path: The table.
+        columns: For each key, the name or position of its column.
+        optional: The keys whose column may be absent. Rows then have no cell for them.
+        header: Whether the first row is a header. It matters only when every column is given by number; None then
+            takes the first row as a header if it has a usual name, such as `label`.
+        encoding: The text encoding, or None to detect it.
+        delimiter: A character or its name, such as `tab`, or None to detect it.
     """
-    path, wanted = Path(path), _Wanted(Path(path), columns, optional)
+    path = Path(path)
+    wanted = _WantedColumns(path, columns, optional)
     try:
         with path.open("rb") as file:
-            start = file.read(4)
-        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or start.startswith(b"\x1f\x8b"):
+            magic = file.read(4)
+        if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or magic.startswith(b"\x1f\x8b"):  # zip, .xls, gzip
             raise InputError(f"{path} is a workbook or an archive. Save its table as CSV, or unpack it.")
-        if start == b"PAR1" or path.suffix.lower() in _PARQUET:
-            yield from _parquet(path, wanted)
+        if magic == b"PAR1" or path.suffix.lower() in _PARQUET_SUFFIXES:
+            yield from _read_parquet(path, wanted)
             return
         encoding = encoding or encoding_of(path)
         with path.open(encoding=encoding) as text:
             lines = chain([text.readline().removeprefix("\ufeff")], text)
-            if path.suffix.lower() in _JSON:
-                yield from _json(lines, wanted)
+            if path.suffix.lower() in _JSON_SUFFIXES:
+                yield from _read_json(lines, wanted)
             else:
-                yield from _delimited(lines, wanted, header, delimiter)
+                yield from _read_delimited(lines, wanted, header, delimiter)
     except OSError as error:
         raise InputError(f"Cannot read the table {path}: {error.strerror or error}.") from None
     except UnicodeError:
@@ -91,17 +103,20 @@ def read_table(
 
 
 def as_cell(value: Any) -> Cell:
+    """Convert a JSON or Parquet value to a cell. Null and NaN become `""`."""
     if isinstance(value, dict):  # an image, as Hugging Face stores one
         value = value.get("bytes") or value.get("path") or json.dumps(value, default=str)
     if isinstance(value, list):
         return [str(as_cell(item)) for item in value]
     if value is None or value != value:
         return ""
-    return value if isinstance(value, bytes) else str(value).lower() if isinstance(value, bool) else str(value)
+    if isinstance(value, bytes):
+        return value
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def named_delimiter(given: str | None) -> str | None:
-    """The character that `data.delimiter` stands for."""
+    """Return the character that a value of `data.delimiter` stands for."""
     delimiter = _DELIMITER_NAMES.get(given or "", given)
     if delimiter is not None and (len(delimiter) != 1 or delimiter in '"\r\n'):
         raise InputError(
@@ -110,134 +125,185 @@ def named_delimiter(given: str | None) -> str | None:
     return delimiter
 
 
-class _Wanted:
+class _WantedColumns:
+    """The columns to read from one table."""
+
     def __init__(self, path: Path, columns: Mapping[str, Column], optional: Collection[str]) -> None:
-        self.path, self.columns = path, columns
+        self.path = path
+        self.columns = columns
         self.required = {key: column for key, column in columns.items() if key not in optional}
         self.names = [column for column in self.required.values() if isinstance(column, str)]
 
-    def matches(self, names: Sequence[str]) -> int:
-        """How many of the required names are among `names`."""
-        return sum(bool(_positions(name, names)) for name in self.names)
+    def count_matches(self, names: Sequence[str]) -> int:
+        """Count the required names that are among `names`."""
+        return sum(1 for name in self.names if _positions(name, names))
 
     def locate(self, names: Sequence[str], delimited: bool = False) -> dict[str, int]:
-        found = {}
+        """Return each key's position among the table's column `names`. Refuse a missing or ambiguous column."""
+        located = {}
         for key, column in self.columns.items():
             positions = _positions(column, names)
             if len(positions) > 1:
                 raise InputError(f"{self.path} has {len(positions)} columns named '{column}'. Rename all but one.")
             if positions:
-                found[key] = positions[0]
+                located[key] = positions[0]
             elif key in self.required:
                 option = f"data.{key.partition(':')[0]}_column"
                 listed = abridge((f"{index} '{name[:30]}'" for index, name in enumerate(names)), 12)
-                numbers = ", or to numbers if it has no header. Or set data.delimiter" if delimited else ""
+                hint = ", or to numbers if it has no header. Or set data.delimiter" if delimited else ""
                 raise MissingColumn(
-                    f"{self.path} has no column {column!r}. It has: {listed}.\nSet {option} to one of these{numbers}."
+                    f"{self.path} has no column {column!r}. It has: {listed}.\nSet {option} to one of these{hint}."
                 )
-        return found
+        return located
 
 
 def _positions(column: Column, names: Sequence[str]) -> list[int]:
+    """Return the positions in `names` that `column` matches. Exact matches take precedence over normalized ones."""
     if isinstance(column, int):
         return [column] if 0 <= column < len(names) else []
     exact = [index for index, name in enumerate(names) if name == column]
-    return exact or [index for index, name in enumerate(names) if _folded(name) == _folded(column)]
+    return exact or [index for index, name in enumerate(names) if _normalize_name(name) == _normalize_name(column)]
 
 
-def _folded(name: str) -> str:
+def _normalize_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("# ").casefold())
 
 
-def _delimited(lines: Iterator[str], wanted: _Wanted, header: bool | None, given: str | None) -> Iterator[Row]:
-    path, sample = wanted.path, list(islice(lines, _LOOKAHEAD))
-    delimiters: Sequence[str] = DELIMITERS
-    if stated := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE):  # Excel's own hint
-        delimiters, sample[0] = [stated[1]], "\n"
-    if given := named_delimiter(given):
-        delimiters = [given]
-    readings = {delimiter: list(records(sample, delimiter)) for delimiter in delimiters}
-    if not all(readings.values()):
+def _read_delimited(
+    lines: Iterator[str], wanted: _WantedColumns, header: bool | None, delimiter_option: str | None
+) -> Iterator[Row]:
+    """Detect the delimiter and the header from the first lines, and then yield the rows."""
+    path = wanted.path
+    sample = list(islice(lines, _LOOKAHEAD))
+    candidates: Sequence[str] = DELIMITERS
+    if excel_hint := re.fullmatch(r'"?sep=(.)"?\s*', sample[0], re.IGNORECASE):
+        candidates = [excel_hint[1]]
+        sample[0] = "\n"
+    if configured := named_delimiter(delimiter_option):
+        candidates = [configured]
+    parses = {delimiter: list(records(sample, delimiter)) for delimiter in candidates}
+    if not all(parses.values()):
         return
     if wanted.names and header is False:
-        raise InputError(f"{path} is said to have no header, so give its columns by number, from 0.")
-    found = _find_header(readings, wanted) if wanted.names else None
-    delimiter, (first, names) = found or _find_shape(readings, wanted, header)
-    positions, width = wanted.locate(names, delimited=True), len(names)
-    if header is None:
-        usual = (_folded(names[at]) in _USUAL_NAMES.get(key.partition(":")[0], ()) for key, at in positions.items())
-        header = bool(found) or any(usual)
-    if not found and (titles := [number for number, _ in readings.get(delimiter, ()) if number < first]):
-        log.warning(f"{place(path, titles[0])} is taken as a title and left out.")
+        raise InputError(f"{path} is set to have no header, so give its columns by number, from 0.")
 
-    body = chain(["\n"] * (first - 1), sample[first - 1 :], lines)
+    named_header = _find_header(parses, wanted) if wanted.names else None
+    delimiter, (first_line, names) = named_header or _find_shape(parses, wanted, header)
+    positions = wanted.locate(names, delimited=True)
+    width = len(names)
+    if header is None:
+        header = named_header is not None or _has_usual_name(names, positions)
+    if not named_header:
+        title_lines = [number for number, _ in parses.get(delimiter, ()) if number < first_line]
+        if title_lines:
+            log.warning(f"{place(path, title_lines[0])} is taken as a title and left out.")
+
+    # Blank lines stand in for the title, so that the line numbers stay right.
+    body = chain(["\n"] * (first_line - 1), sample[first_line - 1 :], lines)
     for number, cells in records(body, delimiter, width):
-        if header and cells == names:  # again, too, where files were joined
+        if header and cells == names:  # the header repeats where files were concatenated
             continue
         if len(cells) > width and any(cells[width:]):
             raise InputError(
                 f"{place(path, number)} has {len(cells)} cells, but the table has {width} columns. "
-                f"Put quotes round a cell that holds {delimiter!r}, or name another data.delimiter."
+                f"Put quotes around a cell that holds {delimiter!r}, or set another data.delimiter."
             )
-        chosen: dict[str, Cell] = {key: cells[at] if at < len(cells) else "" for key, at in positions.items()}
-        yield Row(path, number, chosen, cells[0] or next(filter(None, cells)))
+        selected: dict[str, Cell] = {key: cells[at] if at < len(cells) else "" for key, at in positions.items()}
+        yield Row(path, number, selected, cells[0] or next(filter(None, cells)))
 
 
-def _find_header(readings: dict[str, list[Record]], wanted: _Wanted) -> tuple[str, Record] | None:
-    """The first record with the most of the wanted names. What stands above it is a title."""
-    candidates = [(delimiter, record) for delimiter, found in readings.items() for record in found[:20]]
-    delimiter, record = max(candidates, key=lambda each: (wanted.matches(each[1][1]), -each[1][0], len(each[1][1])))
-    if not wanted.matches(record[1]):
+def _has_usual_name(cells: list[str], positions: Mapping[str, int]) -> bool:
+    """Return whether any wanted cell holds a usual name for its column, such as `label`."""
+    return any(
+        _normalize_name(cells[position]) in _USUAL_NAMES.get(key.partition(":")[0], ())
+        for key, position in positions.items()
+    )
+
+
+def _find_header(parses: dict[str, list[Record]], wanted: _WantedColumns) -> tuple[str, Record] | None:
+    """Find the first record with the most of the wanted names. Any lines above it are a title.
+
+    Args:
+        parses: The file's first records, as parsed with each candidate delimiter.
+        wanted: The columns to read.
+
+    Returns:
+        The delimiter and the header, or None if no record has a wanted name.
+    """
+
+    def score(candidate: tuple[str, Record]) -> tuple[int, int, int]:
+        _, (number, cells) = candidate
+        return wanted.count_matches(cells), -number, len(cells)
+
+    candidates = [(delimiter, record) for delimiter, parsed in parses.items() for record in parsed[:20]]
+    delimiter, (number, cells) = max(candidates, key=score)
+    if not wanted.count_matches(cells):
         return None
-    return ONE_COLUMN if len(record[1]) == 1 else delimiter, record
+    if len(cells) == 1:
+        delimiter = ONE_COLUMN
+    return delimiter, (number, cells)
 
 
-def _find_shape(readings: dict[str, list[Record]], wanted: _Wanted, header: bool | None) -> tuple[str, Record]:
-    """The delimiter that cuts the most lines into equally many cells, and the first record that is no title."""
-    needed = max([1, *(column + 1 for column in wanted.required.values() if isinstance(column, int))])
+def _find_shape(parses: dict[str, list[Record]], wanted: _WantedColumns, header: bool | None) -> tuple[str, Record]:
+    """Return the delimiter that splits the most lines into equally many cells, and the first record after any title."""
+    min_width = max([1, *(column + 1 for column in wanted.required.values() if isinstance(column, int))])
 
     def evenness(delimiter: str) -> tuple[bool, float, int]:
-        widths = Counter(len(cells) for _, cells in readings[delimiter])
+        """Return whether the usual width is enough, the fraction of records that have it, and that width."""
+        widths = Counter(len(cells) for _, cells in parses[delimiter])
         width, count = max(widths.items(), key=lambda item: (item[0] > 1, item[1]))
-        return width >= max(2, needed), count / widths.total(), width
+        return width >= max(2, min_width), count / widths.total(), width
 
-    delimiter = max(readings, key=lambda delimiter: evenness(delimiter)[:2])
-    _, share, width = evenness(delimiter)
-    found = readings[delimiter]
-    if width == 1 or (needed == 1 and not wanted.names and share < (0.5 if delimiter == "\t" else 0.9)):
-        return ONE_COLUMN, (found[0][0], [delimiter.join(found[0][1])])
-    alone = needed > 1 or header or wanted.names  # one filled cell is a whole row only if one column is wanted
-    rows = dropwhile(lambda record: not any(record[1][1:]) and (alone or len(record[1]) < width), found)
-    number, cells = next(rows, found[0])
-    return delimiter, (number, (cells + [""] * width)[:width] if not header else cells)
+    delimiter = max(parses, key=lambda delimiter: evenness(delimiter)[:2])
+    _, fraction, width = evenness(delimiter)
+    parsed = parses[delimiter]
+    min_fraction = 0.5 if delimiter == "\t" else 0.9
+    if width == 1 or (min_width == 1 and not wanted.names and fraction < min_fraction):
+        number, cells = parsed[0]
+        return ONE_COLUMN, (number, [delimiter.join(cells)])
+
+    # One filled cell is a whole row only if one column is wanted.
+    needs_several_cells = min_width > 1 or bool(header) or bool(wanted.names)
+
+    def is_title(record: Record) -> bool:
+        _, cells = record
+        return not any(cells[1:]) and (needs_several_cells or len(cells) < width)
+
+    number, cells = next(dropwhile(is_title, parsed), parsed[0])
+    if not header:
+        cells = (cells + [""] * width)[:width]
+    return delimiter, (number, cells)
 
 
-def _json(lines: Iterable[str], wanted: _Wanted) -> Iterator[Row]:
+def _read_json(lines: Iterable[str], wanted: _WantedColumns) -> Iterator[Row]:
     path = wanted.path
-    records = _json_objects(lines, path)
-    # Any record may lack a field, the first too.
-    first = []
+    objects = _json_objects(lines, path)
+    # Any record may lack a field, even the first, so read ahead until every wanted field has been seen.
+    lookahead = []
     seen: dict[str, None] = {}
-    for number, record in islice(records, _JSON_LOOKAHEAD):
-        first.append((number, record))
+    for number, record in islice(objects, _JSON_LOOKAHEAD):
+        lookahead.append((number, record))
         if not record.keys() <= seen.keys():
-            known = set(map(_folded, seen))
-            seen |= dict.fromkeys(name for name in record if _folded(name) not in known)
+            known = set(map(_normalize_name, seen))
+            seen |= dict.fromkeys(name for name in record if _normalize_name(name) not in known)
             if all(_positions(column, list(seen)) for column in wanted.columns.values()):
                 break
+    if not lookahead:
+        return
     names = list(seen)
-    keys = {key: names[at] for key, at in wanted.locate(names).items()} if first else {}
-    for number, record in chain(first, records):
+    fields = {key: names[position] for key, position in wanted.locate(names).items()}
+    for number, record in chain(lookahead, objects):
         cells = {}
-        for key, name in keys.items():
-            if name not in record:
-                own = list(record)
-                name = next((own[at] for at in _positions(name, own)), name)
+        for key, name in fields.items():
+            if name not in record:  # this record may spell it differently
+                record_names = list(record)
+                name = next((record_names[position] for position in _positions(name, record_names)), name)
             cells[key] = as_cell(record.get(name))
         yield Row(path, number, cells)
 
 
 def _json_objects(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each record as a dict, with its number. A list becomes a dict keyed by position."""
     for number, record in _json_records(lines, path):
         if isinstance(record, list):
             record = {str(index): value for index, value in enumerate(record)}
@@ -247,6 +313,7 @@ def _json_objects(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[
 
 
 def _json_records(lines: Iterable[str], path: Path) -> Iterator[tuple[int, Any]]:
+    """Yield the numbered values of JSON Lines, or of one JSON array of objects."""
     decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # 1.10 stays as it was written
     lines = iter(lines)
     for number, line in enumerate(lines, start=1):
@@ -261,14 +328,15 @@ def _json_records(lines: Iterable[str], path: Path) -> Iterator[tuple[int, Any]]
             raise InputError(f"{path}, line {number} is nested too deeply.") from None
 
 
-def _parquet(path: Path, wanted: _Wanted) -> Iterator[Row]:
-    arrow, parquet = require("pyarrow", "hf"), require("pyarrow.parquet", "hf")
+def _read_parquet(path: Path, wanted: _WantedColumns) -> Iterator[Row]:
+    arrow = require("pyarrow", "hf")
+    parquet = require("pyarrow.parquet", "hf")
     try:
         with parquet.ParquetFile(path) as file:
             names = file.schema_arrow.names
-            keys = {key: names[at] for key, at in wanted.locate(names).items()}
-            batches = file.iter_batches(1024, columns=list(dict.fromkeys(keys.values())), use_threads=False)
+            fields = {key: names[position] for key, position in wanted.locate(names).items()}
+            batches = file.iter_batches(1024, columns=list(dict.fromkeys(fields.values())), use_threads=False)
             for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1):
-                yield Row(path, number, {key: as_cell(record[name]) for key, name in keys.items()})
+                yield Row(path, number, {key: as_cell(record[name]) for key, name in fields.items()})
     except arrow.ArrowException as error:
-        raise InputError(f"{path} is not a sound Parquet file: {error}") from None
+        raise InputError(f"{path} is not a valid Parquet file: {error}") from None

@@ -1,8 +1,8 @@
-"""Choosing the hold-out and the folds by the samples' contents.
+"""Selection of the hold-out and the folds by the samples' contents.
 
 Samples with the same key form a unit, which is never divided. The key is the hash of a sample's input, or of its
-group's name. Within each stratum the units are ranked by a hash of their key and of `split_seed`, and the first are
-held out. So the order of the samples has no say, and new samples displace only those at the edge.
+group's name. Within each stratum the units are sorted by a hash of their key and of `split_seed`, and the first are
+held out. So the order of the samples does not matter, and new samples displace only those at the boundary.
 """
 
 import numpy as np
@@ -10,28 +10,41 @@ import numpy as np
 from trainctl.core.draws import address
 from trainctl.data.io.hashing import mix
 
-_PURE = 0.75  # a group with a smaller share of its commonest class belongs to a stratum of mixed groups
+_MIN_PURITY = 0.75  # a unit whose commonest class makes up less of it goes to a stratum of mixed units
 
 
 def hold_out_by_class(keys: np.ndarray, strata: np.ndarray, fraction: float, split_seed: int) -> np.ndarray:
-    """Whether each sample is held out: about `fraction` of each stratum, at least one unit of it, and never all."""
+    """Hold out about `fraction` of each stratum: at least one unit of it, but never all.
+
+    Args:
+        keys: Each sample's uint64 key, of shape (samples,).
+        strata: Each sample's stratum, such as its class index, of shape (samples,).
+        fraction: The fraction of the samples to hold out.
+        split_seed: The seed that orders the units.
+
+    Returns:
+        A boolean mask of the held-out samples, of shape (samples,).
+    """
     units = _Units(keys, strata, split_seed)
     held = np.zeros(len(units.sizes), dtype=bool)
     for members in units.by_stratum():
-        held[_first(members, units.sizes, fraction)] = True
+        held[_take_fraction(members, units.sizes, fraction)] = True
     return held[units.of_sample]
 
 
 def hold_out(keys: np.ndarray, strata: np.ndarray, fraction: float, split_seed: int) -> np.ndarray:
-    """Whether each sample is held out: about `fraction` of all, with the strata in proportion as far as it reaches."""
+    """Hold out about `fraction` of all samples, with the strata in proportion as far as possible.
+
+    The arguments and the result are those of `hold_out_by_class`.
+    """
     units = _Units(keys, strata, split_seed)
     held = np.zeros(len(units.sizes), dtype=bool)
-    held[_first(units.interleaved(), units.sizes, fraction)] = True
+    held[_take_fraction(units.interleaved(), units.sizes, fraction)] = True
     return held[units.of_sample]
 
 
 def assign_folds(keys: np.ndarray, strata: np.ndarray, count: int, split_seed: int) -> np.ndarray:
-    """Each sample's fold. There must be at least `count` units, and no fold is empty."""
+    """Return each sample's fold, from 0 to `count - 1`. There must be at least `count` units, and no fold is empty."""
     units = _Units(keys, strata, split_seed)
     order = units.interleaved()
     middles = np.cumsum(units.sizes[order]) - units.sizes[order] / 2
@@ -46,37 +59,44 @@ def assign_folds(keys: np.ndarray, strata: np.ndarray, count: int, split_seed: i
 
 
 class _Units:
+    """The samples grouped by key, and numbered in the order of their seeded hashes.
+
+    Attributes:
+        of_sample: Each sample's unit.
+        sizes: Each unit's number of samples.
+    """
+
     def __init__(self, keys: np.ndarray, strata: np.ndarray, split_seed: int) -> None:
-        ranks = mix(keys ^ np.uint64(address("hold out", split_seed)))
-        # Units are numbered in the order of their rank.
-        _, self.of_sample, self.sizes = np.unique(ranks, return_inverse=True, return_counts=True)
-        self._strata = self._commonest(strata)
+        sort_keys = mix(keys ^ np.uint64(address("hold out", split_seed)))
+        _, self.of_sample, self.sizes = np.unique(sort_keys, return_inverse=True, return_counts=True)
+        self._strata = self._unit_strata(strata)
 
     def by_stratum(self) -> list[np.ndarray]:
-        """The units of each stratum, by rank."""
+        """Return the units of each stratum, in order."""
         order = np.argsort(self._strata, kind="stable")
         return np.split(order, np.flatnonzero(np.diff(self._strata[order])) + 1)
 
     def interleaved(self) -> np.ndarray:
-        """All units, in an order of which any stretch has the strata in proportion."""
-        places = np.empty(len(self.sizes))
+        """Return all units, ordered so that any slice has the strata in proportion."""
+        quantiles = np.empty(len(self.sizes))
         for members in self.by_stratum():
             sizes = self.sizes[members]
-            places[members] = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
-        return np.argsort(places, kind="stable")
+            quantiles[members] = (np.cumsum(sizes) - sizes / 2) / sizes.sum()
+        return np.argsort(quantiles, kind="stable")
 
-    def _commonest(self, strata: np.ndarray) -> np.ndarray:
+    def _unit_strata(self, strata: np.ndarray) -> np.ndarray:
+        """Return each unit's stratum: the dominant one among its samples, or else an extra stratum for mixed units."""
         mixed = int(strata.max()) + 1
         pairs, counts = np.unique(self.of_sample * mixed + strata, return_counts=True)
         unit, stratum = np.divmod(pairs, mixed)
-        dominant = counts >= _PURE * self.sizes[unit]
-        found = np.full(len(self.sizes), mixed)
-        found[unit[dominant]] = stratum[dominant]
-        return found
+        dominant = counts >= _MIN_PURITY * self.sizes[unit]
+        unit_strata = np.full(len(self.sizes), mixed)
+        unit_strata[unit[dominant]] = stratum[dominant]
+        return unit_strata
 
 
-def _first(units: np.ndarray, sizes: np.ndarray, fraction: float) -> np.ndarray:
-    """The first of `units` that come nearest to `fraction` of their samples. One too large for that is passed over."""
+def _take_fraction(units: np.ndarray, sizes: np.ndarray, fraction: float) -> np.ndarray:
+    """Return the leading `units` that come nearest to `fraction` of their samples, skipping any that is too large."""
     wanted = max(1, round(fraction * sizes[units].sum()))
     eligible = units[sizes[units] <= max(1.5 * wanted, sizes[units].min())]
     middles = np.cumsum(sizes[eligible]) - sizes[eligible] / 2

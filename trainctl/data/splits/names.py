@@ -1,4 +1,4 @@
-"""Naming splits, and counting their samples."""
+"""The names of splits, and reports of their sample counts."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -12,15 +12,21 @@ ValFraction = Annotated[float, Range(0, 0.9, above=True)]
 
 
 def named_splits(val: Any, test: Any) -> dict[str, Any]:
-    """`val` is one source, or several by name, which become `val_NAME`; likewise `test`."""
-    found: dict[str, Any] = {}
-    for kind, given in (("val", val), ("test", test)):
-        found |= {f"{kind}_{name}": each for name, each in given.items()} if isinstance(given, dict) else {kind: given}
-    return {name: each for name, each in found.items() if each is not None}
+    """Map split names to their sources, leaving out those that are None.
+
+    `val` is one source, or a dict of several, whose splits are named `val_NAME`. The same goes for `test`.
+    """
+    splits: dict[str, Any] = {}
+    for kind, option in (("val", val), ("test", test)):
+        if isinstance(option, dict):
+            splits |= {f"{kind}_{name}": source for name, source in option.items()}
+        else:
+            splits[kind] = option
+    return {name: source for name, source in splits.items() if source is not None}
 
 
 def class_counts(classes: list[str], labels: Mapping[str, np.ndarray]) -> list[str]:
-    """A table of samples by class and split."""
+    """Return the lines of a table of sample counts by class and split."""
     counts = [np.bincount(values[values >= 0], minlength=len(classes)) for values in labels.values()]
     rows = [["class", *labels]]
     rows += [[name, *(f"{column[index]:,}" for column in counts)] for index, name in enumerate(classes)]
@@ -29,18 +35,21 @@ def class_counts(classes: list[str], labels: Mapping[str, np.ndarray]) -> list[s
 
 
 def aligned(rows: list[list[str]]) -> list[str]:
+    """Format rows as lines, with the first column aligned left and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 def copies_lines(info: DataInfo) -> list[str]:
-    """Say how many samples of each split have their input in the training split too."""
+    """Return a line for each split that has copies of training samples, saying how many."""
     lines = []
     for split, count in info.copies.items():
         size = info.sizes.get(split)
         if count == size:
-            lines.append(f"All {count:,} {split} samples are copies of training samples, so its score is one on those.")
+            lines.append(
+                f"All {count:,} {split} samples are copies of training samples, so its score is a training score."
+            )
         else:
-            of = "" if size is None else f" of the {size:,}"
-            lines.append(f"{count:,}{of} {split} samples are copies of training samples, which flatter its score.")
+            out_of = "" if size is None else f" of the {size:,}"
+            lines.append(f"{count:,}{out_of} {split} samples are copies of training samples, which inflate its score.")
     return lines

@@ -1,4 +1,4 @@
-"""The options that say which training samples are held out for validation."""
+"""The options that choose which training samples are held out for validation."""
 
 import re
 from dataclasses import dataclass
@@ -21,16 +21,29 @@ Groups = tuple[list[str], np.ndarray]
 
 @dataclass(kw_only=True, eq=False)
 class HoldOutOptions:
+    """A data module's options for the hold-out and for cross-validation.
+
+    Args:
+        val_fraction: The fraction of the training samples to hold out, if there is no validation split and no `fold`.
+        fold: The fold to validate on, from 0, or `all` for a run on each.
+        folds: The number of folds, or `groups` for one fold per group.
+        group_pattern: A regular expression that finds a sample's group in its group cell, or else in its image's path.
+            The group is the first capture, or else the whole match. A group is never divided between splits.
+        split_seed: The seed that chooses the hold-out and the folds. The run's `seed` does not affect them.
+    """
+
     val_fraction: Annotated[float, Range(0, 0.9)] | None = 0.1
     fold: Count | Literal["all"] | None = None
     folds: Annotated[int, Range(2)] | Literal["groups"] = 5
     group_pattern: str | None = None
     split_seed: Count = 0
-    """Another number draws another hold-out, and other folds. The run's `seed` does not."""
 
     @staticmethod
     def check_config(**options: Any) -> None:
-        fold, folds, pattern = options.get("fold"), options.get("folds", 5), options.get("group_pattern")
+        """Refuse options that are invalid or inconsistent, without reading any data."""
+        fold = options.get("fold")
+        folds = options.get("folds", 5)
+        pattern = options.get("group_pattern")
         if isinstance(fold, int) and isinstance(folds, int) and fold >= folds:
             raise InputError(f"'data.fold' must be from 0 to {folds - 1}, as 'data.folds' is {folds}.")
         if folds == "groups" and pattern is None and options.get("group_column") is None:
@@ -42,55 +55,63 @@ class HoldOutOptions:
             raise InputError(f"'data.group_pattern' is not a regular expression: {error}.") from None
 
     def groups(self, samples: Samples) -> Groups | None:
-        """Find the samples' groups, if they have any."""
-        found = samples.groups
-        if self.group_pattern is not None:
-            if not found.values and not len(samples.names):
-                raise InputError("'data.group_pattern' needs image paths or a 'data.group_column' to search in.")
-            pattern, cells, codes, found = re.compile(self.group_pattern), list(found.values), found.codes, Coded()
-            for index in range(len(samples)):
-                text = cells[codes[index]] if cells else samples.names[index]
-                if not (match := pattern.search(text)):
-                    raise InputError(f"{samples.place(index)}: 'data.group_pattern' finds nothing in '{text}'.")
-                found.append(_captured(match))
-        if "" in found.values:
-            raise InputError(f"{samples.place(found.first(''))} has no group.")
-        if len(found.values) == 1:
-            raise InputError(f"All of {samples.source} is in the group '{next(iter(found.values))}'. Two are needed.")
-        names = sorted(found.values, key=natural_order)
-        return (names, np.argsort([found.values[name] for name in names])[found.codes]) if names else None
+        """Return the samples' groups, or None if they have none."""
+        column = samples.groups if self.group_pattern is None else _match_groups(samples, self.group_pattern)
+        if "" in column.values:
+            raise InputError(f"{samples.place(column.first(''))} has no group.")
+        names = sorted(column.values, key=natural_order)
+        if not names:
+            return None
+        if len(names) == 1:
+            raise InputError(f"All of {samples.source} is in the group '{names[0]}'. At least two groups are needed.")
+        index_of_code = np.argsort([column.values[name] for name in names])
+        return names, index_of_code[column.codes]
 
     def groups_among(self, samples: Samples) -> set[str]:
-        """The groups that can be made out in a split that is not divided, and so need not name any."""
+        """Return the groups found in a split that is not divided, whose samples therefore need not have one."""
         if self.group_pattern is None:
             return set(samples.groups.values)
-        texts = samples.groups.values or (samples.names[index] for index in range(len(samples.names)))
-        return {_captured(match) for text in texts if (match := re.search(self.group_pattern, text))}
+        texts = samples.groups.values or samples.names
+        matches = (re.search(self.group_pattern, text) for text in texts)
+        return {_captured(match) for match in matches if match}
 
     def names_of_folds(self, train: Samples, groups: Groups | None) -> list[str]:
+        """Return the folds' names: the groups' names with `folds=groups`, and otherwise their numbers."""
         if self.folds == "groups":
             if groups is None:
                 raise InputError("data.folds=groups needs 'data.group_pattern' or 'data.group_column'.")
             return groups[0]
-        if (most := len(groups[0]) if groups else len(np.unique(train.input_hashes))) < self.folds:
+        max_folds = len(groups[0]) if groups else len(np.unique(train.input_hashes))
+        if max_folds < self.folds:
             what = "groups" if groups else "different samples"
-            raise InputError(f"'data.folds' is {self.folds}, but {train.source} has only {most} {what}.")
+            raise InputError(f"'data.folds' is {self.folds}, but {train.source} has only {max_folds} {what}.")
         return [str(index) for index in range(self.folds)]
 
     def held_out(self, train: Samples, strata: np.ndarray, has_val: bool, positional_seed: int | None) -> np.ndarray:
-        """Whether each sample of `train` is for validation. A run from format 1 gives its seed, to go by position."""
+        """Choose the training samples to validate on.
+
+        Args:
+            train: The whole training split.
+            strata: Each sample's stratum, of shape (samples,).
+            has_val: Whether there is a validation split already. Then only `fold` holds samples out.
+            positional_seed: The seed of a run in format 1, which splits by position. None splits by contents.
+
+        Returns:
+            A boolean mask of the held-out samples, of shape (samples,).
+        """
         groups = self.groups(train)
         if self.fold is not None:
             names = self.names_of_folds(train, groups)
             if not isinstance(self.fold, int) or self.fold >= len(names):
                 raise InputError(f"'data.fold' must be from 0 to {len(names) - 1}, not {self.fold}.")
-            held = self._folds(train, strata, groups, len(names), positional_seed is not None) == self.fold
+            folds = self._assign_folds(train, strata, groups, len(names), by_position=positional_seed is not None)
+            held = folds == self.fold
             group = f" (group {names[self.fold]})" if self.folds == "groups" else ""
             log.info(f"Fold {self.fold} of {len(names)}{group}: validating on {held.sum():,} of {len(held):,} samples.")
             return held
         if not self.val_fraction or has_val:
             return np.zeros(len(train), dtype=bool)
-        held = self._fraction(train, strata, groups, self.val_fraction, positional_seed)
+        held = self._hold_out_fraction(train, strata, groups, self.val_fraction, positional_seed)
         if held.any():
             how = "whole groups" if groups else "stratified"
             log.info(f"Holding out {held.sum():,} of the {len(held):,} training samples for validation ({how}).")
@@ -98,7 +119,7 @@ class HoldOutOptions:
             log.warning("No class has two different samples, so there is no validation.")
         return held
 
-    def _folds(
+    def _assign_folds(
         self, train: Samples, strata: np.ndarray, groups: Groups | None, count: int, by_position: bool
     ) -> np.ndarray:
         if groups and self.folds == "groups":
@@ -109,7 +130,7 @@ class HoldOutOptions:
             return positional_splits.group_folds(groups[1], strata, count)
         return positional_splits.stratified_folds(strata, count)
 
-    def _fraction(
+    def _hold_out_fraction(
         self, train: Samples, strata: np.ndarray, groups: Groups | None, fraction: float, positional_seed: int | None
     ) -> np.ndarray:
         if positional_seed is None:
@@ -121,8 +142,27 @@ class HoldOutOptions:
 
 
 def _keys(train: Samples, groups: Groups | None) -> np.ndarray:
+    """Return each sample's key: the hash of its group's name, or else of its input."""
     return hash_texts(groups[0])[groups[1]] if groups else train.input_hashes
 
 
+def _match_groups(samples: Samples, group_pattern: str) -> Coded[str]:
+    """Find each sample's group by searching its group cell, or else its image's path."""
+    cells = list(samples.groups.values)
+    if not cells and not len(samples.names):
+        raise InputError("'data.group_pattern' needs image paths or a 'data.group_column' to search in.")
+    pattern = re.compile(group_pattern)
+    codes = samples.groups.codes
+    groups: Coded[str] = Coded()
+    for index in range(len(samples)):
+        text = cells[codes[index]] if cells else samples.names[index]
+        match = pattern.search(text)
+        if not match:
+            raise InputError(f"{samples.place(index)}: 'data.group_pattern' finds nothing in '{text}'.")
+        groups.append(_captured(match))
+    return groups
+
+
 def _captured(match: re.Match[str]) -> str:
+    """Return the first capture that took part in the match, or else the whole match."""
     return next((part for part in match.groups() if part is not None), match[0])

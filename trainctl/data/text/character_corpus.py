@@ -2,6 +2,7 @@
 
 import codecs
 import hashlib
+import math
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,21 +18,23 @@ from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Count, PositiveInt, Range
+from trainctl.core.task import IGNORE_INDEX
 from trainctl.data.io.encoding import encoding_of
 from trainctl.storage.files import cause
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
 
 MAX_BYTES = 2**30
-_CHUNK = 2**22  # characters, so that the wide arrays on the way to tokens stay small
-_IGNORED = -100
+_CHUNK = 2**22  # characters encoded at a time, so that the intermediate 32-bit arrays stay small
 
 
 class CharacterCorpus(DataModule):
-    """Samples are `(tokens, targets)`, each target being the token that follows.
+    """A data module of character windows. A sample is `(tokens, targets)`, where each target is the next token.
 
     With `streams`, the training text is cut into that many consecutive parts, and each batch holds the next window
     of every part. Training samples are then `(tokens, targets, stream, continues)`.
+
+    The arguments are those of `text_corpus`.
     """
 
     def __init__(
@@ -45,37 +48,48 @@ class CharacterCorpus(DataModule):
         eval_context: Count = 0,
         encoding: str | None = None,
     ) -> None:
-        self.train, self.val, self.test, self.val_fraction = train, val, test, val_fraction
+        self.train = train
+        self.val = val
+        self.test = test
+        self.val_fraction = val_fraction
+        self.sequence_length = sequence_length
+        self.streams = streams
+        self.eval_context = eval_context
         self.encoding = encoding
-        self.sequence_length, self.streams, self.eval_context = sequence_length, streams, eval_context
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
+        """Read the texts, build the vocabulary or reuse the trained one, and cut each split into windows."""
         if trained and trained.preprocessing.get("type") != "characters":
-            raise InputError("The model was not trained on characters, so it cannot score this text.")
-        # To score a model on files of their own, the training text need not be at hand.
+            raise InputError("The model was not trained on characters, so it cannot be evaluated on this text.")
+        # Evaluating a model on separate files does not need the training text.
         files = {"train": None if trained and self.val else self.train, "val": self.val, "test": self.test}
         texts = {name: _read(Path(path), f"data.{name}", self.encoding) for name, path in files.items() if path}
         if self.val is None and self.val_fraction:
             held = max(2, round(self.val_fraction * len(texts["train"])))
-            texts["train"], texts["val"] = texts["train"][:-held], texts["train"][-held:]
+            texts["val"] = texts["train"][-held:]
+            texts["train"] = texts["train"][:-held]
             log.info(f"Holding out the last {held:,} characters of the training text for validation.")
         vocabulary = trained.preprocessing["vocabulary"] if trained else "".join(sorted(set(texts["train"])))
 
-        self.datasets, self._lines, fingerprint = {}, [], None
+        self.datasets = {}
+        self._report_lines = []
+        fingerprint = None
         fingerprints: dict[str, Any] = {}
-        for name in [name for name in files if name in texts]:
+        for name in files:
+            if name not in texts:
+                continue
             text = texts.pop(name)
             tokens = encode(text, vocabulary)
-            self.datasets[name] = self._training_windows(tokens) if name == "train" else self._scored_windows(tokens)
-            self._lines.append(f"{name}: {len(tokens):,} characters in {len(self.datasets[name]):,} windows")
+            self.datasets[name] = self._training_windows(tokens) if name == "train" else self._eval_windows(tokens)
+            self._report_lines.append(f"{name}: {len(tokens):,} characters in {len(self.datasets[name]):,} windows")
             fingerprints[name] = hashlib.sha256(tokens.numpy().data).hexdigest()[:16]
             if name == "train":
                 digest = hashlib.sha256(vocabulary.encode())
                 digest.update(tokens.numpy().data)
                 fingerprint = digest.hexdigest()[:16]
             if unknown := int((tokens == len(vocabulary)).sum()):
-                shown = abridge(map(repr, sorted(set(text) - set(vocabulary))))
-                log.warning(f"The {name} text has {unknown:,} characters that the model cannot know: {shown}.")
+                examples = abridge(map(repr, sorted(set(text) - set(vocabulary))))
+                log.warning(f"The {name} text has {unknown:,} characters that are not in the vocabulary: {examples}.")
         self.info = DataInfo(
             input_shape=[self.sequence_length],
             preprocessing={"type": "characters", "vocabulary": vocabulary},
@@ -87,6 +101,7 @@ class CharacterCorpus(DataModule):
         )
 
     def order(self, epoch: int, rng: np.random.Generator) -> np.ndarray | None:
+        """Keep the windows in order with `streams`, and otherwise leave the shuffling to the engine."""
         return np.arange(len(self.datasets["train"])) if self.streams else None
 
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:
@@ -94,12 +109,15 @@ class CharacterCorpus(DataModule):
 
     def report(self) -> list[str]:
         vocabulary = self.info.preprocessing["vocabulary"]
-        shown = f"{vocabulary[:200]!r}{'...' * (len(vocabulary) > 200)}"
-        return [*self._lines, f"vocabulary: {len(vocabulary):,} characters, {shown}"]
+        shown = repr(vocabulary[:200])
+        if len(vocabulary) > 200:
+            shown += "..."
+        return [*self._report_lines, f"vocabulary: {len(vocabulary):,} characters, {shown}"]
 
     def _training_windows(self, tokens: torch.Tensor) -> TensorDataset:
-        """What does not fill a last window in every stream is left out."""
-        streams, length = self.streams or 1, self.sequence_length
+        """Cut the tokens into consecutive windows, dropping a remainder that does not fill one in every stream."""
+        streams = self.streams or 1
+        length = self.sequence_length
         steps = (len(tokens) - 1) // (streams * length)
         if steps < 1:
             raise InputError(
@@ -110,22 +128,26 @@ class CharacterCorpus(DataModule):
         if not self.streams:
             return TensorDataset(windows[:, :-1], windows[:, 1:])
         windows = windows.unflatten(0, (streams, steps)).transpose(0, 1).flatten(0, 1)
-        place = torch.arange(streams * steps)
-        return TensorDataset(windows[:, :-1], windows[:, 1:], place % streams, place >= streams)
+        index = torch.arange(streams * steps)
+        return TensorDataset(windows[:, :-1], windows[:, 1:], index % streams, index >= streams)
 
-    def _scored_windows(self, tokens: torch.Tensor) -> TensorDataset:
-        """Each token but the first is a target once. Windows overlap, so that it has `eval_context` before it."""
-        stride, context = self.sequence_length, self.eval_context
-        count = max(1, -((context + 1 - len(tokens)) // stride))
-        padded = F.pad(tokens, (0, context + count * stride + 1 - len(tokens)), value=_IGNORED)
+    def _eval_windows(self, tokens: torch.Tensor) -> TensorDataset:
+        """Cut the tokens into windows in which each token but the first is a target exactly once.
+
+        The windows overlap, so that a target has `eval_context` tokens before it.
+        """
+        stride = self.sequence_length
+        context = self.eval_context
+        count = max(1, math.ceil((len(tokens) - context - 1) / stride))
+        padded = F.pad(tokens, (0, context + count * stride + 1 - len(tokens)), value=IGNORE_INDEX)
         windows = padded.unfold(0, context + stride + 1, stride)
         targets = windows[:, 1:].clone(memory_format=torch.contiguous_format)
-        targets[1:, :context] = _IGNORED
+        targets[1:, :context] = IGNORE_INDEX
         return TensorDataset(windows[:, :-1].clamp(min=0), targets)
 
 
 def encode(text: str, vocabulary: str) -> torch.Tensor:
-    """Each character's place in `vocabulary`, or the place after its end."""
+    """Return each character's index in `vocabulary`, or `len(vocabulary)` for an unknown one."""
     table = np.full(sys.maxunicode + 1, len(vocabulary), np.int16 if len(vocabulary) < 2**15 else np.int32)
     table[[ord(character) for character in vocabulary]] = range(len(vocabulary))
     return torch.from_numpy(np.concatenate([table[:0], *(table[points] for points in _code_points(text))]))
@@ -137,11 +159,12 @@ def _code_points(text: str) -> Iterator[Any]:
 
 
 def _read(path: Path, key: str, encoding: str | None) -> str:
-    """With every kind of line ending as a newline, and no byte order mark."""
+    """Read a text file, with every kind of line ending as a newline and no byte order mark."""
     try:
         if not path.is_file():
             raise InputError(f"'{key}': {path} {'is not a file' if path.exists() else 'does not exist'}.")
-        if (size := path.stat().st_size) > MAX_BYTES:
+        size = path.stat().st_size
+        if size > MAX_BYTES:
             raise InputError(f"'{key}': {path} has {size:,} bytes. The text is held in memory, up to {MAX_BYTES:,}.")
         encoding = codecs.lookup(encoding or encoding_of(path)).name
         text = path.read_text(encoding).removeprefix("\ufeff")

@@ -1,4 +1,4 @@
-"""Text for a language model."""
+"""The data module for language models, on characters or on subwords."""
 
 from pathlib import Path
 from typing import Annotated
@@ -28,7 +28,27 @@ def text_corpus(
     split_seed: Count = 0,
     delimiter: str | None = None,
 ) -> DataModule:
-    """`tokenizer` is `characters`, or the name or folder of a Hugging Face tokenizer."""
+    """Build the data module for a language model.
+
+    Args:
+        train: A text file. With a Hugging Face tokenizer it may also be a folder of `.txt` files, a table of
+            documents, or a table of prompts and responses.
+        val: The validation text, in any of those forms.
+        test: The test text, in any of those forms.
+        val_fraction: Without `val`, the fraction to hold out: the end of a text, or pairs chosen by their prompts.
+        tokenizer: `characters`, or the name or folder of a Hugging Face tokenizer.
+        sequence_length: The number of tokens in a training window, and the most that a prompt and its response keep.
+        streams: For a recurrent model on characters, the number of consecutive parts to cut the training text into.
+            Each batch holds the next window of every part, so this is the batch size.
+        eval_context: The number of earlier tokens that an evaluation window reads before its first target.
+        text_column: The name or position of the documents' column in a table.
+        prompt_column: The name or position of the prompts' column.
+        response_column: The name or position of the responses' column. The default also finds `completion`.
+        prompt_separator: The text between a prompt and its response.
+        encoding: The files' text encoding, or None to detect it.
+        split_seed: The seed that chooses the held-out pairs.
+        delimiter: A table's delimiter, as a character or a name such as `tab`, or None to detect it.
+    """
     files = {split: Path(path) for split, path in (("train", train), ("val", val), ("test", test)) if path}
     if tokenizer == "characters":
         if tables := [path for path in files.values() if is_table(path)]:

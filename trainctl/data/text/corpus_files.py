@@ -1,4 +1,4 @@
-"""The texts of a corpus, read piece by piece: text files, a table of documents, or one of prompts and responses."""
+"""Streaming readers of a corpus: text files, a table of documents, or a table of prompts and responses."""
 
 import re
 from collections.abc import Iterator
@@ -13,12 +13,14 @@ from trainctl.utils.errors import InputError
 
 _PIECE = 2**16  # characters
 # Tokenizers start a new token after a lone line break, and at the space before a word.
-_SEAMS = (re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
-_RESPONSES = ("response", "completion")
+_TOKEN_BOUNDARIES = (re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
+_RESPONSE_NAMES = ("response", "completion")
 
 
 @dataclass(frozen=True)
 class Layout:
+    """The options for reading a corpus's files. The fields' names and order are part of the token cache's key."""
+
     text_column: Column = "text"
     prompt_column: Column = "prompt"
     response_column: Column = "response"
@@ -27,14 +29,15 @@ class Layout:
 
 
 def files_of(path: Path, key: str) -> list[Path]:
-    """The file itself, or a folder's `.txt` files."""
+    """Return the file itself, or a folder's `.txt` files. `key` names the option in error messages."""
     if not path.exists():
         raise InputError(f"'{key}': {path} does not exist.")
     if not path.is_dir():
         return [path]
-    if not (found := find_files(str(path), (".txt",))[0]):
+    files = find_files(str(path), (".txt",))[0]
+    if not files:
         raise InputError(f"'{key}': {path} holds no .txt files.")
-    return [Path(each) for each in found]
+    return [Path(file) for file in files]
 
 
 def is_table(path: Path) -> bool:
@@ -42,9 +45,11 @@ def is_table(path: Path) -> bool:
 
 
 def pair_columns(path: Path, layout: Layout) -> dict[str, Column] | None:
-    """The columns of a table of prompts and responses, or None for anything else."""
-    responses = _RESPONSES if layout.response_column == Layout.response_column else (layout.response_column,)
-    for response in responses if is_table(path) else ():
+    """Return the columns of a table of prompts and responses, or None for any other file."""
+    if not is_table(path):
+        return None
+    responses = _RESPONSE_NAMES if layout.response_column == Layout.response_column else (layout.response_column,)
+    for response in responses:
         columns: dict[str, Column] = {"prompt": layout.prompt_column, "response": response}
         try:
             next(read_table(path, columns, encoding=layout.encoding, delimiter=layout.delimiter), None)
@@ -57,36 +62,43 @@ def pair_columns(path: Path, layout: Layout) -> dict[str, Column] | None:
 
 
 def pairs(path: Path, columns: dict[str, Column], layout: Layout) -> Iterator[tuple[str, str]]:
+    """Yield each row's prompt and response. Refuse an empty response."""
     for row in read_table(path, columns, encoding=layout.encoding, delimiter=layout.delimiter):
-        if not (response := _text(row, "response")).strip():
+        response = _text(row, "response")
+        if not response.strip():
             raise InputError(f"{row.place}: the response is empty.")
         yield _text(row, "prompt"), response
 
 
 def pieces(path: Path, layout: Layout) -> Iterator[tuple[str, bool]]:
-    """Text in parts that tokenize as the whole would, each with whether it ends a document."""
+    """Yield the text in pieces that tokenize as the whole would, each with whether it ends a document."""
     if not is_table(path):
-        yield from _plain(path, layout.encoding)
+        yield from _text_file_pieces(path, layout.encoding)
         return
     try:
         rows = read_table(path, {"text": layout.text_column}, encoding=layout.encoding, delimiter=layout.delimiter)
-        yield from ((text, True) for row in rows if (text := _text(row, "text")).strip())
+        for row in rows:
+            text = _text(row, "text")
+            if text.strip():
+                yield text, True
     except MissingColumn as error:
         raise InputError(
             f"{error} For prompts and responses, set data.prompt_column and data.response_column."
         ) from None
 
 
-def _plain(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
+def _text_file_pieces(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
     try:
-        with path.open(encoding=(encoding := encoding or encoding_of(path))) as file:
+        encoding = encoding or encoding_of(path)
+        with path.open(encoding=encoding) as file:
             text = file.read(_PIECE).removeprefix("\ufeff")
             while True:
                 if "\0" in text:
                     raise InputError(f"{path} has zero bytes in it, so it is not plain text. Save it as UTF-8.")
-                if not (more := file.read(_PIECE)):
+                more = file.read(_PIECE)
+                if not more:
                     break
-                cut = next((found.end() for seam in _SEAMS if (found := seam.match(text))), len(text))
+                cut = _last_token_boundary(text)
                 yield text[:cut], False
                 text = text[cut:] + more
         if text:
@@ -99,7 +111,16 @@ def _plain(path: Path, encoding: str | None) -> Iterator[tuple[str, bool]]:
         raise InputError(f"Cannot read {path}: {cause(error)}.") from None
 
 
+def _last_token_boundary(text: str) -> int:
+    """Return the last position where cutting `text` does not change its tokens, or else its length."""
+    for pattern in _TOKEN_BOUNDARIES:
+        if match := pattern.match(text):
+            return match.end()
+    return len(text)
+
+
 def _text(row: Row, name: str) -> str:
-    if not isinstance(cell := row.cells[name], str):
+    cell = row.cells[name]
+    if not isinstance(cell, str):
         raise InputError(f"{row.place}: the {name} must be one string, not a {type(cell).__name__}.")
     return cell.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair

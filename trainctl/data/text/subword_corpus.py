@@ -1,4 +1,4 @@
-"""`text_corpus` with a Hugging Face tokenizer."""
+"""The data module that `text_corpus` builds for a Hugging Face tokenizer."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,18 +16,23 @@ from trainctl.data.splits.holdout import hold_out
 from trainctl.data.splits.positional_splits import hold_out_unstratified
 from trainctl.data.text import corpus_files, token_sets
 from trainctl.data.text.corpus_files import Layout
-from trainctl.data.text.token_cache import Tokens, format_1_fingerprint, tokenised
-from trainctl.data.text.token_sets import Packed, Pairs
+from trainctl.data.text.token_cache import CachedTokens, format_1_fingerprint, load_or_tokenize
+from trainctl.data.text.token_sets import PackedDataset, PromptResponseDataset
 from trainctl.data.text.tokenizer import pretrained_tokenizer
 from trainctl.utils.errors import InputError
 from trainctl.utils.extras import require
 from trainctl.utils.messages import log
 
-_LONGEST_PROMPT = 1_000_000  # the task keeps a prompt's end, so the tokenizer must not cut it off
+_MAX_PROMPT_LENGTH = 1_000_000  # the task keeps a prompt's end, so the tokenizer must not cut it off
 
 
 @dataclass
 class SubwordCorpus(DataModule):
+    """A data module of token windows, or of prompts with their responses, read from the token cache.
+
+    `files` has each split's path, and `separator` is `prompt_separator`. For the other fields, see `text_corpus`.
+    """
+
     files: dict[str, Path]
     tokenizer: str
     layout: Layout
@@ -38,25 +43,31 @@ class SubwordCorpus(DataModule):
     split_seed: int = 0
 
     def prepare(self) -> None:
-        """Fills the cache once per node. A run that is only scored may lack the tokenizer's source or a file."""
+        """Fill the token cache, once per node.
+
+        Errors are ignored here, since a run that is only evaluated may lack the tokenizer's source or a file.
+        """
         try:
-            self._description = self._describe()
+            self._prepared_tokenizer = self._load_tokenizer()
             for split in self.files:
-                self._tokens(split, self._description)
+                self._tokens(split, self._prepared_tokenizer)
         except InputError:
-            pass  # `setup` meets the same fault, if it matters
+            pass  # `setup` raises the same error, if it matters
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
+        """Open each split's cached tokens, hold out a validation split if there is none, and fill in `info`."""
         if trained and "separator" not in trained.preprocessing.get("tokenizer", {}):
             raise InputError(
-                "The model was not trained on a text corpus with a tokenizer, so it cannot score this one."
+                "The model was not trained on a text corpus with a tokenizer, so it cannot be evaluated on this one."
             )
-        tokenizer = (
-            trained.preprocessing["tokenizer"] if trained else getattr(self, "_description", None) or self._describe()
-        )
+        if trained:
+            tokenizer = trained.preprocessing["tokenizer"]
+        else:
+            tokenizer = getattr(self, "_prepared_tokenizer", None) or self._load_tokenizer()
+        # Evaluating a model on separate files does not need the training text.
         needed = [split for split in self.files if not (trained and split == "train" and "val" in self.files)]
         tokens = {split: self._tokens(split, tokenizer) for split in needed}
-        self.datasets = {split: self._dataset(each, split) for split, each in tokens.items()}
+        self.datasets = {split: self._dataset(cached, split) for split, cached in tokens.items()}
         holds_out = "val" not in tokens and bool(self.val_fraction)
         self._held = np.zeros(0, dtype=np.int64)
         if holds_out:
@@ -70,7 +81,7 @@ class SubwordCorpus(DataModule):
         preprocessing = {
             "type": "text",
             "tokenizer": tokenizer,
-            "max_length": _LONGEST_PROMPT,
+            "max_length": _MAX_PROMPT_LENGTH,
             "pairs": first.pairs is not None,
             "columns": {"text": self.layout.text_column if first.pairs is None else self.layout.prompt_column},
         }
@@ -82,17 +93,18 @@ class SubwordCorpus(DataModule):
             holds_out=holds_out,
             extra={"vocab_size": tokenizer["vocab_size"]},
         )
-        if self.resumed and not self.resumed.fingerprints and self._is_as_in_format_1(first, self.resumed):
+        if self.resumed and not self.resumed.fingerprints and self._matches_format_1(first, self.resumed):
             self.info.fingerprint = self.resumed.fingerprint
-        if "train" in tokens and all(each.pairs is not None for each in tokens.values()):
-            prompts = {split: each.prompt_hashes for split, each in tokens.items()}
+        if "train" in tokens and all(cached.pairs is not None for cached in tokens.values()):
+            prompts = {split: cached.prompt_hashes for split, cached in tokens.items()}
             self.copies = find_copies(prompts | {"train": np.delete(prompts["train"], self._held)})
 
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
-        """The prompts. Of plain text the end is held out, and nothing is listed."""
+        """Yield the held-out prompts. For plain text, whose end is held out, yield nothing."""
         if not len(self._held):
             return
-        path, held = self.files["train"], set(self._held.tolist())
+        path = self.files["train"]
+        held = set(self._held.tolist())
         pairs = corpus_files.pairs(path, corpus_files.pair_columns(path, self.layout) or {}, self.layout)
         yield from ({"input": prompt} for index, (prompt, _) in enumerate(pairs) if index in held)
 
@@ -103,49 +115,63 @@ class SubwordCorpus(DataModule):
     def report(self) -> list[str]:
         return [f"{split}: {dataset.report()}" for split, dataset in self.datasets.items()]
 
-    def _fingerprint(self, split: str, tokens: dict[str, Tokens]) -> str:
+    def _fingerprint(self, split: str, tokens: dict[str, CachedTokens]) -> str:
         if split in tokens:
-            return tokens[split].facts["digest"]
-        return tokens["train"].facts["digest"] + split_fingerprint(split, self._held)
+            return tokens[split].metadata["digest"]
+        return tokens["train"].metadata["digest"] + split_fingerprint(split, self._held)
 
-    def _is_as_in_format_1(self, tokens: Tokens, resumed: DataInfo) -> bool:
-        """Whether the files are those of a run in format 1, and read as they did. Their encoding may be named since."""
+    def _matches_format_1(self, tokens: CachedTokens, resumed: DataInfo) -> bool:
+        """Return whether the files are those of a resumed run in format 1, and are read the same way.
+
+        The config may have been given their encoding since.
+        """
         tokenizer = resumed.preprocessing["tokenizer"]
         layouts = (self.layout, replace(self.layout, encoding=None))
         known = [format_1_fingerprint(self.files["train"], "data.train", tokenizer, layout) for layout in layouts]
-        return not tokens.facts["spaced_cells"] and resumed.fingerprint in known
+        return not tokens.metadata["spaced_cells"] and resumed.fingerprint in known
 
-    def _describe(self) -> dict[str, Any]:
+    def _load_tokenizer(self) -> dict[str, Any]:
+        """Return the tokenizer's description, with the token ids of the separator."""
         tokenizer = pretrained_tokenizer(self.tokenizer)
         backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"])
         return tokenizer | {"separator": backend.encode(self.separator, add_special_tokens=False).ids}
 
-    def _tokens(self, split: str, tokenizer: dict[str, Any]) -> Tokens:
-        return tokenised(self.files[split], f"data.{split}", tokenizer, self.layout)
+    def _tokens(self, split: str, tokenizer: dict[str, Any]) -> CachedTokens:
+        return load_or_tokenize(self.files[split], f"data.{split}", tokenizer, self.layout)
 
-    def _dataset(self, tokens: Tokens, split: str, part: Any = None) -> Packed | Pairs:
+    def _dataset(self, tokens: CachedTokens, split: str, part: Any = None) -> PackedDataset | PromptResponseDataset:
+        """Build a split's dataset from all the tokens, or from `part`: indices of pairs, or a text's (start, stop)."""
         if tokens.pairs is not None:
-            return Pairs(tokens, np.arange(len(tokens.pairs)) if part is None else part, self.sequence_length)
+            indices = np.arange(len(tokens.pairs)) if part is None else part
+            return PromptResponseDataset(tokens, indices, self.sequence_length)
         start, stop = part or (0, len(tokens.ids))
-        return Packed(tokens, start, stop, self.sequence_length, 0 if split == "train" else self.eval_context)
+        context = 0 if split == "train" else self.eval_context
+        return PackedDataset(tokens, start, stop, self.sequence_length, context)
 
-    def _hold_out(self, tokens: Tokens, seed: int) -> dict[str, Packed | Pairs]:
-        """The end of a text, since its windows are neighbours; of pairs, a choice by their prompts."""
-        size = len(tokens.ids if tokens.pairs is None else tokens.pairs)
-        held = max(2 if tokens.pairs is None else 1, round((self.val_fraction or 0) * size))
-        parts: Any = (0, max(0, size - held)), (max(0, size - held), size)
-        if tokens.pairs is not None:
-            if self.split_by == "position":
-                chosen = hold_out_unstratified(size, held, seed)
-            else:
-                chosen = hold_out(
-                    tokens.prompt_hashes, np.zeros(size, np.int64), self.val_fraction or 0, self.split_seed
-                )
-            if not chosen.any():
-                raise InputError("All pairs have the same prompt, so none can be held out. Set data.val_fraction=0.")
-            self._held = np.flatnonzero(chosen)
-            held = len(self._held)
-            parts = np.flatnonzero(~chosen), self._held
-        what = f"the last {held:,} tokens" if tokens.pairs is None else f"{held:,} of the {size:,} pairs"
-        log.info(f"Holding out {what} for validation.")
-        return {split: self._dataset(tokens, split, part) for split, part in zip(("train", "val"), parts, strict=True)}
+    def _hold_out(self, tokens: CachedTokens, seed: int) -> dict[str, PackedDataset | PromptResponseDataset]:
+        """Divide the training tokens into a training and a validation dataset."""
+        if tokens.pairs is None:
+            train, val = self._split_text(len(tokens.ids))
+        else:
+            train, val = self._split_pairs(tokens, len(tokens.pairs), seed)
+        return {"train": self._dataset(tokens, "train", train), "val": self._dataset(tokens, "val", val)}
+
+    def _split_text(self, size: int) -> tuple[Any, Any]:
+        """Return the training and validation ranges. The end is held out, since neighbouring windows are related."""
+        held = max(2, round((self.val_fraction or 0) * size))
+        boundary = max(0, size - held)
+        log.info(f"Holding out the last {held:,} tokens for validation.")
+        return (0, boundary), (boundary, size)
+
+    def _split_pairs(self, tokens: CachedTokens, size: int, seed: int) -> tuple[Any, Any]:
+        """Return the indices of the training and validation pairs, which are chosen by their prompts."""
+        fraction = self.val_fraction or 0
+        if self.split_by == "position":
+            is_held = hold_out_unstratified(size, max(1, round(fraction * size)), seed)
+        else:
+            is_held = hold_out(tokens.prompt_hashes, np.zeros(size, np.int64), fraction, self.split_seed)
+        if not is_held.any():
+            raise InputError("All pairs have the same prompt, so none can be held out. Set data.val_fraction=0.")
+        self._held = np.flatnonzero(is_held)
+        log.info(f"Holding out {len(self._held):,} of the {size:,} pairs for validation.")
+        return np.flatnonzero(~is_held), self._held

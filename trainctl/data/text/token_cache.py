@@ -1,11 +1,11 @@
-"""A corpus tokenised once, into a file that is mapped into memory."""
+"""A disk cache of tokenized corpora, which are memory-mapped for training."""
 
 import hashlib
 import json
 import os
 import shutil
 from array import array
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -29,32 +29,33 @@ _VERSION = 2  # of the files and of how text becomes tokens
 
 
 @dataclass
-class Tokens:
-    """It pickles as its path, so a worker maps the file for itself."""
+class CachedTokens:
+    """One corpus in the cache. It pickles as its path, so each worker maps the files itself."""
 
     folder: Path
 
     @cached_property
-    def facts(self) -> dict[str, Any]:
+    def metadata(self) -> dict[str, Any]:
         return json.loads((self.folder / "facts.json").read_bytes())
 
     @cached_property
     def ids(self) -> np.ndarray:
-        return np.memmap(self.folder / "tokens.bin", self.facts["dtype"], "r")
+        return np.memmap(self.folder / "tokens.bin", self.metadata["dtype"], "r")
 
     @cached_property
     def pairs(self) -> np.ndarray | None:
-        """For prompts and responses, a row each: where its prompt starts, where its response does, and its end."""
-        return np.memmap(self.folder / "pairs.bin", "<i8", "r").reshape(-1, 3) if self.facts["pairs"] else None
+        """The offsets of each prompt, its response and its end, of shape (pairs, 3). None for plain text."""
+        return np.memmap(self.folder / "pairs.bin", "<i8", "r").reshape(-1, 3) if self.metadata["pairs"] else None
 
     @cached_property
     def prompt_hashes(self) -> np.ndarray:
-        """Of each pair's prompt as text, so that its hold-out does not depend on the tokenizer."""
+        """The hash of each pair's prompt, taken as text so that the hold-out does not depend on the tokenizer."""
         return np.fromfile(self.folder / "prompts.bin", "<u8").astype(np.uint64)
 
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
+        """Return whether every file exists and has its recorded size."""
         try:
-            return all((self.folder / name).stat().st_size == size for name, size in self.facts["bytes"].items())
+            return all((self.folder / name).stat().st_size == size for name, size in self.metadata["bytes"].items())
         except (OSError, ValueError, KeyError):
             return False
 
@@ -62,85 +63,110 @@ class Tokens:
         return {"folder": self.folder}
 
 
-def tokenised(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> Tokens:
-    """From the cache, where it is kept by the files' content, the tokenizer and the layout, and not by any name."""
+def load_or_tokenize(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> CachedTokens:
+    """Return a corpus's tokens from the cache, tokenizing it first if they are not there.
+
+    The cache's key is the files' contents, the tokenizer and the layout, and not any name.
+
+    Args:
+        path: A text file, a folder of them or a table.
+        key: The option that names `path`, for error messages.
+        tokenizer: The result of `pretrained_tokenizer`, with the separator's token ids as `separator`.
+        layout: How to read the files.
+    """
     files = corpus_files.files_of(path, key)
-    folder = cache_folder("tokens") / _digest(files, key, _VERSION, tokenizer, asdict(layout))
-    if not Tokens(folder).is_whole():
+    folder = cache_folder("tokens") / _cache_key(files, key, _VERSION, tokenizer, asdict(layout))
+    if not CachedTokens(folder).is_complete():
         log.info(f"Tokenising {path}, once, into {folder}")
-        aside = folder.with_name(f".{folder.name}.{os.uname().nodename}.{os.getpid()}")
+        temporary = folder.with_name(f".{folder.name}.{os.uname().nodename}.{os.getpid()}")
         try:
-            aside.mkdir(parents=True, exist_ok=True)
-            if not _write(files, aside, tokenizer, layout):
+            temporary.mkdir(parents=True, exist_ok=True)
+            if not _write(files, temporary, tokenizer, layout):
                 raise InputError(f"'{key}': {path} holds no text.")
-            if not Tokens(folder).is_whole():  # another process may have got there first
+            if not CachedTokens(folder).is_complete():  # another process may have got there first
                 shutil.rmtree(folder, ignore_errors=True)
-                aside.rename(folder)
+                temporary.rename(folder)
         except OSError as error:
-            if not Tokens(folder).is_whole():
+            if not CachedTokens(folder).is_complete():
                 raise InputError(
                     f"Cannot write {folder}: {cause(error)}. TRAINCTL_CACHE chooses another place."
                 ) from None
         finally:
-            shutil.rmtree(aside, ignore_errors=True)
-    return Tokens(folder)
+            shutil.rmtree(temporary, ignore_errors=True)
+    return CachedTokens(folder)
 
 
 def format_1_fingerprint(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> str:
-    """What a run in format 1 recorded of its training text."""
+    """Return the fingerprint that a run in format 1 recorded for its training text."""
     names = ("text_column", "prompt_column", "response_column", "encoding")
-    return _digest(corpus_files.files_of(path, key), key, 1, tokenizer, {name: getattr(layout, name) for name in names})
+    old_layout = {name: getattr(layout, name) for name in names}
+    return _cache_key(corpus_files.files_of(path, key), key, 1, tokenizer, old_layout)
 
 
-def _digest(files: list[Path], key: str, version: int, tokenizer: Mapping[str, Any], layout: dict[str, Any]) -> str:
+def _cache_key(files: list[Path], key: str, version: int, tokenizer: Mapping[str, Any], layout: dict[str, Any]) -> str:
     rules = [version, tokenizer["definition"], tokenizer["end_id"], tokenizer["separator"], layout]
     digest = hashlib.sha256(json.dumps(rules).encode())
     try:
-        for each in files:
-            with each.open("rb") as file:
-                digest.update(each.suffix.lower().encode() + hashlib.file_digest(file, "sha256").digest())
+        for path in files:
+            with path.open("rb") as file:
+                digest.update(path.suffix.lower().encode() + hashlib.file_digest(file, "sha256").digest())
     except OSError as error:
         raise InputError(f"'{key}': cannot read {error.filename}: {cause(error)}.") from None
     return digest.hexdigest()[:32]
 
 
 def _write(files: list[Path], folder: Path, tokenizer: Mapping[str, Any], layout: Layout) -> int:
-    """Returns the number of tokens."""
+    """Tokenize `files` into a cache entry in `folder`, and return the number of tokens."""
     backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"])
     backend.no_padding()
     backend.no_truncation()
     dtype = "<u2" if tokenizer["vocab_size"] <= 2**16 else "<u4"
     end = [] if tokenizer["end_id"] is None else [tokenizer["end_id"]]
-    columns, count = corpus_files.pair_columns(files[0], layout), 0
+    columns = corpus_files.pair_columns(files[0], layout)
+    count = 0
     prompt_hashes = array("Q")
-    spaced = False
+    has_spaced_cells = False
 
-    def encode(texts: Iterable[str], special: bool = False) -> list[list[int]]:
-        nonlocal spaced
-        texts = list(texts)
-        spaced = spaced or (corpus_files.is_table(files[0]) and any(text != text.strip() for text in texts))
-        return [each.ids for each in backend.encode_batch(texts, add_special_tokens=special)]
+    def encode(texts: Sequence[str], special: bool = False) -> list[list[int]]:
+        nonlocal has_spaced_cells
+        if not has_spaced_cells and corpus_files.is_table(files[0]):
+            has_spaced_cells = any(text != text.strip() for text in texts)
+        return [encoding.ids for encoding in backend.encode_batch(list(texts), add_special_tokens=special)]
 
-    with (folder / "tokens.bin").open("wb") as tokens, (folder / "pairs.bin").open("wb") as spans:
-        for batch in _batches(corpus_files.pairs(files[0], columns, layout) if columns else (), 256):
-            prompts, responses = zip(*batch, strict=True)
-            prompt_hashes.extend(hash_text(prompt if prompt.strip() else response) for prompt, response in batch)
-            for prompt, response in zip(encode(prompts, special=True), encode(responses), strict=True):
-                prompt += tokenizer["separator"]
-                spans.write(np.cumsum([count, len(prompt), len(response + end)]).astype("<i8").tobytes())
-                count += tokens.write(np.array(prompt + response + end, dtype).tobytes()) // np.dtype(dtype).itemsize
-        texts = () if columns else chain.from_iterable(corpus_files.pieces(each, layout) for each in files)
-        for parts in _batches(texts, 64):
-            for ids, (_, ends) in zip(encode(text for text, _ in parts), parts, strict=True):
-                count += tokens.write(np.array(ids + end * ends, dtype).tobytes()) // np.dtype(dtype).itemsize
+    with (folder / "tokens.bin").open("wb") as tokens_file, (folder / "pairs.bin").open("wb") as pairs_file:
+        if columns:
+            for batch in _batches(corpus_files.pairs(files[0], columns, layout), 256):
+                prompts, responses = zip(*batch, strict=True)
+                prompt_hashes.extend(hash_text(prompt if prompt.strip() else response) for prompt, response in batch)
+                for prompt_ids, response_ids in zip(encode(prompts, special=True), encode(responses), strict=True):
+                    prompt_ids += tokenizer["separator"]
+                    response_ids += end
+                    offsets = np.cumsum([count, len(prompt_ids), len(response_ids)])
+                    pairs_file.write(offsets.astype("<i8").tobytes())
+                    tokens_file.write(np.array(prompt_ids + response_ids, dtype).tobytes())
+                    count += len(prompt_ids) + len(response_ids)
+        else:
+            pieces = chain.from_iterable(corpus_files.pieces(path, layout) for path in files)
+            for piece_batch in _batches(pieces, 64):
+                texts, document_ends = zip(*piece_batch, strict=True)
+                for ids, ends_document in zip(encode(texts), document_ends, strict=True):
+                    if ends_document:
+                        ids += end
+                    tokens_file.write(np.array(ids, dtype).tobytes())
+                    count += len(ids)
     np.array(prompt_hashes, "<u8").tofile(folder / "prompts.bin")
-    with (folder / "tokens.bin").open("rb") as tokens_file:
-        contents = hashlib.file_digest(tokens_file, "sha256")
-    contents.update((folder / "pairs.bin").read_bytes())
-    sizes = {path.name: path.stat().st_size for path in folder.iterdir()}
-    facts = {"dtype": dtype, "pairs": bool(columns), "bytes": sizes, "digest": contents.hexdigest()[:16]}
-    facts["spaced_cells"] = spaced  # format 1 stripped them
-    (folder / "facts.json").write_text(json.dumps(facts))
+
+    with (folder / "tokens.bin").open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update((folder / "pairs.bin").read_bytes())
+    metadata = {
+        "dtype": dtype,
+        "pairs": bool(columns),
+        "bytes": {path.name: path.stat().st_size for path in folder.iterdir()},
+        "digest": digest.hexdigest()[:16],
+        "spaced_cells": has_spaced_cells,  # format 1 stripped the spaces around a cell
+    }
+    (folder / "facts.json").write_text(json.dumps(metadata))
     for path in folder.iterdir():
         sync(path)
     return count

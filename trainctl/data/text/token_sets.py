@@ -1,5 +1,6 @@
-"""Samples for a language model, cut from cached tokens. A sample is its tokens and the target after each."""
+"""Datasets for a language model, cut from cached tokens. A sample is `(tokens, targets)`, each of shape (length,)."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,51 +8,65 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
-from trainctl.data.text.token_cache import Tokens
+from trainctl.core.task import IGNORE_INDEX
+from trainctl.data.text.token_cache import CachedTokens
 
-IGNORED = -100
 Sample = tuple[torch.Tensor, torch.Tensor]
 
 
-class Packed(Dataset[Sample]):
+class PackedDataset(Dataset[Sample]):
     """Windows over tokens `start` to `stop`, in which each token but the first is a target once.
 
     A window reads `context` tokens before its first target. The last one may be short.
     """
 
-    def __init__(self, tokens: Tokens, start: int, stop: int, length: int, context: int = 0) -> None:
-        self._tokens, self._start, self._stop, self._length, self._context = tokens, start, stop, length, context
+    def __init__(self, tokens: CachedTokens, start: int, stop: int, length: int, context: int = 0) -> None:
+        self._tokens = tokens
+        self._start = start
+        self._stop = stop
+        self._length = length
+        self._context = context
 
     def __len__(self) -> int:
-        return max(0, -((self._start + 1 - self._stop) // self._length))
+        return max(0, math.ceil((self._stop - self._start - 1) / self._length))
 
     def __getitem__(self, index: int) -> Sample:
-        first = self._start + index * self._length
-        read = max(self._start, first - self._context)
-        return _shifted(self._tokens.ids[read : min(self._stop, first + self._length + 1)], first - read)
+        window_start = self._start + index * self._length
+        context_start = max(self._start, window_start - self._context)
+        stop = min(self._stop, window_start + self._length + 1)
+        return _make_sample(self._tokens.ids[context_start:stop], context=window_start - context_start)
 
     def report(self) -> str:
         return f"{self._stop - self._start:,} tokens in {len(self):,} windows"
 
 
-class Pairs(Dataset[Sample]):
+class PromptResponseDataset(Dataset[Sample]):
     """Prompts with their responses, of which only the responses are targets."""
 
-    def __init__(self, tokens: Tokens, chosen: np.ndarray, length: int) -> None:
+    def __init__(self, tokens: CachedTokens, indices: np.ndarray, length: int) -> None:
         assert tokens.pairs is not None
-        self._tokens, self._spans, self._length = tokens, np.asarray(tokens.pairs[chosen]), length
+        self._tokens = tokens
+        self._spans = np.asarray(tokens.pairs[indices])
+        self._length = length
 
     def __len__(self) -> int:
         return len(self._spans)
 
     def __getitem__(self, index: int) -> Sample:
-        """One that is too long loses the start of its prompt, down to half of the length, and then its own end."""
-        start, response, stop = self._spans[index].tolist()
-        start = max(start, min(stop - self._length - 1, response - max(1, self._length // 2)))
-        return _shifted(self._tokens.ids[start : min(stop, start + self._length + 1)], max(0, response - start - 1))
+        """Return one pair.
+
+        If it is too long, its prompt is truncated on the left, down to half of the length, and then its response on
+        the right.
+        """
+        start, response_start, stop = self._spans[index].tolist()
+        min_prompt_length = max(1, self._length // 2)
+        start = max(start, min(stop - self._length - 1, response_start - min_prompt_length))
+        stop = min(stop, start + self._length + 1)
+        return _make_sample(self._tokens.ids[start:stop], context=max(0, response_start - start - 1))
 
     @property
     def too_long(self) -> int:
+        """The number of pairs that are truncated."""
         return int((self._spans[:, 2] - self._spans[:, 0] > self._length + 1).sum())
 
     def report(self) -> str:
@@ -60,15 +75,20 @@ class Pairs(Dataset[Sample]):
 
 
 def collate(samples: list[Sample], pad: int) -> Any:
-    """Padded on the right, to the longest."""
+    """Pad the samples on the right to the longest, with the token id `pad`.
+
+    Returns:
+        A dict of `input_ids` and `attention_mask`, and the targets. Each has the shape (batch, length).
+    """
     tokens, targets = map(list, zip(*samples, strict=True))
-    mask = pad_sequence([torch.ones_like(each) for each in tokens], batch_first=True)
+    mask = pad_sequence([torch.ones_like(ids) for ids in tokens], batch_first=True)
     inputs = {"input_ids": pad_sequence(tokens, batch_first=True, padding_value=pad), "attention_mask": mask}
-    return inputs, pad_sequence(targets, batch_first=True, padding_value=IGNORED)
+    return inputs, pad_sequence(targets, batch_first=True, padding_value=IGNORE_INDEX)
 
 
-def _shifted(ids: np.ndarray, unscored: int) -> Sample:
+def _make_sample(ids: np.ndarray, context: int) -> Sample:
+    """Return the inputs and their next-token targets, of which the first `context` are ignored."""
     tokens = torch.from_numpy(ids.astype(np.int64))
     targets = tokens[1:].clone()
-    targets[:unscored] = IGNORED
+    targets[:context] = IGNORE_INDEX
     return tokens[:-1], targets

@@ -1,4 +1,4 @@
-"""From text to token ids, by a description that travels in the checkpoint."""
+"""Word and Hugging Face tokenizers, rebuilt from a description that is stored in the checkpoint."""
 
 import re
 import unicodedata
@@ -21,7 +21,7 @@ _WORD = re.compile(rf"(?:[^\W{_UNSPACED}]|[{_MARKS}])+|\S")
 
 
 def join_pair(first: str, second: str) -> str:
-    """Two texts travel as one, parted by a tab."""
+    """Join a pair of texts into one string, separated by a tab."""
     return first.replace("\t", " ") + "\t" + second
 
 
@@ -32,23 +32,32 @@ class PairIds(list[int]):
 
 
 def words(text: str) -> list[str]:
+    """Split a text into lower-case words and single punctuation marks."""
     return _WORD.findall(unicodedata.normalize("NFKC", text).lower())
 
 
 def word_vocabulary(texts: Iterable[str], pairs: bool = False) -> dict[str, Any]:
-    """The commonest words. Those seen once are left to `<unk>`, so that it too is trained, unless they are most."""
+    """Return the description of a tokenizer for the commonest words of `texts`.
+
+    Words seen only once become `<unk>`, so that it is trained too, unless they make up half of the text or more.
+    With `pairs`, the vocabulary also has a separator token.
+    """
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(words(text))
     ranked = sorted(counts, key=lambda word: (-counts[word], word))
     repeated = [word for word in ranked if counts[word] > 1]
     kept = repeated if sum(counts[word] for word in repeated) * 2 > counts.total() else ranked
-    vocabulary = [*_SPECIAL, *([_SEPARATOR] if pairs else []), *kept[:MAX_WORDS]]
+    special = [*_SPECIAL, _SEPARATOR] if pairs else _SPECIAL
+    vocabulary = special + kept[:MAX_WORDS]
     return {"name": None, "pad_id": 0, "vocab_size": len(vocabulary), "vocabulary": vocabulary}
 
 
 def pretrained_tokenizer(name: str) -> dict[str, Any]:
-    """All of a Hugging Face tokenizer, so that prediction needs neither the hub nor `transformers`."""
+    """Return the full description of a Hugging Face tokenizer.
+
+    Prediction then needs neither the hub nor `transformers`.
+    """
     transformers = require("transformers", "hf")
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -61,8 +70,17 @@ def pretrained_tokenizer(name: str) -> dict[str, Any]:
 
 
 class Tokenizer:
+    """An encoder from texts to token ids.
+
+    Args:
+        description: The result of `word_vocabulary` or `pretrained_tokenizer`.
+        max_length: The number of tokens at which a text, or a pair, is truncated.
+    """
+
     def __init__(self, description: Mapping[str, Any], max_length: int) -> None:
-        self._pad, self._max_length, self._backend = description["pad_id"], max_length, None
+        self._pad = description["pad_id"]
+        self._max_length = max_length
+        self._backend = None
         self._ids = {word: index for index, word in enumerate(description.get("vocabulary", ()))}
         if "definition" in description:
             self._backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
@@ -75,16 +93,17 @@ class Tokenizer:
         return [self._ids.get(word, 1) for word in words(text)[: self._max_length]]
 
     def pair(self, text: str) -> PairIds:
-        """Tokenize two texts that a tab parts, or else a line break. The longer is cut first."""
-        first, mark, second = text.partition("\t" if "\t" in text else "\n")
-        if not mark:
+        """Tokenize two texts that are separated by a tab, or else by a line break. The longer is truncated first."""
+        first, separator, second = text.partition("\t" if "\t" in text else "\n")
+        if not separator:
             raise InputError("The model takes a pair of texts. Put a tab or a line break between the two.")
         if self._backend is not None:
-            encoding = self._backend.encode(*(each.encode(errors="replace").decode() for each in (first, second)))
+            encoding = self._backend.encode(*(part.encode(errors="replace").decode() for part in (first, second)))
             ids = PairIds(encoding.ids)
             ids.segments = encoding.type_ids
             return ids
-        left, right = self(first), self(second)
+        left = self(first)
+        right = self(second)
         room = self._max_length - 1
         left = left[: max(room - len(right), (room + 1) // 2)]
         right = right[: room - len(left)]
@@ -93,7 +112,11 @@ class Tokenizer:
         return ids
 
     def pad(self, texts: Sequence[list[int]], segments: bool = False) -> dict[str, torch.Tensor]:
-        """To the longest of the batch."""
+        """Pad token ids on the right to the longest of the batch.
+
+        Returns:
+            `input_ids` and `attention_mask`, and with `segments` also `token_type_ids`, each of shape (batch, length).
+        """
         lengths = np.array([len(ids) for ids in texts])
         mask = np.arange(max(1, lengths.max())) < lengths[:, None]
         padded = np.full(mask.shape, self._pad, dtype=np.int64)

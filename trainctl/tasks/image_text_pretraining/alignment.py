@@ -1,28 +1,49 @@
-"""The cost of moving a text's words onto an image's patches, as in UNITER (arXiv 1909.11740)."""
+"""The optimal transport distance between a text's words and an image's patches, as in UNITER (arXiv 1909.11740)."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_BETA, _ITERATIONS = 0.5, 50
+_BETA = 0.5
+_ITERATIONS = 50
 
 
 def transport_distance(words: Tensor, patches: Tensor, is_word: Tensor, is_patch: Tensor) -> Tensor:
-    """For each sample, at cosine cost and with even weights. 0 for a text without words."""
-    with torch.autocast("cuda" if words.is_cuda else "mps" if words.is_mps else "cpu", enabled=False):
+    """Compute each sample's transport distance, with cosine cost and uniform weights.
+
+    Args:
+        words: The text's hidden states, of shape (batch, words, hidden).
+        patches: The image's hidden states, of shape (batch, patches, hidden).
+        is_word: A mask of the real words, of shape (batch, words).
+        is_patch: A mask of the real patches, of shape (batch, patches).
+
+    Returns:
+        The distances, of shape (batch,). That of a text without words is 0.
+    """
+    device_type = "cpu"
+    if words.is_cuda:
+        device_type = "cuda"
+    elif words.is_mps:
+        device_type = "mps"
+    with torch.autocast(device_type, enabled=False):
         cost = 1 - F.normalize(words.float(), dim=2) @ F.normalize(patches.float(), dim=2).transpose(1, 2)
-        return (cost * _plan(cost.detach(), is_word[:, :, None], is_patch[:, None])).sum((1, 2))
+        plan = _transport_plan(cost.detach(), is_word[:, :, None], is_patch[:, None])
+        return (cost * plan).sum((1, 2))
 
 
-def _plan(cost: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    """By inexact proximal points (IPOT, arXiv 1802.04307)."""
-    plan = (rows & columns).float()
-    kernel, unused_rows, unused_columns = (-cost / _BETA).exp(), ~plan.any(2, True), ~plan.any(1, True)
-    words, patches = rows.sum(1, keepdim=True), columns.sum(2, keepdim=True)
-    across = rows / words.clamp(min=1)
+def _transport_plan(cost: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tensor:
+    """Solve for the plan, of shape (batch, words, patches), by inexact proximal points (IPOT, arXiv 1802.04307)."""
+    plan = (row_mask & column_mask).float()
+    kernel = (-cost / _BETA).exp()
+    # These are added to the denominators below, so that masked rows and columns do not divide by zero.
+    unused_rows = ~plan.any(2, keepdim=True)
+    unused_columns = ~plan.any(1, keepdim=True)
+    word_count = row_mask.sum(1, keepdim=True)
+    patch_count = column_mask.sum(2, keepdim=True)
+    row_scale = row_mask / word_count.clamp(min=1)
     for _ in range(_ITERATIONS):
         plan = kernel * plan
-        down = 1 / (patches * (plan * across).sum(1, keepdim=True) + unused_columns)
-        across = 1 / (words * (plan * down).sum(2, keepdim=True) + unused_rows)
-        plan = plan * across * down
+        column_scale = 1 / (patch_count * (plan * row_scale).sum(1, keepdim=True) + unused_columns)
+        row_scale = 1 / (word_count * (plan * column_scale).sum(2, keepdim=True) + unused_rows)
+        plan = plan * row_scale * column_scale
     return plan
