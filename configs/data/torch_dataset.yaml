@@ -6,3 +6,4 @@ test: null # likewise; scored at the end with the best weights
 classes: null # names by index; null takes the dataset's .classes, or numbers the model's outputs
 val_fraction: null # hold out this share of train, if there is no val
 split_seed: 0 # another number holds out other samples; `seed` does not
+collate: null # data.collate._target_=my_module.pad, a function from a list of samples to a batch; null stacks them

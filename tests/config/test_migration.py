@@ -20,7 +20,7 @@ from trainctl.config.migration import command_line_hints, find_hint
 from trainctl.config.migration_table import TABLES
 from trainctl.config.validate import validate
 from trainctl.core.settings import Settings
-from trainctl.sweeps.plan import RememberingLibrary
+from trainctl.sweeps.plan import CachingLibrary
 
 
 def suggestion(message):
@@ -168,7 +168,7 @@ def test_python_gets_every_key_at_once_and_syntax_that_works():
 
 def test_every_example_is_a_valid_job():
     examples = {hint.example for table in TABLES.values() for hint in table.values() if "=" in hint.example}
-    library = RememberingLibrary()
+    library = CachingLibrary()
     for example in sorted(examples):
         arguments = shlex.split(example)
         assert command_line_hints(arguments, arguments) == {}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tests.support.commands import cli
 from trainctl.core.draws import Draws
-from trainctl.data.image.batch_transforms import Augment, Normalise, crop_and_flip, gathered
+from trainctl.data.image.batch_transforms import Augment, Normalize, crop_and_flip, gather_crops
 from trainctl.utils.errors import InputError
 
 IMAGES = torch.randint(1, 256, (40, 3, 8, 10), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -29,7 +29,7 @@ def test_a_ranks_share_is_augmented_as_in_the_whole_batch():
 
 
 def test_bytes_and_floats_are_normalised_alike():
-    normalise, floats = Normalise([0.5] * 3, [0.25] * 3), IMAGES / 255
+    normalise, floats = Normalize([0.5] * 3, [0.25] * 3), IMAGES / 255
     torch.testing.assert_close(normalise(IMAGES), (floats - 0.5) / 0.25)
     torch.testing.assert_close(normalise(floats), normalise(IMAGES))
     assert torch.equal(floats, IMAGES / 255)
@@ -94,4 +94,4 @@ def test_the_way_of_a_gpu_equals_a_loop_over_the_samples(mode, pad):
     padded = F.pad(IMAGES, [pad] * 4, "constant" if mode == "zeros" else mode)
     cuts = [image[:, top : top + 8, left : left + 10] for image, (top, left) in zip(padded, shifts, strict=True)]
     expected = [cut.flip(2) if flip else cut for cut, flip in zip(cuts, mirrored, strict=True)]
-    assert torch.equal(gathered(IMAGES, pad, mode, shifts, mirrored), torch.stack(expected))
+    assert torch.equal(gather_crops(IMAGES, pad, mode, shifts, mirrored), torch.stack(expected))

@@ -25,7 +25,7 @@ from trainctl.data.image.cache import LIMIT_VARIABLE, ImageCache
 from trainctl.data.image.decode import UnreadableImage
 from trainctl.data.image.options import PhotoAugment
 from trainctl.loading.readers import SampleReader, Workers
-from trainctl.loading.sampler import evaluation_slots
+from trainctl.loading.sampler import evaluation_indices
 from trainctl.utils.errors import InputError
 
 CROP = PhotoAugment(crop=True)
@@ -228,7 +228,7 @@ def read_with(threads, data):
     torch.set_num_threads(threads)
     try:
         reader = SampleReader(dataset, data.collate, (0,), Workers())
-        return [share.batch for share in reader.read(evaluation_slots(len(dataset), 16, 0, 1))]
+        return [share.batch for share in reader.read(evaluation_indices(len(dataset), 16, 0, 1))]
     finally:
         torch.set_num_threads(before)
 

@@ -17,7 +17,7 @@ from trainctl.core.draws import Draws, seed_cpu
 from trainctl.data import ImageFolder
 from trainctl.data.image.options import PhotoAugment, random_box
 from trainctl.data.io.folders import find_files
-from trainctl.data.preprocess import Preprocessor
+from trainctl.data.preprocessors import bundled_preprocessor
 from trainctl.utils.errors import InputError
 
 CLASSES = ["blue", "green", "red"]
@@ -154,10 +154,10 @@ def test_a_pretrained_model_brings_its_preprocessing():
     assert (data.info.input_shape, sized.info.input_shape) == ([3, 8, 8], [3, 4, 6])
     assert sized.info.preprocessing["mean"] == [0.5] * 3
 
-    rebuilt = Preprocessor(json.loads(json.dumps(data.info.preprocessing)))
-    samples = [rebuilt.sample(image=f"photos/{name}") for name in names_in(data, "val")]
+    rebuilt = bundled_preprocessor(json.loads(json.dumps(data.info.preprocessing)))
+    samples = [rebuilt.encode(image=f"photos/{name}") for name in names_in(data, "val")]
     assert rebuilt.collate(samples).dtype is torch.uint8
-    assert torch.equal(rebuilt.finish(rebuilt.collate(samples)), batch_of(data, "val")[0])
+    assert torch.equal(rebuilt.to_model(rebuilt.collate(samples)), batch_of(data, "val")[0])
 
 
 def test_values_are_normalised_pixels():

@@ -15,7 +15,7 @@ from tests.support.commands import cli, refused
 from trainctl.data import ImageFolder, TextTable
 from trainctl.data.image import decode
 from trainctl.data.io.tables import read_table
-from trainctl.data.preprocess import Preprocessor
+from trainctl.data.preprocessors import bundled_preprocessor
 from trainctl.models.published_preprocessing import attach_preprocessing
 from trainctl.utils.errors import InputError
 
@@ -50,7 +50,7 @@ def test_deep_images_share_one_scale_which_the_checkpoint_keeps(dtype, tops, val
     for brightest in (value, 2 * value - 1):
         values = np.full((8, 8), value, dtype)
         values[0, 0] = min(brightest, 65535)
-        assert trainctl.load("run").intake.pixels(Image.fromarray(values))[4, 4, 0] == pixel
+        assert trainctl.load("run").preprocessor.pixels(Image.fromarray(values))[4, 4, 0] == pixel
 
 
 @pytest.mark.parametrize(
@@ -154,7 +154,7 @@ def test_two_texts_are_a_pair_through_predict(as_list):
         "output_dir=run",
     )
     trained = trainctl.load("run")
-    inputs = trained.intake.collate([trained.intake.sample(text="paris is big\tit is")])
+    inputs = trained.preprocessor.collate([trained.preprocessor.encode(text="paris is big\tit is")])
     assert inputs["token_type_ids"].tolist() == [[0, 0, 0, 0, 1, 1]]
     (expected,) = trained.predict((PAIRS[0]["premise"], PAIRS[0]["hypothesis"]))
     for given in ([path], ["--text", PAIRS[0]["premise"], "--text", PAIRS[0]["hypothesis"]]):
@@ -209,8 +209,8 @@ def photo(size):
 
 
 def pixels_for(model, image):
-    preprocessor = Preprocessor({"type": "image", "channels": 3, **model.preprocessing})
-    return preprocessor.finish(preprocessor.collate([preprocessor.sample(image)]))[0]
+    preprocessor = bundled_preprocessor({"type": "image", "channels": 3, **model.preprocessing})
+    return preprocessor.to_model(preprocessor.collate([preprocessor.encode(image)]))[0]
 
 
 @pytest.mark.parametrize("size", [(97, 61), (50, 120)])

@@ -22,7 +22,7 @@ from torch import nn
 
 from tests.data.making import COLOURS, batch_of, labels_in, picture, ready
 from trainctl.data import CIFAR10, CIFAR100, FashionMNIST, FashionSample, Food101
-from trainctl.data.preprocess import Preprocessor
+from trainctl.data.preprocessors import bundled_preprocessor
 from trainctl.utils.errors import InputError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 4, 3072), dtype=np.uint8)  # file, image, planes of rows
@@ -168,9 +168,9 @@ def test_small_images_take_a_pretrained_models_preprocessing_and_prediction_foll
         each.adapt(model)
         assert (each.info.input_shape, each.info.preprocessing["mean"]) == ([1, side, side], [pytest.approx(0.4)])
         images, labels = each.datasets["val"][:2]
-        rebuilt = Preprocessor(each.info.preprocessing)
-        samples = [rebuilt.sample(image=Image.fromarray(image[0].numpy())) for image in images]
-        assert torch.equal(rebuilt.finish(rebuilt.collate(samples)), each.transform((images, labels), None)[0])
+        rebuilt = bundled_preprocessor(each.info.preprocessing)
+        samples = [rebuilt.encode(image=Image.fromarray(image[0].numpy())) for image in images]
+        assert torch.equal(rebuilt.to_model(rebuilt.collate(samples)), each.transform((images, labels), None)[0])
 
 
 def test_food101_agrees_with_torchvision(served, monkeypatch):

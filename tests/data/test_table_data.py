@@ -9,7 +9,7 @@ from tests.support import runs
 from tests.support.commands import cli, refused
 from tests.support.meta import meta_steps
 from trainctl.data import ImageFolder, ImageTable, ImageTextTable, TextTable
-from trainctl.data.preprocess import Preprocessor
+from trainctl.data.preprocessors import bundled_preprocessor
 from trainctl.data.text.tokenizer import words
 from trainctl.models import SmallText
 from trainctl.utils.errors import InputError
@@ -153,9 +153,9 @@ def test_the_vocabulary_comes_from_training_rows_only_and_travels():
     assert "secret" not in data.info.preprocessing["tokenizer"]["vocabulary"]
     inputs = batch_of(data, "val")[0]
     assert inputs["attention_mask"].tolist() == [[1, 1], [0, 0], [1, 1]]
-    rebuilt = Preprocessor(json.loads(json.dumps(data.info.preprocessing)))
-    samples = [rebuilt.sample(text=text) for text in ("secret secret great", "", "Dull!")]
-    runs.assert_close(rebuilt.finish(rebuilt.collate(samples)), inputs)
+    rebuilt = bundled_preprocessor(json.loads(json.dumps(data.info.preprocessing)))
+    samples = [rebuilt.encode(text=text) for text in ("secret secret great", "", "Dull!")]
+    runs.assert_close(rebuilt.to_model(rebuilt.collate(samples)), inputs)
     assert (rebuilt.fields, rebuilt.columns) == (("text",), {"text": "text"})
 
 
@@ -175,7 +175,7 @@ def test_a_hugging_face_tokenizer_travels_whole():
     assert {name: part.tolist() for name, part in inputs.items()} == {name: expected[name] for name in inputs}
     assert data.info.extra["vocab_size"] == 10
     Path("tokenizer").rename("gone")
-    assert Preprocessor(data.info.preprocessing).sample(text="great")["text"] == [1, 7, 8, 2]
+    assert bundled_preprocessor(data.info.preprocessing).encode(text="great")["text"] == [1, 7, 8, 2]
 
 
 def test_padding_does_not_change_the_logits():

@@ -78,8 +78,8 @@ def test_an_srun_with_one_task_per_node_starts_the_ranks_of_each(monkeypatch, no
     for name, value in step.items():
         monkeypatch.setenv(f"SLURM_{name}", str(value))
     settings = Settings(accelerator="cpu", devices=3)
-    places = topology.own_places(settings)
-    assert topology.outside_place(settings) is None
+    places = topology.node_ranks(settings)
+    assert topology.launcher_rank(settings) is None
     assert [(place.rank, place.local_rank, place.size) for place in places] == [(3, 0, 6), (4, 1, 6), (5, 2, 6)]
     assert places[0].rendezvous.startswith(f"tcp://{first}:")
 
@@ -103,13 +103,13 @@ def four_gpus(monkeypatch, project):
 
 def test_auto_picks_the_free_gpus_by_their_identity(four_gpus):
     four_gpus(30000, 4, 9000, 300)
-    assert [str(place.device) for place in topology.own_places(Settings(devices="auto"))] == ["cuda:0", "cuda:2"]
-    assert [str(place.device) for place in topology.own_places(Settings(devices=[3, 1]))] == ["cuda:3", "cuda:1"]
+    assert [str(place.device) for place in topology.node_ranks(Settings(devices="auto"))] == ["cuda:0", "cuda:2"]
+    assert [str(place.device) for place in topology.node_ranks(Settings(devices=[3, 1]))] == ["cuda:3", "cuda:1"]
     with pytest.raises(InputError, match="this machine has 4"):
-        topology.own_places(Settings(devices=5))
+        topology.node_ranks(Settings(devices=5))
     four_gpus(30000, 30000, 9000, 2000)
     with pytest.raises(InputError, match="every GPU is in use"):
-        topology.own_places(Settings(devices="auto"))
+        topology.node_ranks(Settings(devices="auto"))
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from trainctl.config.migration_table import TABLES
 from trainctl.config.validate import validate
 from trainctl.core.clock import Clock
 from trainctl.core.state import Ranks
-from trainctl.sweeps.plan import RememberingLibrary
+from trainctl.sweeps.plan import CachingLibrary
 
 PAGE = "docs/migrating.md"
 LIGHTNING_1 = """
@@ -103,7 +103,7 @@ def test_the_message_is_shown_as_it_is_printed():
 def test_every_spelling_of_ours_is_a_valid_job():
     cells = [cell for first, *rest in rows(manual.prose(PAGE)) for cell in rest]
     jobs = {span for cell in cells for span in spans(cell) if re.match(r"'?\+?[\w.]+=", span)}
-    library = RememberingLibrary()
+    library = CachingLibrary()
     for job in sorted(jobs):
         composed = compose(shlex.split(job), library)
         if job == "data=torch_dataset":

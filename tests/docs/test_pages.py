@@ -13,7 +13,7 @@ from trainctl.cli.jobs import checked_config
 from trainctl.cli.main import COMMANDS
 from trainctl.config.compose import compose
 from trainctl.config.imports import use_project
-from trainctl.sweeps.plan import RememberingLibrary, read_request
+from trainctl.sweeps.plan import CachingLibrary, read_request
 from trainctl.utils.errors import InputError
 
 
@@ -65,7 +65,7 @@ def check(command, library):
 
 def failures(commands):
     use_project(Path.cwd())
-    library, found = RememberingLibrary(), []
+    library, found = CachingLibrary(), []
     for command in {repr(each): each for each in commands}.values():
         try:
             check(command, library)

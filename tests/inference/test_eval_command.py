@@ -12,7 +12,7 @@ from torchmetrics.functional import classification as reference
 from tests.inference.samples import fit, parsed, photo, photos, reviews, scores, snapshot, table
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
-from trainctl.inference.class_report import ClassReport
+from trainctl.tasks.supervised.class_report import ClassReport
 
 TEST = ("data.test._target_=toys.points", "data.test.size=13", "data.test.seed=2")
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
-from trainctl.loading.sampler import evaluation_slots, training_slots
+from trainctl.loading.sampler import evaluation_indices, training_indices
 
 sizes, batches, rank_counts = st.integers(1, 200), st.integers(1, 64), st.integers(1, 9)
 
@@ -25,7 +25,7 @@ def clock_at(size, batch, epoch=0, offset=0, least=1):
 
 def whole_batches(clock, ranks, one_epoch=True):
     """Each step's samples, put together from what the ranks get."""
-    streams = [training_slots(clock, order_of(clock.epoch_size), rank, ranks, one_epoch) for rank in range(ranks)]
+    streams = [training_indices(clock, order_of(clock.epoch_size), rank, ranks, one_epoch) for rank in range(ranks)]
     for slots in zip(*streams, strict=True):
         lengths = [len(slot.indices) for slot in slots]
         assert lengths[0] and max(lengths) - min(lengths) <= 1
@@ -66,6 +66,6 @@ def test_dropping_the_last_batch_drops_only_that(size, batch, ranks):
 
 @given(sizes, batches, rank_counts)
 def test_evaluation_takes_each_sample_once_and_pads_nothing(size, per_rank, ranks):
-    steps = list(zip(*(evaluation_slots(size, per_rank, rank, ranks) for rank in range(ranks)), strict=True))
+    steps = list(zip(*(evaluation_indices(size, per_rank, rank, ranks) for rank in range(ranks)), strict=True))
     assert [index for slots in steps for slot in slots for index in slot.indices] == list(range(size))
     assert all(len(slot.indices) <= per_rank for slots in steps for slot in slots)

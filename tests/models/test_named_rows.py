@@ -26,7 +26,7 @@ def test_more_words_and_another_class_leave_the_old_ones_logits(source):
 
     def logits(run):
         trained = trainctl.load(run)
-        outputs = trained.model(**trained.intake.collate([trained.intake.sample(text="good film 3")]))
+        outputs = trained.model(**trained.preprocessor.collate([trained.preprocessor.encode(text="good film 3")]))
         return dict(zip(trained.classes, outputs[0].tolist(), strict=True))
 
     assert {name: logits("second")[name] for name in ("no", "yes")} == pytest.approx(logits("first"), abs=1e-6)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import trainctl
-from trainctl.inference.intake import intake_for
+from trainctl.data.preprocessors import preprocessor_for
 from trainctl.serving import Serve
 from trainctl.serving.messages import Request, Response
 
@@ -72,7 +72,7 @@ class Asked(Serve):
             if self.text:
                 question = Request(self.count, state.task.codec.encode(raw.pop("text")), raw)
             else:
-                question = Request(self.count, intake_for(state.info).sample(**raw))
+                question = Request(self.count, preprocessor_for(state.info).encode(**raw))
             self._site.questions.append(question)
             self.count += 1
         self._allowance.open, self._next_poll = lambda now: 1e9, 0.0  # the same replies however busy the machine

@@ -19,14 +19,15 @@ from tests.inference.conftest import number_run, pair_run, text_run  # noqa: F40
 from tests.inference.samples import photo
 from tests.serving.visitor import file_at
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import OutputSpec
 from trainctl.data.image import decode
 from trainctl.serving.messages import Form, Request, Setup, Status
 from trainctl.serving.model_side.handler import ModelHandler
 from trainctl.serving.model_side.history import History
-from trainctl.serving.model_side.parser import RequestParser
 from trainctl.serving.options import Options
 from trainctl.serving.web import views
 from trainctl.serving.web.access import AccessMiddleware
+from trainctl.serving.web.parser import RequestParser
 from trainctl.serving.web.uploads import Uploads
 from trainctl.utils.errors import InputError, RunError
 
@@ -121,8 +122,8 @@ class Page:
 
     @torch.no_grad()
     def __call__(self, **raw):
-        (row,) = self.answers.to(Request(0, self.questions.sample(**raw)))
-        return views.prediction(row, self.answers.form, self.trained.info)
+        (row,) = self.answers.respond(Request(0, self.questions.sample(**raw)))
+        return views.prediction(row, self.answers.form.outputs)
 
 
 def test_a_text_gets_its_label(text_run, uploads):  # noqa: F811
@@ -169,7 +170,9 @@ def test_a_bad_image_is_explained_without_its_path(pair_run, uploads):  # noqa: 
 
 def test_prompts_and_generation_are_bounded(uploads):
     info = DataInfo(preprocessing={"type": "characters", "vocabulary": "ab"})
-    questions = RequestParser(Setup(Options(max_new_tokens=9), "", "run", Form("text", ("text",), ""), info), uploads)
+    questions = RequestParser(
+        Setup(Options(max_new_tokens=9), "", "run", Form(OutputSpec("text"), (), ""), info), uploads
+    )
     assert questions.prompt("ba\ud800") == [1, 0, 2]
     with pytest.raises(InputError, match="1,025 tokens"):
         questions.prompt("a" * 1025)
@@ -182,7 +185,7 @@ def test_prompts_and_generation_are_bounded(uploads):
 
 def test_a_model_that_gives_nan_says_so():
     with pytest.raises(RunError, match="no finite confidence"):
-        views.prediction({"prediction": "cat", "confidence": math.nan}, Form("classes", ("image",), ""), DataInfo())
+        views.prediction({"prediction": "cat", "confidence": math.nan}, OutputSpec("classes"))
 
 
 @pytest.mark.parametrize("losses", [[2.0], [0.0, 0.0], [-3.0, 1e30], [1.0, math.nan, math.inf, 1e-9]])

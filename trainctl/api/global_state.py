@@ -14,7 +14,7 @@ from trainctl.utils.errors import Stopped
 
 
 @contextmanager
-def undisturbed(task: nn.Module, device: torch.device) -> Iterator[None]:
+def preserve_global_state(task: nn.Module, device: torch.device) -> Iterator[None]:
     """Enable gradients, and afterwards restore the RNG states, the gradient mode and each module's training flag."""
     with (
         modes_kept(task),

@@ -45,7 +45,7 @@ _GROUPING_KEYS = ("param_groups", "layer_decay", "decay_norm_and_bias")
 
 
 @dataclass(frozen=True)
-class Spec:
+class TrainerSpec:
     """The objects and options that a `Trainer` was given."""
 
     task: Task
@@ -71,7 +71,7 @@ class Spec:
     def settings(self) -> Settings:
         return section(Settings, self._keys)
 
-    def changed(self, options: Mapping[str, Any]) -> Spec:
+    def changed(self, options: Mapping[str, Any]) -> TrainerSpec:
         """Return a copy with `options` applied. A section such as `checkpoint` keeps the keys that are not named."""
         merged = dict(self.options)
         for key, value in options.items():

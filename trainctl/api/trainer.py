@@ -14,11 +14,11 @@ from torch.optim import Optimizer
 from trainctl.api import data as given_data
 from trainctl.api import parts, snapshot
 from trainctl.api.data import Data, Splits
-from trainctl.api.global_state import interruptible, undisturbed
+from trainctl.api.global_state import interruptible, preserve_global_state
 from trainctl.api.model_config import data_node
 from trainctl.api.options import Options, defaults, overlaid
-from trainctl.api.prediction import Unlabelled, predict
-from trainctl.api.spec import Spec
+from trainctl.api.prediction import Unlabelled
+from trainctl.api.spec import TrainerSpec
 from trainctl.config import targets
 from trainctl.core.data import DataModule
 from trainctl.core.hooks import Algorithm, Callback, Logger, Schedule
@@ -30,6 +30,7 @@ from trainctl.distributed.process_group import join_ranks
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.loop import fit
+from trainctl.engine.predict import predict_split
 from trainctl.engine.run_context import RunContext, opened
 from trainctl.engine.setup import prepare_job
 from trainctl.engine.weights import load_trained
@@ -78,7 +79,7 @@ class Trainer:
         self._data = given_data.as_module(train_data, eval_data, test_data, classes)
         self._classes = None if classes is None else [str(name) for name in classes]
         schedule = parts.as_schedule(scheduler)
-        self._spec = Spec(
+        self._spec = TrainerSpec(
             parts.as_task(model, loss, metrics),
             data_node(train_data),
             parts.as_optimizer(optimizer, schedule),
@@ -157,7 +158,7 @@ class Trainer:
                 self._spec.job(module, not self._begun_in, **changes) as job,
                 prepare_job(job, strategy, splits[0]) as prepared,
             ):
-                return [row for split in splits for row in predict(prepared, split, top_k)]
+                return [row for split in splits for row in predict_split(prepared, split, top_k)]
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> Path:
         """Write the model as it stands to a checkpoint folder. Straight after `fit`, training can go on from it."""
@@ -232,7 +233,7 @@ class Trainer:
             )
         self._busy, settings = True, self._spec.settings
         try:
-            with join_ranks(settings) as strategy, undisturbed(self.task, strategy.device):
+            with join_ranks(settings) as strategy, preserve_global_state(self.task, strategy.device):
                 if self._data is not None and self._data_seed != settings.seed:
                     self._set_up_data(strategy)
                 if size := given_data.loader_batch_size(self._data):

@@ -2,17 +2,16 @@
 
 from typing import Annotated, Any
 
-from trainctl.callbacks.specimens import Specimen, Specimens
+from trainctl.callbacks.sample_display import SampleDisplay, ShownSample
 from trainctl.core.batch import Batch, length, rows
+from trainctl.core.completions import BETWEEN_TEXTS, completions
+from trainctl.core.generative import GenerativeTask
 from trainctl.core.hooks import Callback
 from trainctl.core.schema import Range
 from trainctl.core.state import State
-from trainctl.tasks.language_modeling.completions import BETWEEN_TEXTS, completions
-from trainctl.tasks.language_modeling.generation import tokens_in
 from trainctl.utils.errors import InputError, describe
 
-_NAME, _IGNORED = "predictions", -100
-_PROMPT = 16  # tokens, of plain text
+_NAME = "predictions"
 
 
 class Predictions(Callback):
@@ -27,18 +26,19 @@ class Predictions(Callback):
 
     def on_fit_start(self, state: State) -> None:
         task = state.task
-        self._writes = hasattr(task, "generate") and bool(getattr(getattr(task, "codec", None), "size", 0))
+        self._writer = task if isinstance(task, GenerativeTask) and task.codec.size else None
         refusal = f"The predictions callback cannot show what the task {type(task).__name__} makes of a sample"
-        if self._writes:
+        if self._writer:
             return
         if not state.stacked_batches:
             raise InputError(f"{refusal}. It needs batches in which each entry has one row for each sample.")
         if not task.predicts:
-            raise InputError(f"{refusal}. Leave it out; a GAN logs samples by itself.")
-        self._specimens, outputs = Specimens(state.info), state.try_forward(state.example)
+            raise InputError(f"{refusal}. Leave it out. {task.instead_of_predicting}".strip())
+        self._display = SampleDisplay(state.info)
+        outputs = state.try_forward(state.example)
         try:
-            self._specimen(state, state.example, outputs, 0)
-        except (AttributeError, TypeError, IndexError) as error:
+            self._show(state, state.example, outputs, 0)
+        except (AttributeError, TypeError, IndexError, InputError) as error:
             raise InputError(f"{refusal} ({describe(error)}). It needs a predict() that takes its outputs.") from None
 
     def on_eval_start(self, state: State) -> None:
@@ -53,52 +53,41 @@ class Predictions(Callback):
         while self._seen > 4 * self.count * self._stride:
             self._kept, self._stride = self._kept[::2], self._stride * 2
         for row in range(-first % self._stride, length(batch), self._stride):
-            self._kept.append(self._specimen(state, batch, outputs, row))
+            self._kept.append(self._show(state, batch, outputs, row))
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         kept, self._kept = self._kept or [], None
         count = min(self.count, len(kept))
         kept = [kept[int((place + 0.5) * len(kept) / count)] for place in range(count)]
         if not state.ranks.gather(count)[0]:  # there is no validation data
-            outputs = None if self._writes else state.try_forward(state.example)
+            outputs = None if self._writer else state.try_forward(state.example)
             samples = range(min(self.count, length(state.example)))
-            kept = [self._specimen(state, state.example, outputs, row) for row in samples]
-        if self._writes:
-            _log_completions(state, state.ranks.gather(kept)[0])
+            kept = [self._show(state, state.example, outputs, row) for row in samples]
+        if self._writer:
+            _log_completions(state, self._writer, state.ranks.gather(kept)[0])
         else:
-            _log_specimens(state, kept)
+            _log_samples(state, kept)
 
-    def _specimen(self, state: State, batch: Batch, outputs: Any, row: int) -> Any:
+    def _show(self, state: State, batch: Batch, outputs: Any, row: int) -> Any:
         sample = rows(batch, row, row + 1)
-        if self._writes:
-            return _prompt_and_sequel(state.task, sample)
-        return self._specimens(sample, state.task.predict(rows(outputs, row, row + 1))[0])
+        if self._writer:
+            return self._writer.prompt_and_reference(sample)
+        return self._display(sample, state.task.predict(rows(outputs, row, row + 1))[0])
 
 
-def _log_specimens(state: State, specimens: list[Specimen]) -> None:
-    if pictured := [(each.image, each.lines) for each in specimens if each.image is not None]:
+def _log_samples(state: State, samples: list[ShownSample]) -> None:
+    if pictured := [(each.image, each.lines) for each in samples if each.image is not None]:
         captions = ["\n".join(_lines(lines)).removeprefix("predicted: ") for _, lines in pictured]
         state.log_images(_NAME, [image for image, _ in pictured], captions)
-    state.log_text(_NAME, "\n\n".join("\n".join(_lines(each.lines)) for each in specimens))
+    state.log_text(_NAME, "\n\n".join("\n".join(_lines(each.lines)) for each in samples))
 
 
 def _lines(lines: dict[str, str]) -> list[str]:
     return [f"{name}: {text}" for name, text in lines.items()]
 
 
-def _prompt_and_sequel(task: Any, sample: Batch) -> tuple[list[int], list[int]]:
-    """A prompt and its response, or else the start of a text and as much of the rest as the model may write."""
-    tokens, targets = tokens_in(sample)[0].tolist(), sample[1][0].tolist()
-    scored = [place for place, target in enumerate(targets) if target != _IGNORED] or [0]
-    if task.codec.responds:
-        return tokens[: scored[0] + 1], [target for target in targets if target != _IGNORED]
-    tokens = tokens[: scored[-1] + 1]
-    cut = max(1, min(_PROMPT, len(tokens) // 2))
-    return tokens[:cut], tokens[cut : cut + task.generation.max_new_tokens]
-
-
-def _log_completions(state: State, pairs: list[tuple[list[int], list[int]]]) -> None:
-    codec: Any = state.task.codec
+def _log_completions(state: State, task: GenerativeTask, pairs: list[tuple[list[int], list[int]]]) -> None:
+    codec = task.codec
     texts = [
         f"prompt: {codec.decode(prompt)}\npredicted: {written}\nexpected: {codec.after(prompt, sequel)}"
         for (prompt, sequel), written in zip(pairs, completions(state, [prompt for prompt, _ in pairs]), strict=True)

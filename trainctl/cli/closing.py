@@ -7,13 +7,12 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from trainctl.cli.next_commands import next_commands
 from trainctl.loggers.viewing import tensorboard_command, wandb_pointer
-from trainctl.serving.offer import has_page
-from trainctl.utils.commands import command
 from trainctl.utils.messages import human_time
 
 
-def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None:
+def print_closing(folder: Path, summary: dict[str, Any]) -> None:
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
     run, best = shlex.quote(f"./{shown}" if str(shown).startswith("-") else str(shown)), summary["best"]
     why = f": {summary['stop_reason']}" if summary.get("stop_reason") else ""
@@ -28,13 +27,10 @@ def print_closing(folder: Path, summary: dict[str, Any], predicts: bool) -> None
     if summary.get("skipped_steps"):
         rows.append(("skipped", f"{summary['skipped_steps']:,} steps, whose loss or gradient was not finite"))
     rows += [("checkpoint", str(shown / where) if "://" not in (where := summary["best_checkpoint"]) else where)]
-    rows += [("next", f"{command('eval')} {run}")]
-    if predicts:
-        rows.append(("", f"{command('predict')} {run} INPUT"))
-    if predicts and has_page(folder):
-        rows.append(("", f"{command('serve')} {run}"))
+    commands = next_commands(folder, run)
     if (folder / "tensorboard").is_dir():
-        rows.append(("", tensorboard_command(folder)))
+        commands.append(tensorboard_command(folder))
+    rows += [("" if index else "next", text) for index, text in enumerate(commands)]
     if pointer := wandb_pointer(folder):
         rows.append(("W&B", pointer))
     console = Console(highlight=False, soft_wrap=True)  # a wrapped command could not be pasted

@@ -24,9 +24,9 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("-o", "--output", metavar="FILE", help="write every class's scores and confusions as CSV")
     options = parser.parse(arguments)
 
-    from trainctl.inference.class_report import aligned
     from trainctl.inference.predict.rows import choose_format, write_rows
     from trainctl.storage.files import reachable
+    from trainctl.utils.tables import aligned
 
     output = options.output and reachable(options.output)
     form = choose_format(output)

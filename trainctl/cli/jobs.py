@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from trainctl.cli.closing import print_closing
 from trainctl.config.compose import Composed, compose
-from trainctl.config.groups import TARGET, Config, flatten
-from trainctl.config.imports import locate, use_project
+from trainctl.config.groups import Config, flatten
+from trainctl.config.imports import use_project
 from trainctl.config.validate import validate
 from trainctl.runtime.signals import heeded
 from trainctl.utils.errors import InputError
@@ -32,11 +31,11 @@ def checked_config(overrides: list[str], composed: Composed | None = None) -> Co
 
 
 def train_and_report(config: Config, branch_from: str | None = None) -> int:
+    from trainctl.cli.closing import print_closing
     from trainctl.runner.launch import train
 
     if summary := train(config, branch_from):
-        task = locate(config["task"][TARGET], f"task.{TARGET}")
-        print_closing(Path(config["output_dir"]), summary, getattr(task, "predicts", True))
+        print_closing(Path(config["output_dir"]), summary)
     return 0
 
 

@@ -1,96 +1,153 @@
 """`trainctl predict`."""
 
+import argparse
 import codecs
 import os
 import re
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainctl.cli.arguments import Parser
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
+from trainctl.utils.text import plural
+
+if TYPE_CHECKING:
+    from trainctl.storage.checkpoint import Checkpoint
 
 _EXAMPLES = """\
   trainctl predict RUN new_photos/ --output labels.csv
   trainctl predict RUN cat.jpg dog.png --top-k 3 --format jsonl
   trainctl predict RUN "A warm, funny film."
-  trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name"""
-_INPUTS = "images, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
-_TABLE_KEYS = ("text_column", "image_column", "root", "header", "encoding", "delimiter")
-_TASK_KEYS = ("tta", "tta_below", "threshold")
+  trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name
+  trainctl predict RUN --split test                           a split of the run's own data"""
+_INPUTS = "files, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
+_TABLE_KEYS = ("root", "header", "encoding", "delimiter")
+_OVERRIDE = re.compile(r"\+*(\w+)(?:\.([\w.]+))?=(.*)")
+_BATCH_SIZE = 32
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("predict", "Label inputs with a run's best checkpoint.", _EXAMPLES)
-    parser.add_run()
-    parser.add_argument("inputs", nargs="*", metavar="INPUT", help=_INPUTS)
-    parser.add_argument("-o", "--output", metavar="FILE", help="a .csv, .tsv or .jsonl file (default: standard output)")
-    parser.add_argument("--format", choices=["csv", "tsv", "jsonl"], help="default: by the file's name, else csv")
-    parser.add_argument("--top-k", type=int, default=1, metavar="K", help="give the K likeliest classes")
-    parser.add_argument(
-        "--text", action="append", default=[], help="a text, never taken for a path; or the images' text"
-    )
-    parser.add_argument("--skip-damaged", action="store_true", help="name and pass over inputs that cannot be read")
-    parser.add_argument("--batch-size", type=int, default=32, metavar="N", help="inputs per forward pass (default: 32)")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
-    options = parser.parse(arguments)
-    if not options.inputs and not options.text:
-        parser.error("name at least one INPUT")
-    if options.top_k < 1 or options.batch_size < 1:
-        raise InputError(f"{'--top-k' if options.top_k < 1 else '--batch-size'} must be at least 1.")
+    """Parse the command's arguments, and write the predictions."""
+    options = _parse(arguments)
 
-    from trainctl.inference.predict.rows import choose_format
+    from trainctl.inference.predict.rows import choose_format, write_rows
     from trainctl.inference.protected import refuse_overwriting
     from trainctl.storage.files import reachable
-    from trainctl.storage.locate import best_checkpoint, origin_of
+    from trainctl.storage.locate import best_checkpoint
 
     output = None if options.output in (None, "-") else reachable(options.output)
-    form, checkpoint = choose_format(output, options.format), best_checkpoint(options.run)
+    output_format = choose_format(output, options.format)
+    checkpoint = best_checkpoint(options.run)
     if output:
         refuse_overwriting(output, [checkpoint.config])
-    inputs, table = _take_keys(options.inputs, checkpoint.config)
+    rows = _split_rows(options, output) if options.split else _input_rows(options, checkpoint, output)
 
-    from trainctl.inference.predict.command import Request, label
-    from trainctl.inference.predict.rows import write_rows
-    from trainctl.runner.restore import restore
     from trainctl.runtime import signals
 
-    trained = restore(checkpoint, origin_of(options.run), device=options.device, trust=options.trust)
-    request = Request(inputs, options.text, table, output, options.top_k, options.batch_size, options.skip_damaged)
     with signals.watching(quiet=True):
-        count = write_rows(label(trained, request), output, form)
+        count = write_rows(rows, output, output_format)
     if output:
-        log.info(f"Wrote {count:,} {'row' if count == 1 else 'rows'} to {output}")
+        log.info(f"Wrote {plural(count, 'row')} to {output}")
     return 0
 
 
-def _take_keys(arguments: list[str], config: dict[str, Any]) -> tuple[list[str], dict[str, Any]]:
-    """The inputs, and the keys that say how to read a table. Any other key would be labelled as if it were text.
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    parser = Parser("predict", "Label inputs with a run's best checkpoint.", _EXAMPLES)
+    parser.add_run()
+    add = parser.add_argument
+    add("inputs", nargs="*", metavar="INPUT", help=_INPUTS)
+    add("--split", metavar="val|test", help="in place of inputs, a split of the run's data, or one set by name")
+    add("-o", "--output", metavar="FILE", help="a .csv, .tsv or .jsonl file (default: standard output)")
+    add("--format", choices=["csv", "tsv", "jsonl"], help="default: by the file's name, else csv")
+    add("--top-k", type=int, default=1, metavar="K", help="give the K likeliest classes")
+    add("--text", action="append", default=[], help="a text, never taken for a path; or the images' text")
+    add("--skip-damaged", action="store_true", help="name and pass over inputs that cannot be read")
+    add("--batch-size", type=int, default=_BATCH_SIZE, metavar="N", help="inputs per forward pass (default: 32)")
+    add("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
+    options = parser.parse(arguments)
+    if not (options.inputs or options.text or options.split):
+        parser.error("name at least one INPUT, or a --split")
+    if options.top_k < 1 or options.batch_size < 1:
+        raise InputError(f"{'--top-k' if options.top_k < 1 else '--batch-size'} must be at least 1.")
+    return options
 
-    The task's keys that act on a prediction are set in `config`, and checked when the task is built.
+
+def _input_rows(options: argparse.Namespace, checkpoint: "Checkpoint", output: Path | None) -> Iterator[dict[str, Any]]:
+    inputs, table = _take_keys(options, checkpoint)
+
+    from trainctl.inference.predict.command import PredictRequest, predict_inputs
+    from trainctl.runner.restore import restore
+    from trainctl.storage.locate import origin_of
+
+    trained = restore(checkpoint, origin_of(options.run), device=options.device, trust=options.trust)
+    request = PredictRequest(
+        inputs, options.text, table, output, options.top_k, options.batch_size, options.skip_damaged
+    )
+    return predict_inputs(trained, request)
+
+
+def _split_rows(options: argparse.Namespace, output: Path | None) -> Iterator[dict[str, Any]]:
+    """The other arguments are then the keys that `trainctl eval` takes."""
+    from trainctl.runner.evaluate import predict_on_split
+    from trainctl.runner.restore import find_device
+
+    if options.text or not all(map(_OVERRIDE.fullmatch, options.inputs)):
+        raise InputError("--split predicts on the run's own data, so it takes no other inputs.")
+    if options.skip_damaged:
+        raise InputError("With --split, leave out damaged files by data.skip_damaged=true.")
+    device = find_device(options.device)
+    devices = f"[{device.index or 0}]" if device.type == "cuda" else 1
+    overrides = [f"accelerator={device.type}", f"devices={devices}", f"eval_batch_size={options.batch_size}"]
+    arguments = [*overrides, "precision=fp32", *options.inputs]
+    return predict_on_split(options.run, arguments, options.split, options.top_k, options.trust, output)
+
+
+def _take_keys(options: argparse.Namespace, checkpoint: "Checkpoint") -> tuple[list[str], dict[str, Any]]:
+    """Separate the inputs from the keys that say how to read a table. Any other key would be labelled as a text.
+
+    The task's `predict_options` are set in the checkpoint's config, and checked when the task is built.
     """
-    from trainctl.config import overrides
-
-    task = config.get("task") or {}
-    generation, own = task.get("generation") or {}, [key for key in _TASK_KEYS if key in task]
-    inputs, table = [], dict[str, Any]()
-    for argument in arguments:
-        typed = re.fullmatch(r"\+*(\w+)(?:\.([\w.]+))?=(.*)", argument)
-        if not typed or typed[1] not in config or os.path.exists(argument):  # noqa: PTH110  (it never raises)
+    inputs = []
+    table: dict[str, Any] = {}
+    for argument in options.inputs:
+        typed = _OVERRIDE.fullmatch(argument)
+        if not typed or typed[1] not in checkpoint.config or os.path.exists(argument):  # noqa: PTH110  (never raises)
             inputs.append(argument)
-        elif typed[1] == "data" and typed[2] in _TABLE_KEYS:
-            table[typed[2]] = _value(typed[2], typed[3])
-        elif generation and typed[1] == "task" and (typed[2] or "").startswith("generation."):
-            generation[typed[2].removeprefix("generation.")] = overrides.parse(argument).value
-        elif typed[1] == "task" and typed[2] in own:
-            task[typed[2]] = overrides.parse(argument).value
+            continue
+        key = typed[2] or ""
+        if typed[1] == "data" and (key in _TABLE_KEYS or (key.endswith("_column") and key != "label_column")):
+            table[key] = _table_value(key, typed[3])
         else:
-            of_task = [*own, *(f"generation.{key}" for key in generation)]
-            keys = ", ".join([*(f"data.{key}" for key in _TABLE_KEYS), *(f"task.{key}" for key in of_task)])
-            raise InputError(f"predict does not take '{argument}'. Its only keys are {keys}. See its --help for flags.")
+            _set_task_option(argument, options, checkpoint)
     return inputs, table
 
 
-def _value(key: str, text: str) -> Any:
+def _set_task_option(argument: str, options: argparse.Namespace, checkpoint: "Checkpoint") -> None:
+    from trainctl.config import overrides
+    from trainctl.config.groups import TARGET, flatten
+    from trainctl.config.imports import locate
+    from trainctl.runner.restore import trusted_config
+    from trainctl.storage.locate import origin_of
+
+    target = trusted_config(checkpoint, ["task"], origin_of(options.run), options.trust)["task"][TARGET]
+    names = getattr(locate(target, f"task.{TARGET}"), "predict_options", ())
+    task = checkpoint.config["task"]
+    override = overrides.parse(argument)
+    group, *path = override.key.split(".")
+    if group != "task" or not path or path[0] not in names:
+        task_keys = flatten({"task": {name: task.get(name) for name in names}}) if names else ()
+        keys = ", ".join([*(f"data.{key}" for key in ("text_column", "image_column", *_TABLE_KEYS)), *task_keys])
+        raise InputError(f"predict does not take '{argument}'. Its only keys are {keys}. See its --help for flags.")
+    for name in path[:-1]:
+        if not isinstance(task.get(name), dict):
+            task[name] = {}
+        task = task[name]
+    task[path[-1]] = override.value
+
+
+def _table_value(key: str, text: str) -> Any:
     if key == "header":
         if text.lower() not in ("true", "false"):
             raise InputError(f"'data.header' must be true or false, not '{text}'.")
@@ -103,6 +160,6 @@ def _value(key: str, text: str) -> Any:
         except LookupError:
             raise InputError(f"'data.encoding': there is no text encoding '{text}'.") from None
         return text
-    if key == "text_column" and text.startswith("[") and text.endswith("]"):
-        return [_value(key, name.strip()) for name in text[1:-1].split(",")]
+    if key.endswith("_column") and text.startswith("[") and text.endswith("]"):
+        return [_table_value(key, name.strip()) for name in text[1:-1].split(",")]
     return int(text) if text.isdecimal() else text.strip("'\"")

@@ -8,7 +8,7 @@ from typing import Any
 from trainctl.config import targets
 from trainctl.config.groups import TARGET, Config
 from trainctl.core import schema
-from trainctl.core.settings import LocalBatch
+from trainctl.core.settings import PositiveFraction
 from trainctl.optim.param_group import ParamGroup, Pattern
 from trainctl.utils.errors import InputError
 
@@ -29,7 +29,7 @@ class Finetuning:
     load_weights: Path | str | WeightSource | None = None
     freeze: Pattern | list[Pattern] | dict[str, Any] | None = None
     param_groups: dict[str, Any] | None = None
-    layer_decay: LocalBatch | None = None
+    layer_decay: PositiveFraction | None = None
     decay_norm_and_bias: bool = True
 
     def groups(self) -> dict[str, ParamGroup]:

@@ -26,6 +26,9 @@ class DataInfo:
     holds_out: bool = False  # whether `val` was held out of the training data
     val_is_test: bool = False  # whether `val` is a published test split, which must not pick a checkpoint
     copies: dict[str, int] = field(default_factory=dict)  # by split, the samples whose input is in training too
+    batch_spec: dict[str, Any] | None = None  # the batches' shapes and types, unless the preprocessing tells them
+    # What `predict` was found to work on: inputs without targets, only whole batches of a split, or nothing.
+    predicts_from: Literal["inputs", "splits", "nothing"] = "inputs"
 
     def offers(self) -> dict[str, Any]:
         """Arguments that a model or a task is given where it takes them and they are unset."""

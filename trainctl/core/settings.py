@@ -9,7 +9,7 @@ from trainctl.core.schema import Count, Positive, PositiveInt, Range, coerce
 from trainctl.utils.errors import InputError
 
 Auto = Literal["auto"]
-LocalBatch = Annotated[float, Range(0, 1, above=True)]
+PositiveFraction = Annotated[float, Range(0, 1, above=True)]
 
 
 @dataclass(frozen=True)
@@ -67,9 +67,9 @@ class Debug:
     """The keys under `debug`."""
 
     fast_dev_run: bool = False
-    limit_train_batches: int | LocalBatch | None = None
-    limit_val_batches: int | LocalBatch | None = None
-    limit_test_batches: int | LocalBatch | None = None
+    limit_train_batches: int | PositiveFraction | None = None
+    limit_val_batches: int | PositiveFraction | None = None
+    limit_test_batches: int | PositiveFraction | None = None
     overfit_batches: PositiveInt | None = None
     sanity_batches: Count = 0
     detect_anomaly: bool = False

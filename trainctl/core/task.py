@@ -12,6 +12,9 @@ from trainctl.core.averages import Averages, Number
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
+from trainctl.core.names import named_tensors
+from trainctl.core.outputs import EvalReport, ExportSpec, OutputSpec
+from trainctl.utils.errors import InputError
 
 if TYPE_CHECKING:
     from torchmetrics import Metric
@@ -35,25 +38,43 @@ class Loss(NamedTuple):
 
 
 class Stepper(Protocol):
+    """What `Task.train_step` is given to update the weights with."""
+
     draws: Draws
     """This step's random numbers, the same however the batch is spread over ranks."""
 
     def optimize(self, batch: Batch, loss: Callable[[Batch], Loss] | None = None, optimizer: str = "") -> None:
-        """One update, with microbatches, mixed precision and clipping. `loss` defaults to `forward`, then `loss`."""
+        """Make one update, with microbatches, mixed precision and clipping.
+
+        Args:
+            batch: This rank's samples, on the device.
+            loss: Computes the loss of a microbatch. The default is the task's `forward` and then its `loss`.
+            optimizer: The name of one of the task's `parameter_sets`.
+        """
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The sum over ranks of something counted on this step's batch. A rank without samples adds nothing."""
+        """All-reduce something that was counted on this step's batch. A rank without samples adds nothing."""
 
 
 class Task(nn.Module):
-    """A model and how it is trained. A subclass needs `forward` and `loss`."""
+    """A model and how it is trained. A subclass needs `forward` and `loss`.
+
+    Args:
+        model: The network. Checkpoints hold its weights under its own names.
+    """
 
     monitor: tuple[str, str] = ("val/loss", "min")
-    """What "best" means unless the config says otherwise."""
+    """The metric that picks the best checkpoint, and `min` or `max`, unless the config says otherwise."""
     train_metrics: bool = False
     """Whether `measure` runs on training batches too."""
     predicts: ClassVar[bool] = True
-    """False where `trainctl predict` has no meaning."""
+    """False where `trainctl predict` and the page have no meaning."""
+    instead_of_predicting: ClassVar[str] = ""
+    """What to tell a user who asks such a task for predictions."""
+    takes_bare_inputs: ClassVar[bool] = False
+    """Whether calling a loaded model goes through `forward`, with None for the targets, and not straight to `model`."""
+    predict_options: ClassVar[tuple[str, ...]] = ()
+    """The constructor's arguments that `trainctl predict` may replace, such as a threshold."""
     label_type: ClassVar[str | None] = None
     """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
     loss_decomposes: bool | None = None
@@ -62,9 +83,12 @@ class Task(nn.Module):
     """Whether `forward` and `loss` change nothing and log nothing, so that `compile` can make one graph of both."""
 
     def __init_subclass__(cls, **options: Any) -> None:
+        """Forget what a base class declared about methods that this one replaces."""
         super().__init_subclass__(**options)
-        if "loss" in vars(cls) and "loss_decomposes" not in vars(cls):  # what a base declared was about another loss
+        if "loss" in vars(cls) and "loss_decomposes" not in vars(cls):
             cls.loss_decomposes = None
+        if "loss" in vars(cls) and "sample_losses" not in vars(cls):
+            cls.sample_losses = Task.sample_losses  # type: ignore[method-assign]
         if vars(cls).keys() & {"forward", "loss"} and "compiles_with_loss" not in vars(cls):
             cls.compiles_with_loss = False
 
@@ -73,8 +97,15 @@ class Task(nn.Module):
         self.model = model
         self.averages = Averages()
 
+    # Setting up
+
     def setup(self, info: DataInfo, outputs: Any) -> None:
-        """Check and size things. `outputs` is the `forward` of two samples, or None when there is no data at hand."""
+        """Check the model against the data, and size anything that depends on them.
+
+        Args:
+            info: The data's description, such as its classes.
+            outputs: The `forward` of two samples, or None when a checkpoint is opened without data.
+        """
 
     def check_model(self, example: Batch, forward: Callable[[Batch], Any]) -> None:
         """Raise `InputError` if the model cannot do this task. It runs after `setup`.
@@ -84,61 +115,166 @@ class Task(nn.Module):
             forward: Gives the outputs of a batch in evaluation mode, without autocast, and leaves no trace.
         """
 
+    def parameter_sets(self) -> dict[str, nn.Module]:
+        """Return the modules that get an optimizer each, by the name that `step.optimize` takes."""
+        return {"": self}
+
+    def networks(self) -> list[nn.Module]:
+        """Return the modules that a training pass calls, for `compile`."""
+        return [self.model]
+
+    def callbacks(self) -> dict[str, Callback]:
+        """Return callbacks that belong to the task, such as one that logs samples. They run before the job's own."""
+        return {}
+
+    # Training
+
     def forward(self, batch: Batch) -> Any:
+        """Run the model.
+
+        Args:
+            batch: A microbatch on the device, usually `(inputs, targets)`. In prediction the targets are None.
+
+        Returns:
+            The outputs that `loss`, `measure` and `predict` take: a tensor of shape (batch, ...), or a nest of them.
+        """
         raise NotImplementedError
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
+        """Compute the loss.
+
+        Args:
+            outputs: What `forward` returned.
+            batch: What `forward` got.
+
+        Returns:
+            A scalar tensor that is a sum, and the number of samples or tokens that it sums over.
+        """
         raise NotImplementedError
+
+    def train_step(self, step: Stepper, batch: Batch) -> None:
+        """Train on one batch. Override it to make several updates.
+
+        Args:
+            step: Makes an update for each call of `optimize`.
+            batch: This rank's whole batch, on the device.
+        """
+        step.optimize(batch)
+
+    def sample_losses(self, outputs: Any, batch: Batch) -> torch.Tensor | None:
+        """Return each sample's loss, of shape (batch,), where that is quicker than a call of `loss` for each."""
+        return None
+
+    def soft_targets(self, targets: torch.Tensor) -> torch.Tensor:
+        """Turn targets into values that can be blended, for MixUp, CutMix and label smoothing.
+
+        `loss` must then take both forms, since validation keeps the plain one. The default refuses.
+
+        Args:
+            targets: The second part of a batch. They may be soft already.
+
+        Returns:
+            Floats, such as probabilities of shape (batch, classes).
+        """
+        raise InputError(
+            f"It needs a classification or multi-label task, or a task with soft_targets(), not {type(self).__name__}"
+        )
+
+    def smooth_targets(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+        """Spread `smoothing` of each soft target evenly over the classes, which are along dimension 1."""
+        # The mean is 1/K, except for an ignored target, which stays all zeros.
+        return (1 - smoothing) * targets + smoothing * targets.mean(1, keepdim=True)
 
     def vary_targets(self, batch: Batch) -> Batch:
         """Return the stacked batch with targets drawn at random, so that the test of `loss` meets rare ones too."""
         return batch
 
+    def count_tokens(self, batch: Batch) -> int:
+        """Count a batch's tokens, for durations in `tok`. It gets the batch as loaded, before it is on the device."""
+        return 0
+
+    # Measuring
+
+    def log(self, name: str, total: Number, count: Number = 1) -> None:
+        """Report `train/NAME` or `val/NAME`: the sum of the totals over the sum of the counts.
+
+        Args:
+            name: The metric's name, without the split.
+            total: A number or a scalar tensor, summed over this batch.
+            count: How many samples or tokens it sums over.
+        """
+        self.averages.add(name, total, count)
+
     def metrics(self) -> Mapping[str, Metric]:
-        """New torchmetrics by name. Each split gets its own."""
+        """Return new torchmetrics by name. It is called for each split."""
         return {}
 
     def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Metric]) -> None:
-        """Update `metrics` and `log` what else is worth knowing."""
+        """Update the metrics with a batch, and `log` anything else.
+
+        Args:
+            outputs: What `forward` returned, without gradients.
+            batch: What `forward` got.
+            metrics: What `metrics` returned for this split.
+        """
 
     def derived(self, means: Mapping[str, float]) -> dict[str, float]:
-        """Further values to report, computed from the logged ones, as perplexity is from the loss."""
+        """Compute further metrics from the logged means, by name, as perplexity follows from the loss."""
         return {}
 
+    def eval_report(self) -> EvalReport | None:
+        """Return a new report for `trainctl eval` to fill with one split, such as a confusion matrix."""
+        return None
+
+    # Predicting and exporting
+
     def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
-        """What `trainctl predict` gives for a batch of inputs. Override it where that takes more than one pass."""
+        """Compute the rows of `trainctl predict`. Override it where that takes more than one forward pass.
+
+        Args:
+            inputs: The first part of a batch, on the device.
+            top_k: How many answers to give for each sample.
+
+        Returns:
+            A row for each sample, as from `predict`.
+        """
         return self.predict(self((inputs, None)), top_k)
 
     def predict(self, outputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
-        """One row per sample, with `prediction` and, where it has a meaning, `confidence`."""
-        return [{"prediction": row} for row in outputs.tolist()]
+        """Turn outputs into rows.
 
-    def count_tokens(self, batch: Batch) -> int:
-        """For durations in `tok`. It sees the batch as loaded, before it is on the device."""
-        return 0
+        Args:
+            outputs: What `forward` returned.
+            top_k: How many answers to give for each sample.
 
-    def parameter_sets(self) -> dict[str, nn.Module]:
-        """The modules that get an optimizer each, by the name that `step.optimize` takes."""
-        return {"": self}
+        Returns:
+            A row for each sample, with `prediction` and, where it has a meaning, `confidence`. By default a tensor is
+            the `prediction`, and a dict's tensors are columns under their own names.
+        """
+        columns = {
+            name: tensor.tolist() for name, tensor in named_tensors(outputs, "prediction").items() if tensor.ndim
+        }
+        if len({len(column) for column in columns.values()}) != 1:
+            raise InputError(
+                f"The outputs of {type(self).__name__} do not have one row for each sample. Give it a predict()."
+            )
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def networks(self) -> list[nn.Module]:
-        """The modules that a training pass calls, for `compile`."""
-        return [self.model]
+    def output_spec(self) -> OutputSpec:
+        """Describe the outputs for `predict`, `export` and `serve`. The default says nothing about them."""
+        return OutputSpec()
 
-    def train_step(self, step: Stepper, batch: Batch) -> None:
-        """Override to make several updates from one batch."""
-        step.optimize(batch)
+    def export_spec(self) -> ExportSpec | None:
+        """Return what to export in place of `forward` on the data's inputs. Raise `InputError` if nothing can be."""
+        return None
 
-    def callbacks(self) -> dict[str, Callback]:
-        """Callbacks that the task brings along, such as one that draws samples. They run before the job's own."""
-        return {}
-
-    def log(self, name: str, total: Number, count: Number = 1) -> None:
-        """Report `train/NAME` or `val/NAME`: the sum of the totals over the sum of the counts."""
-        self.averages.add(name, total, count)
+    def require_predictions(self) -> None:
+        """Raise `InputError` unless the task `predicts`."""
+        if not self.predicts:
+            raise InputError(f"The task {type(self).__name__} predicts nothing. {self.instead_of_predicting}".strip())
 
     def parameter_names(self) -> dict[nn.Parameter, str]:
-        """The model's own names; a parameter that the task itself holds is `task.NAME`."""
+        """Name each parameter as the model does. One that the task itself holds is `task.NAME`."""
         return {
             parameter: name.removeprefix("model.") if name.startswith("model.") else f"task.{name}"
             for name, parameter in self.named_parameters()

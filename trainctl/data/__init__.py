@@ -7,6 +7,7 @@ __getattr__, __all__ = exports(
     {
         "CIFAR10": "datasets.cifar",
         "CIFAR100": "datasets.cifar",
+        "ClassFolders": "datasets.class_folders",
         "FashionMNIST": "datasets.fashion_mnist",
         "FashionSample": "datasets.fashion_mnist",
         "Food101": "datasets.food101",

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from trainctl.core.settings import Settings
 from trainctl.distributed.network import gloo_interface
 from trainctl.distributed.strategy import Strategy
-from trainctl.distributed.topology import RankInfo, outside_place, own_places
+from trainctl.distributed.topology import RankInfo, launcher_rank, node_ranks
 from trainctl.runtime.cuda import claim
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
@@ -99,8 +99,8 @@ def join_ranks(settings: Settings) -> Iterator[Strategy]:
 
     This is for a job that is already built, and so cannot be sent to new processes.
     """
-    rank_info = outside_place(settings) or own_places(settings)[0]
-    if (rank_info.size > 1 and outside_place(settings) is None) or settings.max_restarts:
+    rank_info = launcher_rank(settings) or node_ranks(settings)[0]
+    if (rank_info.size > 1 and launcher_rank(settings) is None) or settings.max_restarts:
         raise InputError(
             "From Python, several devices and restarts need a launcher: torchrun --nproc-per-node=N SCRIPT"
         )

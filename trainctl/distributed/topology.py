@@ -35,7 +35,7 @@ class _SlurmStep(NamedTuple):
     nodes: int
 
 
-def outside_place(settings: Settings) -> RankInfo | None:
+def launcher_rank(settings: Settings) -> RankInfo | None:
     """Return this process's rank if `torchrun` or `srun` started it as one, and otherwise None."""
     env = os.environ
     if {"RANK", "WORLD_SIZE", "LOCAL_RANK"} <= env.keys():
@@ -73,7 +73,7 @@ def outside_place(settings: Settings) -> RankInfo | None:
     return RankInfo(device, rank, size, local_rank, local_size, rendezvous)
 
 
-def own_places(settings: Settings, alone: bool = False) -> list[RankInfo]:
+def node_ranks(settings: Settings, alone: bool = False) -> list[RankInfo]:
     """Return the ranks for trainctl to start on this node. On a single node they have no rendezvous yet.
 
     A node that works `alone` ignores the other tasks of its `srun`.

@@ -16,6 +16,7 @@ from trainctl.engine.checkpoint.state import CheckpointState
 from trainctl.engine.checkpoint.writer import AsyncCheckpointWriter
 from trainctl.engine.corrections import announce_corrections
 from trainctl.engine.evaluate import Evaluator
+from trainctl.engine.inference_notes import note_for_inference
 from trainctl.engine.job import Job
 from trainctl.engine.monitor import ranking_for
 from trainctl.engine.progress import Progress
@@ -63,6 +64,7 @@ class TrainLoop:
         state.folder = context.folder
         state.optimizers = job.optimizers(state.task)
         state.cost = lambda progress: math.prod(algorithm.cost(progress) for algorithm in algorithms)
+        note_for_inference(prepared)
         self.evaluator = Evaluator(prepared)
         state.ranking = ranking_for(prepared, self.evaluator)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,18 +15,21 @@ from PIL import Image
 from torch import nn
 
 from trainctl.core.batch import length, rows, to_device
+from trainctl.core.generative import GenerativeTask
 from trainctl.core.info import DataInfo
+from trainctl.core.preprocessor import Preprocessor
 from trainctl.core.task import Task
+from trainctl.data.preprocessors import preprocessor_for
 from trainctl.data.text.tokenizer import join_pair
-from trainctl.inference.intake import Arrays, Intake, intake_for, is_task
-from trainctl.inference.predict.reader import InputReader, Item, text_item
+from trainctl.inference.predict.reader import InputReader, Item, field_of_kind
 from trainctl.inference.predict.rows import Row
 from trainctl.runtime.cuda import without_cudnn_attention
 from trainctl.runtime.device import cores, is_out_of_memory
 from trainctl.runtime.hugging_face import use_torch_kernels
-from trainctl.utils.errors import InputError, RunError
+from trainctl.utils.errors import InputError, RunError, describe
 
 BATCH_SIZE = 32
+_IN_PYTHON = {"image": "a path, a PIL image or a file's bytes", "text": "a str", "file": "a path"}
 
 
 class TrainedModel:
@@ -54,7 +58,8 @@ class TrainedModel:
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         """The outputs that an exported file gives: logits, or a regression's values in the labels' own units."""
         inputs, named = to_device(inputs, self.device), to_device(named, self.device)
-        if is_task(self.task, "Supervised") and len(inputs) + bool(named) == 1:
+        is_one_input = len(inputs) == (0 if named else 1)
+        if self.task.takes_bare_inputs and is_one_input:
             return self.task((named or inputs[0], None))
         return self.model(*inputs, **named)
 
@@ -77,18 +82,20 @@ class TrainedModel:
         return list(self.stream(items, top_k, batch_size))
 
     @cached_property
-    def intake(self) -> Intake:
-        if is_task(self.task, "GAN"):
-            raise InputError(
-                "A GAN labels nothing. Its pictures are in the run's samples/, `trainctl export` writes its generator, "
-                "and in Python that is trainctl.load(RUN).model.generator."
-            )
-        return intake_for(self.info)
+    def optional_preprocessor(self) -> Preprocessor | None:
+        """What turns raw inputs into the model's, or None if the run's data does not say."""
+        return preprocessor_for(self.info)
 
-    def sources(self, **options: Any) -> InputReader:
-        known = self.info.preprocessing
-        options |= {"optional": known.get("missing", False), "image_place": known.get("image_place")}
-        return InputReader(self.intake.fields, self.intake.columns, self.info.input_shape, **options)
+    @property
+    def preprocessor(self) -> Preprocessor:
+        """What turns raw inputs into the model's. Raises `InputError` if the model cannot predict on such inputs."""
+        self.task.require_predictions()
+        if self.optional_preprocessor is None:
+            raise InputError(
+                "The run's data does not say how a file becomes the model's input. Predict on one of its own splits, "
+                "as with --split val, or give the data a trainctl.Preprocessor."
+            )
+        return self.optional_preprocessor
 
     def stream(
         self,
@@ -98,10 +105,13 @@ class TrainedModel:
         skip: Callable[[InputError], None] | None = None,
     ) -> Iterator[Row]:
         """Rows in the order of `items`, a batch in memory at a time. With `skip`, that is told of each bad input."""
-        intake, items = self.intake, iter(items)
-        with ThreadPoolExecutor(min(8, cores())) as pool:  # Pillow decodes without the interpreter's lock
+        preprocessor = self.preprocessor
+        items = iter(items)
+        # Pillow decodes without the interpreter's lock. A user's own code need not be safe on threads.
+        decodes_images = field_of_kind(preprocessor, "image") is not None
+        with ThreadPoolExecutor(min(8, cores())) as pool:
             while chunk := list(islice(items, batch_size)):
-                samples = list((pool.map if "image" in intake.fields else map)(self._sample, chunk))
+                samples = (pool.map if decodes_images else map)(self._encode, chunk)
                 kept = []
                 for item, sample in zip(chunk, samples, strict=True):
                     if not isinstance(sample, InputError):
@@ -112,17 +122,27 @@ class TrainedModel:
                         raise sample
                 if not kept:
                     continue
-                batch = intake.finish(to_device(intake.collate([sample for _, sample in kept]), self.device))
-                for (item, _), row in zip(kept, self._predict(batch, top_k), strict=True):
-                    if _has_nan(row.get("confidence", row.get("prediction"))):
-                        raise InputError(f"The model gives NaN for {item.place or item.shown['input']}.")
-                    yield item.shown | row
+                batch = to_device(preprocessor.collate([sample for _, sample in kept]), self.device)
+                rows = self._predict(preprocessor.to_model(batch), top_k)
+                for (item, _), row in zip(kept, rows, strict=True):
+                    yield joined_row(item.shown, row, item.place)
 
-    def _sample(self, item: Item) -> Any:
+    def _encode(self, item: Item) -> Any:
+        """Return the sample, or the error that its input causes."""
+        raw = dict(item.raw)
+        place = item.place
+        file = field_of_kind(self.preprocessor, "file")
+        if file and isinstance(raw[file.name], str | os.PathLike):
+            raw[file.name] = Path(raw[file.name])
+            place = place or str(raw[file.name])
         try:
-            return self.intake.sample(**item.raw)
+            return self.preprocessor.encode(**raw)
         except InputError as error:
-            return BadInput(f"{item.place}: {error}" if item.place else str(error))
+            return BadInput(f"{place}: {error}" if place else str(error))
+        except Exception as error:
+            if file is None:
+                raise
+            return BadInput(f"{place}: {describe(error)}")  # whatever the user's library raises for a bad file
 
     @torch.no_grad()
     def _predict(self, inputs: Any, top_k: int) -> list[Row]:
@@ -137,42 +157,45 @@ class TrainedModel:
     def _ready(self, inputs: Any) -> Any:
         if isinstance(inputs, Mapping):
             return {name: torch.as_tensor(part) for name, part in inputs.items()}
-        batch, shape = torch.as_tensor(inputs), self.info.input_shape
-        if shape is None or is_task(self.task, "GAN", "LanguageModeling", "RecurrentLanguageModeling"):
+        batch = torch.as_tensor(inputs)
+        shape = self.info.input_shape
+        if shape is None or isinstance(self.task, GenerativeTask) or not self.task.predicts:
             return batch
-        batch = batch[None] if list(batch.shape) == shape else batch
-        if isinstance(self.intake, Arrays):
-            return self.intake.cast(batch)
-        if batch.ndim != 4 or batch.shape[1] != shape[0]:
-            raise InputError(
-                f"A batch of images has shape [count, {', '.join(map(str, shape))}], not {list(batch.shape)}. "
-                "To have a picture preprocessed, pass it as a PIL image."
-            )
-        return self.intake.finish(batch) if batch.dtype is torch.uint8 else batch.float()
+        return self.preprocessor.accept(batch[None] if list(batch.shape) == shape else batch)
 
     def _is_pair(self, raw: Any) -> bool:
         two_texts = isinstance(raw, tuple | list) and len(raw) == 2 and all(isinstance(text, str) for text in raw)
-        return two_texts and bool(self.info.preprocessing.get("text_pairs"))
+        return two_texts and any(field.pair for field in self.preprocessor.fields)
 
     def _items(self, raw: Any, index: int) -> Iterable[Item]:
-        """What has no name is shown by its place among the inputs."""
-        fields = self.intake.fields
-        if isinstance(raw, str) and fields == ("text",):
-            return [text_item(raw)]
+        """Read one of the inputs given in Python. What has no name is shown by its place among them."""
+        fields = self.preprocessor.fields
+        names = [field.name for field in fields]
+        kinds = [field.kind for field in fields]
+        reader = InputReader(self.preprocessor)
+        if isinstance(raw, str) and kinds == ["text"]:
+            return [reader.text_item(raw)]
         if self._is_pair(raw):
-            return [text_item(join_pair(*raw))]
+            return [reader.text_item(join_pair(*raw))]
         if isinstance(raw, str | os.PathLike):
-            return self.sources().read([os.fspath(raw)], literals=False)
-        if isinstance(raw, Mapping) and raw and raw.keys() <= set(fields) and self.info.preprocessing.get("missing"):
-            raw = dict.fromkeys(fields) | dict(raw)
-        if isinstance(raw, Mapping) and raw.keys() == set(fields):
-            name = raw[fields[0]]
-            return [Item({"input": os.fspath(name) if isinstance(name, str | os.PathLike) else index}, dict(raw))]
-        if fields == ("array",) or (fields == ("image",) and isinstance(raw, bytes | Image.Image)):
-            return [Item({"input": index}, {fields[0]: raw}, f"Input {index}")]
-        wanted = {"image": "a path, a PIL image or a file's bytes", "text": "a str"}[fields[0]]
-        wanted = "a dict of 'image' and 'text'" if len(fields) > 1 else wanted
+            return reader.read([os.fspath(raw)], literals=False)
+        if isinstance(raw, Mapping) and raw:
+            values = {field.name: None for field in fields if field.optional} | dict(raw)
+            if values.keys() == set(names):
+                first = values[names[0]]
+                return [Item({"input": os.fspath(first) if isinstance(first, str | os.PathLike) else index}, values)]
+        if kinds == ["array"] or (kinds == ["image"] and isinstance(raw, bytes | Image.Image)):
+            return [Item({"input": index}, {names[0]: raw}, f"Input {index}")]
+        wanted = _IN_PYTHON[kinds[0]] if len(fields) == 1 else f"a dict of {' and '.join(map(repr, names))}"
         raise InputError(f"Input {index} is a {type(raw).__name__}, but the model takes {wanted}.")
+
+
+def joined_row(shown: Row, row: Row, place: str = "") -> Row:
+    """Put the columns that name an input before its prediction, and refuse a prediction that is NaN."""
+    checked = [row[name] for name in ("confidence", "prediction") if name in row][:1] or list(row.values())
+    if _has_nan(checked):
+        raise InputError(f"The model gives NaN for {place or shown['input']}.")
+    return shown | row
 
 
 class BadInput(InputError):

@@ -9,8 +9,6 @@ from trainctl.inference.destination import refuse_run_file
 from trainctl.utils.errors import InputError
 
 _READING_KEYS = ("data", "model", "task", "algorithm", "load_weights")
-# In the folders of these data modules, only images are data.
-_IMAGE_FOLDERS = ("trainctl.data.ImageFolder", "trainctl.data.ImageTable", "trainctl.data.ImageTextTable")
 _REPORTS = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".html", ".onnx", ".pt", ".pt2", ".safetensors")
 
 
@@ -40,8 +38,16 @@ def _would_spoil(target: Path, source: Path, key: str, config: Mapping[str, Any]
     run = config.get("output_dir")
     if isinstance(run, str) and target.is_relative_to(os.path.realpath(run)):
         return False
-    images_only = key == "data" and config["data"].get("_target_") in _IMAGE_FOLDERS
-    return not (images_only and target.suffix.lower() in _REPORTS)
+    return not (key == "data" and target.suffix.lower() in _REPORTS and _reads_only_media(config["data"]))
+
+
+def _reads_only_media(node: Mapping[str, Any]) -> bool:
+    """Only a bundled data module is asked, since a stored config has not passed the trust check yet."""
+    from trainctl import data
+    from trainctl.core.data import KeyRoles
+
+    name = str(node.get("_target_")).removeprefix(f"{data.__name__}.")
+    return name in data.__all__ and KeyRoles.of(getattr(data, name)).media_folders
 
 
 def _sources(config: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:

@@ -15,7 +15,7 @@ from trainctl.core.hooks import overriding
 from trainctl.core.settings import Settings
 from trainctl.distributed.strategy import Strategy
 from trainctl.loading.readers import MemoryReader, SampleReader, Workers, disposable, tensors_of
-from trainctl.loading.sampler import BatchIndices, LocalBatch, evaluation_slots, training_slots
+from trainctl.loading.sampler import BatchIndices, LocalBatch, evaluation_indices, training_indices
 from trainctl.loading.streams import Stream, is_stream, size_of
 from trainctl.runtime.device import cores
 from trainctl.utils.errors import InputError
@@ -102,7 +102,7 @@ class DataLoaders:
         while True:
             if refreshes:
                 self._refresh(clock.epoch)
-            slots = training_slots(clock, self._order, rank, ranks, one_epoch=refreshes)
+            slots = training_indices(clock, self._order, rank, ranks, one_epoch=refreshes)
             if not declares_rows(self._data.collate):
                 slots = (slot._replace(microbatch_size=microbatch_size(slot.total)) for slot in slots)
             yield from self._reader("train").read(slots)  # type: ignore[union-attr]
@@ -143,7 +143,7 @@ class DataLoaders:
             indices = indices[np.isin(indices, only)]
         slots = [
             slot._replace(indices=indices[slot.indices], microbatch_size=microbatch_size)
-            for slot in evaluation_slots(len(indices), per_rank, strategy.rank, strategy.size, grouped)
+            for slot in evaluation_indices(len(indices), per_rank, strategy.rank, strategy.size, grouped)
         ]
         return reader.read(slots)
 
@@ -191,7 +191,7 @@ class DataLoaders:
         else:
             size = len(self._dataset("train"))
             count = min(count, size)
-            slots = evaluation_slots(count, batch_size, 0, 1)
+            slots = evaluation_indices(count, batch_size, 0, 1)
             local_batches = reader.read([slot._replace(indices=slot.indices * size // count) for slot in slots])
         return (local_batch.batch for local_batch in local_batches if local_batch.batch is not None)
 

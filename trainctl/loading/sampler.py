@@ -48,7 +48,7 @@ def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
     return start, start + size
 
 
-def training_slots(
+def training_indices(
     clock: Clock, order: Callable[[int], np.ndarray], rank: int, ranks: int, one_epoch: bool = False
 ) -> Iterator[BatchIndices]:
     """Yield the indices of this rank's part of each training batch, from where `clock` stands.
@@ -88,7 +88,7 @@ def group_of(total: int, rank: int, size: int) -> tuple[int, int]:
     return min(total, rank * size), min(total, (rank + 1) * size)
 
 
-def evaluation_slots(samples: int, per_rank: int, rank: int, ranks: int, grouped: bool = False) -> list[BatchIndices]:
+def evaluation_indices(samples: int, per_rank: int, rank: int, ranks: int, grouped: bool = False) -> list[BatchIndices]:
     """Return the indices of this rank's evaluation batches. Over all ranks, each sample occurs once, in order.
 
     Every rank gets equally many batches. If `grouped`, they are divided by `group_of`.

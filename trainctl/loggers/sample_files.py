@@ -28,10 +28,10 @@ class SampleFiles(Logger):
                 path.unlink()
 
     def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:
-        from trainctl.data.image.grid import contact_sheet
+        from trainctl.data.image.grid import image_grid
 
         if images:
-            picture = images[0] if len(images) == 1 and not captions[0] else contact_sheet(images, captions)
+            picture = images[0] if len(images) == 1 and not captions[0] else image_grid(images, captions)
             picture = picture if picture.mode in ("L", "RGB", "RGBA") else picture.convert("RGB")
             self._write(name, f"step-{step:06}.png", picture.save)
 

@@ -11,13 +11,10 @@ from trainctl.config.optimization import optimization
 from trainctl.config.validate import check_settings
 from trainctl.core.hooks import Algorithm, Callback, Logger
 from trainctl.data.image.preview import draw_batch, save_picture
-from trainctl.data.labelled.dataset import SKIP_ADVICE
-from trainctl.data.labelled.module import LabelledData
 from trainctl.data.splits.dataset_contents import describe_contents
 from trainctl.data.splits.names import copies_lines
 from trainctl.distributed.strategy import Strategy
 from trainctl.storage.files import cause
-from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 
@@ -41,6 +38,4 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
             yield f"An augmented batch is in {save_picture(sheet, picture)}."
         except OSError as error:
             log.warning(f"Could not write the picture of a batch: {cause(error)}. Name another place with --picture.")
-    if isinstance(data, LabelledData) and (faults := data.damaged_images()):
-        lines = "".join(f"  {line}\n" for line in faults)
-        raise InputError(f"Damaged images ({len(faults):,}):\n{lines}{SKIP_ADVICE}")
+    data.require_readable()

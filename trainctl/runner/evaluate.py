@@ -1,231 +1,112 @@
-"""Scoring a checkpoint, on its own data or on other data. Nothing in the run is changed."""
+"""Evaluating a checkpoint, or predicting with it, on its own data or on other data. Nothing in the run is changed."""
 
-import math
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainctl.config import overrides, targets
-from trainctl.config.build import build_data, build_entries
-from trainctl.config.compose import recompose
-from trainctl.config.groups import TARGET, Config
-from trainctl.config.imports import locate
-from trainctl.config.validate import check_settings
-from trainctl.core.data import DataModule
-from trainctl.core.hooks import Algorithm
-from trainctl.core.info import DataInfo
-from trainctl.core.schema import absolute
-from trainctl.core.settings import Debug, Distributed, Settings
-from trainctl.data.datasets.image_folder import ImageFolder
-from trainctl.data.datasets.table import Table
-from trainctl.data.splits.dataset_contents import describe_contents
-from trainctl.data.splits.names import copies_lines
+from trainctl.config.groups import Config
+from trainctl.core.batch import Batch
+from trainctl.core.hooks import Callback
+from trainctl.core.outputs import EvalReport, FinishedReport
+from trainctl.core.state import State
 from trainctl.distributed.strategy import Strategy
-from trainctl.distributed.topology import own_places
+from trainctl.distributed.topology import node_ranks
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.job import Job
-from trainctl.inference.class_report import ClassReport
-from trainctl.inference.confusion import Confusions
-from trainctl.inference.protected import refuse_overwriting
-from trainctl.loading.streams import size_of
-from trainctl.runner.data_changes import same_split
-from trainctl.runner.restore import made_in_python, rebuild_task, trusted_config
+from trainctl.engine.predict import predict_split
+from trainctl.engine.setup import prepare_job
+from trainctl.engine.weights import load_trained
+from trainctl.inference.model import joined_row
+from trainctl.inference.predict.command import with_target_columns
+from trainctl.runner.evaluation_job import EvaluationPlan, build_evaluation_job, plan_evaluation
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.cuda import claim
-from trainctl.runtime.device import accelerator
-from trainctl.storage.checkpoint import Checkpoint
-from trainctl.storage.locate import best_checkpoint, origin_of
-from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.messages import log
-
-_LIMITS = ("debug.limit_val_batches", "debug.limit_test_batches")
-_ACTING = (
-    *("data", "task", "batch_size", "eval_batch_size", "microbatch_size", "accelerator", "devices", "precision"),
-    *("compile", "deterministic", "channels_last", "cudnn_benchmark", "tf32", "loader.num_workers"),
-    *("loader.pin_memory", *_LIMITS),
-)
-_FIXED = (
-    *("model", "algorithm", "data.image_size", "data.keep_aspect", "data.channels"),
-    *("data.tokenizer", "data.max_length"),
-)
-_IDLE = ("data.augment", "data.missing.train", "data.missing.simulate", "task.train_metrics")
-_HOLD_OUT = (
-    *("data.val_fraction", "data.split_seed", "data.fold", "data.folds"),
-    *("data.group_column", "data.group_pattern"),
-)
 
 
 @dataclass
 class Scores:
+    """The result of `trainctl eval`."""
+
     metrics: dict[str, float]
-    reports: dict[str, ClassReport]
-    """By split; none for a task without classes."""
+    reports: dict[str, FinishedReport]
+    """By split. There are none unless the task has an `eval_report`."""
 
 
 def score(
     run: str, arguments: list[str], split: str | None = None, trust: bool = False, output: Path | None = None
 ) -> Scores:
-    """`split` is `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
-
-    `output` is a file that the caller means to write, and so must not be among the data.
-    """
-    keys = [overrides.parse(argument).key for argument in arguments]
-    _refuse_idle(keys, arguments)
-    checkpoint = best_checkpoint(run)
-    replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]
-    groups = [group for group in ("data", "model", "task", "algorithm") if group not in replaced]
-    stored = checkpoint.config | trusted_config(checkpoint, groups, origin_of(run), trust)
-    stored.update({group: {} for group in replaced})
-    composed = recompose(stored, arguments)
-    config = composed.config
-    config["debug"] |= {"fast_dev_run": False}
-    settings = _on_this_machine(check_settings(config), checkpoint, keys)
-    settings = _with_limits(settings, keys)
-    if lost := made_in_python(config["task"]):
-        raise InputError(
-            f"This run was made in Python, and its config cannot rebuild 'task.{lost[0]}'. Use Trainer.evaluate, or "
-            f"score without it: task.{lost[0]}=null."
-        )
-    if "data.root" in composed.invented and "data" not in replaced:
-        raise InputError("The run's data has no 'data.root'. To score class folders, add data=image_folder.")
-    _narrow(config["data"], keys, _typed_splits(keys), split)
-    targets.check(config["task"], "task", None, composed.invented)
-    targets.check(config["data"], "data", (), composed.invented)
-    if output:
-        refuse_overwriting(output, [checkpoint.config, config])
-
-    # A fetched checkpoint also holds its temporary folder, which must stay with this process.
-    plain = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
-    work = partial(_score_rank, settings=settings, checkpoint=plain, split=split, keys=keys)
-    places = own_places(settings, alone=True)
+    """Evaluate a run's best checkpoint. The arguments are those of `plan_evaluation`."""
+    config, plan = plan_evaluation(run, arguments, split, trust, output)
+    places = node_ranks(plan.settings, alone=True)
+    score_rank = partial(_score_rank, plan=plan)
     if len(places) > 1:
-        return on_ranks(config, settings, places, work)
+        return on_ranks(config, plan.settings, places, score_rank)
     claim(places[0].device)
-    return work(config, Strategy(places[0].device))
+    return score_rank(config, Strategy(places[0].device))
 
 
-def _score_rank(
-    config: Config, strategy: Strategy, settings: Settings, checkpoint: Checkpoint, split: str | None, keys: list[str]
-) -> Scores:
-    trained = checkpoint.info
-    data = build_data(config, settings.seed, strategy, trained)
-    splits = _choose_splits(data, split, _typed_splits(keys))
-    describe_contents(data)
-    _compare_with_training(trained, data.info, splits, keys)
-    if data.info.classes is None:
-        data.info.classes, data.info.num_classes = trained.classes, trained.num_classes
-    _require_same_inputs(trained, data.info)
-    data.info.extra = trained.extra | data.info.extra
-    task, confusions = rebuild_task(config, settings.seed, trained), Confusions()
-    algorithms = build_entries(config, "algorithm", Algorithm)
-    job = Job(settings, task, data, algorithms=algorithms, callbacks={"confusions": confusions}, config=config)
-    _announce(checkpoint, data, splits, settings)
-    metrics = evaluate(job, strategy, splits, checkpoint)
-    confusions.pool(strategy)
-    return Scores(metrics, confusions.reports())
+def predict_on_split(
+    run: str, arguments: list[str], split: str, top_k: int, trust: bool = False, output: Path | None = None
+) -> Iterator[dict[str, Any]]:
+    """Yield a row for each sample of a split of the run's own data, on one device."""
+    config, plan = plan_evaluation(run, arguments, split, trust, output)
+    device = node_ranks(plan.settings, alone=True)[0].device
+    claim(device)
+    strategy = Strategy(device)
+    job, splits = build_evaluation_job(config, strategy, plan)
+    job.task.require_predictions()
+    with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
+        load_trained(job.task, plan.checkpoint)
+        outputs = job.task.output_spec()
+        for name in splits:
+            for index, row in enumerate(predict_split(prepared, name, top_k)):
+                shown = job.data.describe_sample(name, index)
+                if len(splits) > 1:
+                    shown["split"] = name
+                yield joined_row(shown, with_target_columns(row, outputs))
 
 
-def _under(key: str, *parents: str) -> bool:
-    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
+class _Reports(Callback):
+    """Fills a report of the task's for each split."""
+
+    def __init__(self, splits: list[str]) -> None:
+        self._splits = splits
+        self._reports: dict[str, EvalReport | None] = {}
+
+    def on_eval_batch(self, state: State, split: str, batch: Batch, outputs: Any) -> None:
+        if split not in self._reports:
+            self._reports[split] = state.task.eval_report()
+        report = self._reports[split]
+        if report is not None:
+            report.update(outputs, batch)
+
+    def merged(self, job: Job, strategy: Strategy) -> dict[str, FinishedReport]:
+        """Join the reports of all ranks. Every rank calls this, also one that had no samples."""
+        finished = {}
+        for split in self._splits:
+            report = self._reports.get(split) or job.task.eval_report()
+            if report is not None:
+                finished[split] = report.merged(strategy.gather(report.counts()))
+        return finished
 
 
-def _typed_splits(keys: list[str]) -> list[str]:
-    return [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
+def _score_rank(config: Config, strategy: Strategy, plan: EvaluationPlan) -> Scores:
+    job, splits = build_evaluation_job(config, strategy, plan)
+    reports = _Reports(splits)
+    job.callbacks["reports"] = reports
+    _announce(job, splits, plan)
+    metrics = evaluate(job, strategy, splits, plan.checkpoint)
+    return Scores(metrics, reports.merged(job, strategy))
 
 
-def _compare_with_training(trained: DataInfo, now: DataInfo, splits: list[str], keys: list[str]) -> None:
-    """Another hold-out of the run's own data is refused, since the model has been trained on some of it."""
-    other_data = any(_under(key, "data") and key not in _HOLD_OUT for key in keys)
-    same = [split for split in splits if same_split(trained, now, split)]
-    if "val" in splits and "val" not in same and now.holds_out and not other_data:
-        raise InputError(
-            "The samples that were held out are not known, as the training data or the hold-out's settings have "
-            "changed since training. Put them back, or name the data to score with data.val=..."
-        )
-    for split in splits:
-        if split not in same and not other_data:
-            log.warning(f"The {split} split has changed since training, so its scores are not those of the run.")
-    copies = {split: count for split, count in trained.copies.items() if split in same} | now.copies
-    for line in copies_lines(replace(now, copies={split: copies[split] for split in splits if split in copies})):
-        log.warning(line)
-
-
-def _refuse_idle(keys: list[str], arguments: list[str]) -> None:
-    for key, argument in zip(keys, arguments, strict=True):
-        if _under(key, *_FIXED):
-            raise InputError(f"'{argument}' cannot change a trained model: it keeps its layers and its preprocessing.")
-        if _under(key, *_IDLE) or not _under(key, *_ACTING):
-            close = suggest(key, _ACTING)
-            hint = close if close.startswith("Did") else f"It takes keys under: {', '.join(_ACTING)}."
-            raise InputError(f"'{argument}' has no effect on eval. {'' if _under(key, *_IDLE) else hint}")
-
-
-def _narrow(node: Config, keys: list[str], typed: list[str], split: str | None) -> None:
-    """For folders and tables: read only the files that are scored, and never score the run's in place of others."""
-    if not (
-        isinstance(kind := locate(node.get(TARGET), f"data.{TARGET}"), type) and issubclass(kind, ImageFolder | Table)
-    ):
-        return
-    main, scored = "train" if "train" in node else "root", [split.partition("_")[0]] if split else typed or ["val"]
-    named = set(scored) <= set(typed)
-    if f"data.{main}" in keys and node[main] and not absolute(str(node[main])).exists():
-        raise InputError(f"'data.{main}': {node[main]} does not exist.")
-    if not named and f"data.{main}" in keys and node.get(scored[0]):
-        raise InputError(
-            f"The run's {scored[0]} split is data.{scored[0]}, which data.{main} does not change. "
-            f"Name the data to score with data.{scored[0]}=..."
-        )
-    if all(node.get(each) for each in scored) and (named or node.get("fold") is None):
-        node |= {key: None for key in (main, "val", "test") if key not in scored}
-
-
-def _require_same_inputs(trained: DataInfo, now: DataInfo) -> None:
-    """A dataset of the user's own may give other sizes, which some models take, but no other number of dimensions."""
-    before, after = trained.input_shape, now.input_shape
-    if before and after and (len(before) != len(after) or (before[0] != after[0] and trained.in_channels)):
-        raise InputError(f"The model was trained on inputs of shape {before}, but this data gives {after}.")
-
-
-def _announce(checkpoint: Checkpoint, data: DataModule, splits: list[str], settings: Settings) -> None:
-    sizes = [f"{name} ({size:,} samples)" if (size := data.info.sizes.get(name)) else name for name in splits]
-    log.info(f"Scoring step {checkpoint.step:,} on {', '.join(sizes)}.")
-    for key in _LIMITS:
-        name = key.removeprefix("debug.")
-        if (limit := getattr(settings.debug, name)) and any(f"_{split.partition('_')[0]}_" in name for split in splits):
-            log.info(f"Only part is scored, since {key} is {limit}.")
-
-
-def _on_this_machine(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> Settings:
-    """The run's kind of device and its precision where this machine has that kind, so that the numbers repeat."""
-    layout, changes = checkpoint.progress["layout"], dict[str, Any]()
-    try:
-        kind = accelerator(settings)
-    except InputError:
-        if "accelerator" in keys:
-            raise
-        kind = accelerator(Settings())
-    if kind != layout["device"] and "precision" not in keys:
-        changes["precision"] = "auto"
-    if layout["ranks"] > 1 and settings.microbatch_size is None:  # a whole batch may not fit on one device
-        changes["microbatch_size"] = math.ceil(settings.batch_size / layout["ranks"])
-    changes |= {"accelerator": kind, "devices": settings.devices if "devices" in keys else 1}
-    return replace(settings, num_nodes=1, strategy="auto", distributed=Distributed(), **changes)
-
-
-def _with_limits(settings: Settings, keys: list[str]) -> Settings:
-    """The run's limits under `debug` are dropped. Only those on this command line hold."""
-    names = [key.removeprefix("debug.") for key in _LIMITS if key in keys]
-    return replace(settings, debug=Debug(**{name: getattr(settings.debug, name) for name in names}))
-
-
-def _choose_splits(data: DataModule, asked: str | None, typed: list[str]) -> list[str]:
-    names = [name for name, dataset in data.datasets.items() if name != "train" and size_of(dataset) != 0]
-    for wanted in [[asked]] if asked else [typed, ["val"], ["test"]]:
-        if found := [name for name in names if name in wanted or name.partition("_")[0] in wanted]:
-            return found
-    if names and not asked:  # a data module's own names, such as `validation`
-        return names
-    if names:
-        raise InputError(f"The data has no split '{asked}' to score. It has: {', '.join(names)}.")
-    raise InputError("The data has no validation or test split. Name one, as with data.val=... or data.root=...")
+def _announce(job: Job, splits: list[str], plan: EvaluationPlan) -> None:
+    sizes = job.data.info.sizes
+    names = [f"{split} ({sizes[split]:,} samples)" if sizes.get(split) else split for split in splits]
+    log.info(f"Scoring step {plan.checkpoint.step:,} on {', '.join(names)}.")
+    for kind in ("val", "test"):
+        limit = getattr(plan.settings.debug, f"limit_{kind}_batches")
+        if limit and any(split.partition("_")[0] == kind for split in splits):
+            log.info(f"Only part is scored, since debug.limit_{kind}_batches is {limit}.")

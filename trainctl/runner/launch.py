@@ -8,7 +8,7 @@ from trainctl.config.groups import Config
 from trainctl.config.validate import check_settings
 from trainctl.core.hooks import Callback
 from trainctl.distributed.process_group import joined, refuse_impossible
-from trainctl.distributed.topology import outside_place, own_places
+from trainctl.distributed.topology import launcher_rank, node_ranks
 from trainctl.runner.supervise import supervise
 from trainctl.runner.train import train_rank
 
@@ -30,9 +30,9 @@ def train(
     """
     settings = check_settings(config)
     work = partial(train_rank, branch_from=branch_from, callbacks=callbacks)
-    rank_info = outside_place(settings)  # set if a launcher such as torchrun started this process
+    rank_info = launcher_rank(settings)  # set if a launcher such as torchrun started this process
     if rank_info is None:
-        local_ranks = own_places(settings)
+        local_ranks = node_ranks(settings)
         rank_info = local_ranks[0]
         if rank_info.size > 1 or settings.max_restarts:
             refuse_impossible(settings, rank_info)

@@ -59,6 +59,9 @@ def restore(
     supplied = ("model", "task") if isinstance(model, Task) else ("model",) if model is not None else ()
     groups = [group for group in ("model", "task", "algorithm") if group not in supplied]
     config = trusted_config(checkpoint, groups, origin, trust)
+    if TARGET in info.preprocessing:  # a user's own preprocessor
+        node = {TARGET: info.preprocessing[TARGET]}
+        admit({"preprocessor": node, "project_dir": checkpoint.config.get("project_dir")}, origin, trust)
     seed, source = checkpoint.config.get("seed", 0), checkpoint
     for key in made_in_python(config.get("task") or {}):
         if key not in ("loss", "metrics"):

@@ -1,9 +1,11 @@
 """What the model's process and the page's process say to each other."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import OutputSpec
+from trainctl.core.preprocessor import InputField
 from trainctl.serving.options import Options
 
 Point = tuple[float, float]
@@ -13,11 +15,10 @@ Point = tuple[float, float]
 class Form:
     """What the page takes and shows."""
 
-    kind: Literal["classes", "labels", "values", "text"]
-    fields: tuple[str, ...]
+    outputs: OutputSpec
+    fields: tuple[InputField, ...]
     model: str
-    optional: bool = False  # either of the two fields may be left out
-    threshold: float = 0.5  # for "labels"
+    sends_raw: bool = False  # the preprocessor is a user's, so only the model's process can run it
     generation: dict[str, Any] = field(default_factory=dict)  # for "text": the settings to start from
 
 
@@ -48,6 +49,14 @@ class Closing:
     """The last message."""
 
     reason: str
+
+
+@dataclass
+class Upload:
+    """A visitor's file, for a user's preprocessor."""
+
+    suffix: str
+    contents: bytes
 
 
 @dataclass

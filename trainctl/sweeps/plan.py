@@ -19,7 +19,7 @@ from trainctl.sweeps.launchers import chosen_launcher
 from trainctl.utils.errors import InputError
 
 
-class RememberingLibrary(Library):
+class CachingLibrary(Library):
     """A library that caches each choice of config files.
 
     Trials mostly choose the same files, and reading them is the slow part of composing.
@@ -90,7 +90,7 @@ def read_request(arguments: list[str], with_space: bool = True) -> SweepRequest:
 
     With `with_space`, the keys in the config's `sweep.space` are swept too.
     """
-    library = RememberingLibrary()
+    library = CachingLibrary()
     plan = SweepPlan(library, [], [])
     sweep_arguments = []
     for argument in map(overrides.concealed, arguments):

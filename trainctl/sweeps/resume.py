@@ -14,7 +14,7 @@ from trainctl.sweeps.axes import read_axis
 from trainctl.sweeps.folder import open_sweep
 from trainctl.sweeps.grid import prepare_resources, run_trials
 from trainctl.sweeps.launchers import launcher_named, typed_launcher, untrusted_launcher
-from trainctl.sweeps.plan import RememberingLibrary, SweepPlan, is_sweep_key, sweep_settings
+from trainctl.sweeps.plan import CachingLibrary, SweepPlan, is_sweep_key, sweep_settings
 from trainctl.sweeps.slots import prepare_slots
 from trainctl.utils.errors import InputError
 from trainctl.utils.text import printable
@@ -111,7 +111,7 @@ def _resume_search(folder: Path, record: SweepRecord, new_overrides: list[str], 
     project = Path(record.project_dir) if Path(record.project_dir).is_dir() else Path.cwd()
     record.overrides += new_overrides
     with chdir(project):
-        library = RememberingLibrary()
+        library = CachingLibrary()
         axes = [read_axis(text, library) for text in record.space]
     plan = SweepPlan(library, record.overrides, [axis for axis in axes if axis])
 

@@ -6,7 +6,7 @@ import torch
 
 from trainctl.algorithms.augmentation.boxes import draw_span
 from trainctl.algorithms.augmentation.positions import require_movable
-from trainctl.algorithms.augmentation.targets import SoftTargets
+from trainctl.algorithms.augmentation.targets import require_soft_targets
 from trainctl.algorithms.batches import is_aligned, require_images, require_min_batch, require_one_input, to_device_of
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
@@ -27,7 +27,7 @@ class CutMix(Algorithm):
         require_images(state, "cutmix")
         require_one_input(state, "cutmix")
         require_min_batch(state, "cutmix")
-        self._soft = SoftTargets(state, "cutmix")
+        require_soft_targets(state, "cutmix")
         require_movable(state, "cutmix")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
@@ -46,6 +46,6 @@ class CutMix(Algorithm):
 
         if is_aligned(batch[1], images):
             return paste(images), paste(batch[1])
-        targets = self._soft(batch[1])
+        targets = state.task.soft_targets(batch[1])
         share = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
         return paste(images), targets.lerp(targets[partners], share)

@@ -1,6 +1,6 @@
 """Label smoothing (arXiv 1512.00567)."""
 
-from trainctl.algorithms.augmentation.targets import SoftTargets
+from trainctl.algorithms.augmentation.targets import require_soft_targets
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.hooks import Algorithm
@@ -9,7 +9,11 @@ from trainctl.core.state import State
 
 
 class LabelSmoothing(Algorithm):
-    """Spreads `smoothing` of each target's probability evenly over all classes, or over a label's yes and no."""
+    """Spreads part of each target's probability evenly over all classes, or over a label's yes and no.
+
+    Args:
+        smoothing: The part that is spread.
+    """
 
     rank = 700  # after mixing, so that both labels are smoothed
 
@@ -17,28 +21,12 @@ class LabelSmoothing(Algorithm):
         self.smoothing = smoothing
 
     def start(self, state: State) -> None:
-        self._soft = SoftTargets(state, "label_smoothing")
-        self._task = self._soft.task
-        # Weights apply to the classes of a target. Smoothed first, every sample would take on a rare class's weight.
-        self._in_the_loss = self._task.weighs_classes
-
-    @property
-    def differs_from_format_1(self) -> str | None:
-        if self._in_the_loss:
-            return "Smoothing gave every sample a share of each class's weight. It now counts by its own class."
-        return None
-
-    def before_step(self, state: State) -> None:
-        if self._in_the_loss:
-            self._task.label_smoothing = self.smoothing
+        require_soft_targets(state, "label_smoothing")
+        self._smoothed(state, state.example)  # a task that smooths in its loss learns the amount before any step
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
-        targets = self._soft(batch[1])
-        if self._in_the_loss:
-            return batch[0], targets
-        # The mean is 1/K, except for an ignored target, which stays all zeros.
-        even = 0.5 if self._soft.multi_label else targets.mean(1, keepdim=True)
-        return batch[0], (1 - self.smoothing) * targets + self.smoothing * even
+        return self._smoothed(state, batch)
 
-    def after_step(self, state: State) -> None:
-        self._task.label_smoothing = 0.0
+    def _smoothed(self, state: State, batch: Batch) -> Batch:
+        task = state.task
+        return batch[0], task.smooth_targets(task.soft_targets(batch[1]), self.smoothing)

@@ -1,6 +1,6 @@
 """MixUp (arXiv 1710.09412)."""
 
-from trainctl.algorithms.augmentation.targets import SoftTargets
+from trainctl.algorithms.augmentation.targets import require_soft_targets
 from trainctl.algorithms.batches import require_min_batch, require_one_input, to_device_of
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
@@ -20,12 +20,12 @@ class MixUp(Algorithm):
     def start(self, state: State) -> None:
         require_one_input(state, "mixup")
         require_min_batch(state, "mixup")
-        self._soft = SoftTargets(state, "mixup")
+        require_soft_targets(state, "mixup")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         if not self.alpha:
             return batch
-        inputs, targets = batch[0], self._soft(batch[1])
+        inputs, targets = batch[0], state.task.soft_targets(batch[1])
         drawn = float(draws.shared.beta(self.alpha, self.alpha))
         share = min(drawn, 1 - drawn)
         partners = to_device_of(inputs, draws.shared.permutation(len(inputs)))

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainctl import tasks
 from trainctl.algorithms.batches import images_in, is_aligned
 from trainctl.core.state import State
 from trainctl.utils.errors import InputError
@@ -29,7 +28,7 @@ def require_movable(state: State, name: str, fixed_targets: bool | None = None) 
         return
     batch = state.example
     images = images_in(batch)
-    class_scores = batch[1] if isinstance(state.task, tasks.Classification | tasks.MultiLabel) else None
+    class_scores = batch[1] if state.task.output_spec().kind in ("classes", "labels") else None
     for path, values in _arrays(batch, "batch"):
         if values is images or (values.ndim <= 2 and values is class_scores):
             continue

@@ -25,7 +25,6 @@ from trainctl.core.duration import Duration
 from trainctl.core.hooks import Algorithm
 from trainctl.core.schema import Count, Range
 from trainctl.core.state import State
-from trainctl.tasks.supervised.classification import Classification
 from trainctl.utils.errors import InputError
 
 PositiveFraction = Annotated[float, Range(0, 1, above=True)]
@@ -133,14 +132,14 @@ class SelectiveBackprop(Algorithm):
             batch = with_images(batch, F.interpolate(images_in(batch), scale_factor=self.scale_factor, mode="bilinear"))
         outputs = state.try_forward(batch)
         with unlogged(state):
-            is_cross_entropy = type(task).loss is Classification.loss and task.criterion is None
-            if is_cross_entropy and outputs.ndim == 2 and batch[1].ndim == 1:
-                return F.cross_entropy(outputs.float(), batch[1].long(), reduction="none")
+            losses = task.sample_losses(outputs, batch)
+            if losses is not None:
+                return losses
             if length(outputs) != size:
                 raise ValueError(f"got {length(outputs)} rows for {size} samples")
             # A task's loss is a sum, so in general a sample's own loss takes a call with that sample alone.
-            losses = [task.loss(rows(outputs, row, row + 1), rows(batch, row, row + 1)) for row in range(size)]
-            return torch.stack([total / _nonzero(count) for total, count in losses])
+            sums = [task.loss(rows(outputs, row, row + 1), rows(batch, row, row + 1)) for row in range(size)]
+            return torch.stack([total / _nonzero(count) for total, count in sums])
 
 
 def _nonzero(count: torch.Tensor | float) -> torch.Tensor | float:

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from trainctl.data.image.input import ImageInput
 from trainctl.data.image.options import ImageOptions
 from trainctl.data.io.cache_folder import cache_folder
 from trainctl.data.io.download import download
+from trainctl.data.labelled.inputs import LabelledInput
 from trainctl.data.labelled.module import LabelledData
 from trainctl.data.labelled.samples import Files, Samples, Source
 from trainctl.utils.errors import InputError
@@ -41,6 +43,9 @@ class Food101(ImageOptions, LabelledData):
                 Path(scratch, _NAME).rename(folder)
         except (OSError, EOFError, tarfile.TarError, zlib.error) as error:
             raise InputError(f"Cannot unpack {archive}: {error}. Remove it to have it downloaded again.") from None
+
+    def input_fields(self) -> list[LabelledInput]:
+        return [ImageInput(self)]
 
     def sources(self, scoring: bool) -> dict[str, Source]:
         return {split: partial(self._read, split) for split in ("train", "test")}

@@ -10,15 +10,18 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from trainctl.data.datasets.table import Columns, raw_label
+from trainctl.data.datasets.table import ColumnOptions, raw_label
+from trainctl.data.image.input import ImageInput
 from trainctl.data.image.options import ImageOptions
 from trainctl.data.io.folders import split_name
 from trainctl.data.io.hashing import hash_bytes
 from trainctl.data.io.tables import Cell, Column, as_cell
+from trainctl.data.labelled.inputs import LabelledInput
+from trainctl.data.labelled.module import LabelledData
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.data.splits.names import named_splits
 from trainctl.data.text.cells import TextCells, spread_columns
-from trainctl.data.text.options import TextOptions
+from trainctl.data.text.options import TextInput, TextOptions
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.extras import require
 
@@ -27,7 +30,7 @@ _MAX_COLUMNS = 1000
 
 
 @dataclass(kw_only=True, eq=False)
-class HFDataset(ImageOptions, TextOptions, Columns):
+class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
     """`path` and `name` are those of `datasets.load_dataset`. One file or a `save_to_disk` folder will do too."""
 
     path: str
@@ -40,6 +43,10 @@ class HFDataset(ImageOptions, TextOptions, Columns):
 
     def prepare(self) -> None:
         _ = self._splits
+
+    def input_fields(self) -> list[LabelledInput]:
+        columns = self.columns()
+        return [field for field in (ImageInput(self), TextInput(self)) if field.name in columns]
 
     def sources(self, scoring: bool) -> dict[str, Source]:
         given = ({"train": self.train} if self.train else {}) | named_splits(self.val, self.test)

@@ -15,8 +15,8 @@ from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Count, PositiveInt
 from trainctl.data.image.batch_transforms import Augment, crop_and_flip
+from trainctl.data.image.preprocessor import ImagePreprocessor, wanted_by
 from trainctl.data.io.hashing import combine, hash_rows, split_fingerprint
-from trainctl.data.preprocess import Preprocessor, wanted_by
 from trainctl.data.splits import positional_splits
 from trainctl.data.splits.holdout import hold_out_by_class
 from trainctl.data.splits.names import ValFraction, class_counts
@@ -105,7 +105,7 @@ class SmallImages(DataModule):
         images, labels = batch
         if draws is not None:
             images = crop_and_flip(images, self.augment, draws)
-        return self._preprocessor.finish(images), labels
+        return self._preprocessor.to_model(images), labels
 
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
         """An image's `input` is its index in the published training split."""
@@ -119,7 +119,7 @@ class SmallImages(DataModule):
     def _use(self, preprocessing: dict[str, Any]) -> None:
         self.info.preprocessing = preprocessing
         self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
-        self._preprocessor = Preprocessor(preprocessing)
+        self._preprocessor = ImagePreprocessor(preprocessing)
 
     def _dataset(self, name: str, images: np.ndarray, labels: np.ndarray) -> Dataset[Any]:
         pixels = torch.from_numpy(np.require(images.transpose(0, 3, 1, 2), requirements=["C", "W"]))

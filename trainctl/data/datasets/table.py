@@ -6,16 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+from trainctl.core.data import KeyRoles
+from trainctl.data.image.input import ImageInput
 from trainctl.data.image.options import ImageOptions
 from trainctl.data.io.numerals import is_plain_number
 from trainctl.data.io.summary_rows import SummaryRows
 from trainctl.data.io.table_paths import ImagePaths, SplitPaths
 from trainctl.data.io.tables import Cell, Column, Row, named_delimiter, place, read_table
+from trainctl.data.labelled.inputs import LabelledInput
 from trainctl.data.labelled.module import LabelledData
 from trainctl.data.labelled.samples import Blobs, Files, RawLabel, Samples, Source
 from trainctl.data.splits.names import named_splits
 from trainctl.data.text.cells import TextCells, spread_columns
-from trainctl.data.text.options import TextOptions
+from trainctl.data.text.options import TextInput, TextOptions
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
@@ -23,8 +26,8 @@ _LISTED = 20  # missing files in a message
 
 
 @dataclass(kw_only=True, eq=False)
-class Columns(LabelledData):
-    """The options of any data in rows and columns."""
+class ColumnOptions:
+    """The config keys of any data in rows and columns."""
 
     label_column: Column | list[Column] = "label"
     label_separator: str | None = None
@@ -39,7 +42,9 @@ class Columns(LabelledData):
 
 
 @dataclass(kw_only=True, eq=False)
-class Table(Columns):
+class TableOptions(ColumnOptions):
+    """The config keys of data in table files, and the reading of those files. It goes before `LabelledData`."""
+
     train: Path | str | None
     val: SplitPaths = None
     test: SplitPaths = None
@@ -48,10 +53,15 @@ class Table(Columns):
     delimiter: str | None = None
     optional_images: ClassVar[bool] = False
     """Whether an empty image cell is allowed, in a row that has a text."""
+    key_roles = KeyRoles(training_files="train")
+
+    def columns(self) -> dict[str, Any]:
+        """Return each input field's column."""
+        raise NotImplementedError
 
     @staticmethod
     def check_config(**options: Any) -> None:
-        Columns.check_config(**options)
+        LabelledData.check_config(**options)
         try:
             "".encode(options.get("encoding") or "utf-8")
         except LookupError:
@@ -94,8 +104,8 @@ class Table(Columns):
             return None
         samples.label_columns = [str(column) for column in labels.values()]
         self._refuse_unsure_header(samples, columns)
-        if isinstance(self, ImageOptions):
-            images.finish(self.skip_damaged)
+        if "image" in columns:
+            images.finish(getattr(self, "skip_damaged", False))
         if samples.texts is not None and (empty := [i for i in range(len(samples)) if not samples.texts[i].strip()]):
             if len(empty) == len(samples):
                 raise InputError(f"Every text in {table} is empty. Is data.text_column right?")
@@ -110,7 +120,7 @@ class Table(Columns):
         if not isinstance(first, str) or not rest or is_plain_number(first) or (samples.labels.codes == 0).sum() > 1:
             return
         numbers = all(isinstance(label, str) and is_plain_number(label) for label in rest)
-        if numbers or (self.label_type != "multi" and len(samples) > 3 * len(rest)):
+        if numbers or (getattr(self, "label_type", None) != "multi" and len(samples) > 3 * len(rest)):
             raise InputError(
                 f"{samples.place(0)} may be a header, since no other row has the label '{first}'. "
                 "Set data.header=true if it is, or data.header=false."
@@ -118,20 +128,29 @@ class Table(Columns):
 
 
 @dataclass(kw_only=True, eq=False)
-class ImageTable(ImageOptions, Table):
+class ImageTable(TableOptions, ImageOptions, LabelledData):
     """Paths are relative to the table, or to `root`. A Parquet file may hold the images themselves."""
 
     image_column: Column = "image"
     root: Path | str | None = None
+    key_roles = KeyRoles(media_folders=True)
+
+    def input_fields(self) -> list[LabelledInput]:
+        return [ImageInput(self)]
 
     def columns(self) -> dict[str, Column]:
         return {"image": self.image_column}
 
 
 @dataclass(kw_only=True, eq=False)
-class TextTable(TextOptions, Table):
+class TextTable(TableOptions, TextOptions, LabelledData):
+    """Texts, or pairs of texts, with their labels in a table."""
+
     text_column: Column | list[Column] = "text"
     """Two columns make a pair of texts."""
+
+    def input_fields(self) -> list[LabelledInput]:
+        return [TextInput(self)]
 
     def columns(self) -> dict[str, Any]:
         return {"text": self.text_column}

@@ -1,6 +1,6 @@
 """Any torch `Dataset` of `(input, label)`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from trainctl.core.batch import one_row_per_sample
 from trainctl.core.data import DataModule
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Count
+from trainctl.core.task import IGNORE_INDEX
 from trainctl.data.labelled.labels import LabelType
 from trainctl.data.splits.dataset_contents import index_hashes, input_hashes
 from trainctl.data.splits.holdout import hold_out
@@ -24,13 +25,11 @@ from trainctl.utils.calling import Deferred
 from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.messages import log
 
-_IGNORED = -100
-
 
 class TorchDataset(DataModule):
     """Classes come from `classes`, the dataset's `.classes`, or the width of the model's logits.
 
-    `val` and `test` are each a dataset, or several by name.
+    `val` and `test` are each a dataset, or several by name. `collate` joins a list of samples into a batch.
     """
 
     collate_only_stacks = True
@@ -44,7 +43,11 @@ class TorchDataset(DataModule):
         val_fraction: ValFraction | None = None,
         label_type: LabelType | None = None,
         split_seed: Count = 0,
+        collate: Deferred = None,
     ) -> None:
+        if collate is not None:
+            self.collate = _collate_function(collate)  # type: ignore[method-assign,assignment]
+            self.collate_only_stacks = False
         self._split_seed = split_seed
         self._given = {"train": train, **named_splits(val, test)}
         if val is not None and val_fraction:
@@ -176,6 +179,17 @@ class TorchDataset(DataModule):
         return found
 
 
+def _collate_function(given: Any) -> Callable[[list[Any]], Any]:
+    """A function is called with the samples and the keys beside it. A class is built from those keys first."""
+    if isinstance(given, partial) and isinstance(given.func, type):
+        given = given()
+    elif isinstance(given, partial) and not given.args and not given.keywords:
+        given = given.func  # which may be marked as `one_row_per_sample`
+    if not callable(given):
+        raise InputError("'data.collate' needs the _target_ of a function that joins a list of samples into a batch.")
+    return given
+
+
 def _evident_type(labels: torch.Tensor) -> str | None:
     """What labels are if they can be neither class numbers nor class probabilities."""
     if not labels.is_floating_point() or labels.ndim > 2:
@@ -228,7 +242,7 @@ def _as_indices(labels: Any) -> np.ndarray | None:
 
 
 def _check_labels(split: str, labels: np.ndarray | None, classes: int) -> None:
-    if labels is not None and len(strays := labels[(labels >= classes) | ((labels < 0) & (labels != _IGNORED))]):
+    if labels is not None and len(strays := labels[(labels >= classes) | ((labels < 0) & (labels != IGNORE_INDEX))]):
         raise InputError(
             f"The {split} dataset has the label {strays[0]}, but the {classes} classes are numbered from 0."
         )

@@ -48,7 +48,7 @@ def crop_and_flip(images: torch.Tensor, augment: Augment, draws: Draws) -> torch
     else:
         mirrored = torch.zeros(len(uniform), dtype=torch.bool)
     if images.is_cuda:
-        return gathered(images, pad, augment.padding_mode, shifts, mirrored)
+        return gather_crops(images, pad, augment.padding_mode, shifts, mirrored)
     if pad:
         images = _shifted(images, pad, augment.padding_mode, shifts)
     if augment.flip:
@@ -58,7 +58,9 @@ def crop_and_flip(images: torch.Tensor, augment: Augment, draws: Draws) -> torch
     return images
 
 
-def gathered(images: torch.Tensor, pad: int, mode: str, shifts: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
+def gather_crops(
+    images: torch.Tensor, pad: int, mode: str, shifts: torch.Tensor, mirrored: torch.Tensor
+) -> torch.Tensor:
     """Crop and mirror by gathering each image's rows and then its columns, which launches the fewest GPU kernels.
 
     Args:
@@ -115,7 +117,7 @@ def _to_device_of(images: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     return indices.to(images.device, non_blocking=images.is_cuda)
 
 
-class Normalise:
+class Normalize:
     """A transform from uint8 images, or floats in [0, 1], to normalized floats.
 
     Args:

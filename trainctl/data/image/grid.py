@@ -17,7 +17,7 @@ _LINE_HEIGHT = 12
 _GAP = 4
 
 
-def visible(images: torch.Tensor, preprocessing: Mapping[str, Any]) -> list[Image.Image]:
+def to_pil_images(images: torch.Tensor, preprocessing: Mapping[str, Any]) -> list[Image.Image]:
     """Convert a batch of shape (batch, 1 or 3, height, width) to RGB images.
 
     Normalization is undone if `preprocessing` describes it. Otherwise the values are stretched to the full range.
@@ -45,7 +45,7 @@ def label_text(target: Any, info: DataInfo) -> str:
     return ", ".join(f"{value:.4g}" for value in values) if len(values) < 5 else ""
 
 
-def contact_sheet(images: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
+def image_grid(images: Sequence[Image.Image], captions: Sequence[str]) -> Image.Image:
     """Arrange the images in rows of eight, each above as much of its caption as fits."""
     font = ImageFont.load_default()
     scaled = [_scaled(image) for image in images]

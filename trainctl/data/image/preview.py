@@ -12,7 +12,7 @@ from PIL import Image, PngImagePlugin
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws, address, seed_cpu
 from trainctl.data.image.decode import UnreadableImage
-from trainctl.data.image.grid import contact_sheet, label_text, visible
+from trainctl.data.image.grid import image_grid, label_text, to_pil_images
 from trainctl.loading.streams import is_stream
 from trainctl.utils.errors import InputError
 
@@ -40,7 +40,7 @@ def draw_batch(data: DataModule, seed: int) -> Image.Image | None:
         return None
     labelled = len(batch) > 1 and not isinstance(batch[1], Mapping)
     captions = [label_text(target, data.info) for target in batch[1]] if labelled else [""] * len(images)
-    return contact_sheet(visible(images, data.info.preprocessing), captions)
+    return image_grid(to_pil_images(images, data.info.preprocessing), captions)
 
 
 def save_picture(picture: Image.Image, path: Path | None) -> Path:

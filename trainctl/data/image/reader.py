@@ -20,8 +20,8 @@ from PIL import Image
 from trainctl.data.image.cache import ImageCache, file_stamp
 from trainctl.data.image.decode import UnreadableImage, cut, open_image
 from trainctl.data.image.options import PhotoAugment, Transform, random_box
+from trainctl.data.image.preprocessor import ImagePreprocessor
 from trainctl.data.labelled.samples import Images, Samples
-from trainctl.data.preprocess import Preprocessor
 from trainctl.runtime.device import cores
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
@@ -36,7 +36,7 @@ _SPARE = 1.5  # an image with more than this many times the side that crops need
 
 class ImageReader:
     def __init__(
-        self, samples: Samples, preprocessor: Preprocessor, augment: PhotoAugment | Transform, cache: bool
+        self, samples: Samples, preprocessor: ImagePreprocessor, augment: PhotoAugment | Transform, cache: bool
     ) -> None:
         assert samples.images is not None
         self._images, self._preprocessor, self._augment = samples.images, preprocessor, augment

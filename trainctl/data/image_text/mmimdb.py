@@ -11,7 +11,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt
 from trainctl.data.image_text.json_files import read_json, read_splits
 from trainctl.data.image_text.published import Collector, PublishedPairs
-from trainctl.data.labelled.labels import Labels, SeveralClasses
+from trainctl.data.labelled.labels import Labels, MultiLabelEncoder
 from trainctl.data.labelled.module import LabelledDataset
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.utils.errors import InputError
@@ -34,7 +34,7 @@ class MMIMDb(PublishedPairs):
         return {"image": "image", "text": "text"}
 
     def labels(self, train: Samples | None, trained: DataInfo | None) -> Labels:
-        return super().labels(train, trained) if trained else SeveralClasses(list(GENRES), None, False)
+        return super().labels(train, trained) if trained else MultiLabelEncoder(list(GENRES), None, False)
 
     def records(self, split: LabelledDataset) -> np.ndarray:
         return split.samples.groups.codes[split.indices]

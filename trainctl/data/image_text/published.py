@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from trainctl.core.schema import PositiveInt
-from trainctl.data.image_text.module import Pairs
+from trainctl.data.image_text.module import ImageTextData
 from trainctl.data.io.table_paths import ImagePaths
 from trainctl.data.labelled.samples import Files, RawLabel, Samples, Strings
 from trainctl.utils.errors import InputError, abridge
@@ -15,7 +15,7 @@ _LISTED = 10
 
 
 @dataclass(kw_only=True, eq=False)
-class PublishedPairs(Pairs):
+class PublishedPairs(ImageTextData):
     root: Path | str
     allow_absent_images: bool = False
     """Take an image file that is not there as a missing image, and not as a mistake."""

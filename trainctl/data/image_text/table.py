@@ -2,19 +2,20 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from trainctl.core.batch import Batch, one_row_per_sample
+from trainctl.core.data import KeyRoles
 from trainctl.core.info import DataInfo
-from trainctl.data.datasets.table import ImageTable, Table, TextTable
-from trainctl.data.image_text.module import Pairs, PairSplit
+from trainctl.data.datasets.table import TableOptions
+from trainctl.data.image_text.module import ImageTextData, PairDataset
 from trainctl.data.io.tables import Column
 from trainctl.data.labelled.labels import Labels
 from trainctl.data.labelled.samples import Samples
-from trainctl.data.preprocess import Sample
 from trainctl.utils.errors import InputError
 
 _TRIES = 20
@@ -34,14 +35,14 @@ class _NoLabels(Labels):
         return [f"{name}: {len(rows):,} pairs, without labels" for name, rows in encoded.items()]
 
 
-class _Unlabelled(PairSplit):
+class _Unlabelled(PairDataset):
     """In place of a label, what pre-training needs: a text that is not the image's, and a seed of the sample's own."""
 
-    def __getitem__(self, position: int) -> tuple[Sample, Any]:
+    def __getitem__(self, position: int) -> tuple[dict[str, Any], Any]:
         sample, _ = super().__getitem__(position)
         others = np.random.randint(len(self), size=_TRIES).tolist()
         wrong = next((self.text(other) for other in others if self._unrelated(position, other)), "")
-        return sample, (self.preprocessor.tokens(wrong), bool(wrong), np.random.randint(2**31))
+        return sample, (self.preprocessor.texts.tokens(wrong), bool(wrong), np.random.randint(2**31))
 
     def _unrelated(self, position: int, other: int) -> bool:
         """An image may have several captions, and several images the same."""
@@ -50,16 +51,20 @@ class _Unlabelled(PairSplit):
 
 
 @dataclass(kw_only=True, eq=False)
-class ImageTextTable(Pairs, ImageTable, TextTable):
+class ImageTextTable(TableOptions, ImageTextData):
     """An empty cell is a missing image or text. With no `label_column`, the pairs are for pre-training."""
 
     label_column: Column | list[Column] | None = "label"  # type: ignore[assignment]
+    image_column: Column = "image"
+    text_column: Column | list[Column] = "text"
+    root: Path | str | None = None
     optional_images = True
+    key_roles = KeyRoles(media_folders=True)
 
     @staticmethod
     def check_config(**options: Any) -> None:
-        Table.check_config(**options)
-        Pairs.check_config(**options)
+        TableOptions.check_config(**options)
+        ImageTextData.check_config(**options)
 
     def columns(self) -> dict[str, Any]:
         if isinstance(self.text_column, list):
@@ -72,8 +77,8 @@ class ImageTextTable(Pairs, ImageTable, TextTable):
     def labels(self, train: Samples | None, trained: DataInfo | None) -> Labels:
         return _NoLabels() if self.label_column is None else super().labels(train, trained)
 
-    def split_type(self) -> type[PairSplit]:
-        return _Unlabelled if self.label_column is None else PairSplit
+    def split_type(self) -> type[PairDataset]:
+        return _Unlabelled if self.label_column is None else PairDataset
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         super().setup(seed, trained)
@@ -87,7 +92,7 @@ class ImageTextTable(Pairs, ImageTable, TextTable):
         inputs, others = zip(*samples, strict=True)
         wrong, found, seeds = zip(*others, strict=True)
         extras = {
-            "wrong_text": self._preprocessor.pad(wrong),
+            "wrong_text": self._preprocessor.texts.pad(wrong),
             "has_wrong": torch.tensor(found),
             "seeds": torch.tensor(seeds),
         }

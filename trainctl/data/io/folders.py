@@ -1,4 +1,4 @@
-"""Finding images in folders."""
+"""Finding files, classes and splits in folders."""
 
 import os
 import re
@@ -59,31 +59,48 @@ def find_files(folder: str | os.PathLike[str], suffixes: tuple[str, ...] = IMAGE
     return images, others.total()
 
 
-def class_images(folder: Path) -> Iterator[tuple[str, str]]:
-    """The class and the path of each image in `folder`'s class folders, in order. It reports what it leaves out."""
+def class_files(folder: Path, suffixes: tuple[str, ...], noun: str) -> Iterator[tuple[str, str]]:
+    """Yield the class and the path of each file in `folder`'s class folders, in order, and report what is left out.
+
+    Args:
+        folder: Holds a folder for each class.
+        suffixes: The endings of the files that are samples.
+        noun: What to call such a file in a message.
+    """
+    suffixes = tuple(suffix.lower() for suffix in suffixes)
     others: Counter[str] = Counter()
-    empty, loose, found = [], [], False
+    empty_classes = []
+    loose_files = []
+    found_any = False
     for entry in _entries(str(folder)):
         if entry.is_dir():
-            name, path = entry.name.encode(errors="replace").decode(), None
-            name = unicodedata.normalize("NFC", name)  # macOS stores an accent as a character of its own
-            for path in _walk(entry.path, IMAGE_SUFFIXES, others, (str(folder.resolve()),)):
+            # macOS stores an accent as a character of its own.
+            name = unicodedata.normalize("NFC", entry.name.encode(errors="replace").decode())
+            path = None
+            for path in _walk(entry.path, suffixes, others, (str(folder.resolve()),)):
                 yield name, path
-            found |= path is not None
-            empty += [name] * (path is None)
-        elif entry.name.lower().endswith(IMAGE_SUFFIXES):
-            loose.append(entry.name)
+            if path is None:
+                empty_classes.append(name)
+            else:
+                found_any = True
+        elif entry.name.lower().endswith(suffixes):
+            loose_files.append(entry.name)
+
+    nouns = "images" if noun == "image" else f"{' or '.join(suffixes)} {noun}s"
     kinds = abridge(f"{count:,} {suffix or 'without an extension'}" for suffix, count in others.most_common())
-    if not found:
-        hint = " Its images must be in one folder per class; for labels in a table, use data=image_table."
-        rest = hint if loose else f" Its files are: {kinds}." if others else ""
-        raise NoClassFolders(f"{folder} has no class folders with images in them.{rest}")
-    if empty:
-        log.warning(f"These class folders of {folder} hold no images, and are left out: {abridge(empty)}.")
-    if loose:
-        log.warning(f"These images in {folder} are in no class folder, and are left out: {abridge(loose, 3)}.")
+    if not found_any:
+        hint = f" Its files are: {kinds}." if others else ""
+        if loose_files:
+            table = "; for labels in a table, use data=image_table" if noun == "image" else ""
+            hint = f" Its {nouns} must be in one folder per class{table}."
+        raise NoClassFolders(f"{folder} has no class folders with {nouns} in them.{hint}")
+    if empty_classes:
+        log.warning(f"These class folders of {folder} hold no {nouns}, and are left out: {abridge(empty_classes)}.")
+    if loose_files:
+        log.warning(f"These {nouns} in {folder} are in no class folder, and are left out: {abridge(loose_files, 3)}.")
     if others:
-        log.warning(f"Files in {folder} that are not of an image type that can be read are left out: {kinds}.")
+        wanted = "of an image type that can be read" if noun == "image" else nouns
+        log.warning(f"Files in {folder} that are not {wanted} are left out: {kinds}.")
 
 
 class NoClassFolders(InputError):
@@ -93,7 +110,7 @@ class NoClassFolders(InputError):
 def scan_classes(folder: Path) -> dict[str, list[str]]:
     """Image paths by class name."""
     found: dict[str, list[str]] = {}
-    for name, path in class_images(folder):
+    for name, path in class_files(folder, IMAGE_SUFFIXES, "image"):
         found.setdefault(name, []).append(path)
     return found
 

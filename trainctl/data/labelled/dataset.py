@@ -1,60 +1,61 @@
 """One split of a folder or a table, as the dataset that the engine reads."""
 
 import copy
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Self
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from trainctl.data.image.decode import UnreadableImage
-from trainctl.data.image.reader import ImageReader
 from trainctl.data.io.hashing import split_fingerprint
+from trainctl.data.labelled.inputs import FieldReader
 from trainctl.data.labelled.labels import Labels
 from trainctl.data.labelled.samples import Samples
-from trainctl.data.preprocess import Preprocessor, Sample
 from trainctl.loading.ahead import ReadsAhead
 
-SKIP_ADVICE = "Mend or remove them, or set data.skip_damaged=true to leave them out."
 
+class LabelledDataset(Dataset[tuple[dict[str, Any], Any]], ReadsAhead):
+    """Some of a source's samples. An item is a dict with each input field, and a target."""
 
-class LabelledDataset(Dataset[tuple[Sample, Any]], ReadsAhead):
-    preprocessor: Preprocessor
-    read_image: ImageReader | None = None
+    readers: dict[str, FieldReader]
+    """By field. The data module sets them once it knows the preprocessing."""
 
     def __init__(self, samples: Samples, labels: Labels) -> None:
-        self.samples, self.labels = samples, labels
-        self.indices, self.encoded = np.arange(len(samples)), labels.encode(samples)
+        self.samples = samples
+        self.labels = labels
+        self.indices = np.arange(len(samples))
+        self.encoded = labels.encode(samples)
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, position: int) -> tuple[Sample, Any]:
-        index, samples, sample = int(self.indices[position]), self.samples, Sample()
-        if self.read_image is not None:
-            try:
-                sample["image"] = self.read_image(index)
-            except UnreadableImage as error:
-                name = samples.place(index) if error.name == "given" else error.name
-                advice = f"{error.reason}.\n`trainctl check` lists all such files. {SKIP_ADVICE[:-1]}"
-                raise UnreadableImage(name, advice) from None
-        if samples.texts is not None:
-            sample["text"] = self.preprocessor.tokens(samples.texts[index])
-        return sample, self.labels.target(self.encoded[position])
+    def __getitem__(self, position: int) -> tuple[dict[str, Any], Any]:
+        index = int(self.indices[position])
+        inputs = {name: read(index) for name, read in self.readers.items()}
+        return inputs, self.labels.target(self.encoded[position])
 
     def reading_ahead(self, indices: Sequence[int], threads: int) -> AbstractContextManager[None]:
-        if self.read_image is None:
-            return nullcontext()
-        return self.read_image.reading_ahead(self.indices[list(indices)].tolist(), threads)
+        return self._reading_ahead(self.indices[list(indices)].tolist(), threads)
 
     def input_hashes(self) -> np.ndarray:
+        """Return a hash of each sample's input."""
         return self.samples.input_hashes[self.indices]
 
     def fingerprint(self, name: str) -> str:
+        """Return a digest of the inputs and labels, as the split `name`."""
         return split_fingerprint(name, self.samples.hashes[self.indices])
 
-    def only(self, kept: np.ndarray) -> "LabelledDataset":
+    def only(self, kept: np.ndarray) -> Self:
+        """Return the samples for which `kept` is true."""
         part = copy.copy(self)
-        part.indices, part.encoded = self.indices[kept], self.encoded[kept]
+        part.indices = self.indices[kept]
+        part.encoded = self.encoded[kept]
         return part
+
+    @contextmanager
+    def _reading_ahead(self, indices: list[int], threads: int) -> Iterator[None]:
+        with ExitStack() as stack:
+            for reader in self.readers.values():
+                stack.enter_context(reader.reading_ahead(indices, threads))
+            yield

@@ -10,9 +10,10 @@ from trainctl.data.io.numerals import BadNumber, is_plain_number, read_numbers
 from trainctl.data.labelled.label_text import SEPARATORS, cells_of, listed, natural_order, refuse_unlike_classes, tidy
 from trainctl.data.labelled.samples import RawLabel, Samples
 from trainctl.data.labelled.spellings import ClassIndex, Spellings, class_names
-from trainctl.data.splits.names import aligned, class_counts
+from trainctl.data.splits.names import class_counts
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.messages import log
+from trainctl.utils.tables import aligned
 
 LabelType = Literal["single", "multi", "number"]
 
@@ -110,7 +111,7 @@ class OneClass(Labels):
         return names
 
 
-class SeveralClasses(Labels):
+class MultiLabelEncoder(Labels):
     """The encoder for any number of classes per sample. A sample's row lists its class indices, padded with -1.
 
     Args:
@@ -127,7 +128,7 @@ class SeveralClasses(Labels):
         self._flags = flags
 
     @classmethod
-    def learn(cls, train: Samples, separator: str | None, spellings: Spellings | None) -> "SeveralClasses":
+    def learn(cls, train: Samples, separator: str | None, spellings: Spellings | None) -> "MultiLabelEncoder":
         """Find the classes of `train` and how its labels are written. Without a `separator`, detect one."""
         raw_labels = train.labels.values
         if len(train.label_columns) > 1:
@@ -189,7 +190,7 @@ class SeveralClasses(Labels):
         return [tidy(name) for name, flag in zip(classes, flags, strict=True) if flag in _YES]
 
 
-class Numbers(Labels):
+class RegressionEncoder(Labels):
     """The encoder for regression. A sample's row has a float32 for each of the targets that `names` lists."""
 
     type = "number"
@@ -198,7 +199,7 @@ class Numbers(Labels):
         self._names = names
 
     @classmethod
-    def learn(cls, train: Samples) -> "Numbers":
+    def learn(cls, train: Samples) -> "RegressionEncoder":
         """Name the targets after their columns, or number them if one column holds several."""
         first_label = next(iter(train.labels.values))
         width = len(cells_of(first_label))
@@ -258,9 +259,9 @@ def learn_labels(train: Samples, kind: LabelType | None, separator: str | None, 
         spellings: Whether to merge or keep similar spellings of a class. None refuses them.
     """
     if kind == "number":
-        return Numbers.learn(train)
+        return RegressionEncoder.learn(train)
     if kind == "multi":
-        return SeveralClasses.learn(train, separator, spellings)
+        return MultiLabelEncoder.learn(train, separator, spellings)
     return OneClass.learn(train, kind == "single", spellings)
 
 
@@ -268,9 +269,9 @@ def trained_labels(info: DataInfo, separator: str | None) -> Labels:
     """Rebuild the encoder of a trained model. A `separator` overrides the stored one."""
     extra = info.extra
     if extra.get("label_type") == "number":
-        return Numbers(extra.get("targets", ["label"]))
+        return RegressionEncoder(extra.get("targets", ["label"]))
     if extra.get("label_type") == "multi":
-        return SeveralClasses(info.classes or [], separator or extra["label_separator"], extra["label_flags"])
+        return MultiLabelEncoder(info.classes or [], separator or extra["label_separator"], extra["label_flags"])
     return OneClass(info.classes or [])
 
 

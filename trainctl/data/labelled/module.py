@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,20 +13,18 @@ from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
-from trainctl.data.image.options import ImageOptions, PhotoAugment, flip_some
-from trainctl.data.image.reader import ImageReader, damaged
+from trainctl.core.preprocessor import Preprocessor
 from trainctl.data.io.hashing import split_fingerprint
 from trainctl.data.labelled.dataset import LabelledDataset
+from trainctl.data.labelled.inputs import SKIP_ADVICE, LabelledInput
 from trainctl.data.labelled.label_text import cells_of
-from trainctl.data.labelled.labels import Labels, LabelType, Numbers, learn_labels, trained_labels
+from trainctl.data.labelled.labels import Labels, LabelType, RegressionEncoder, learn_labels, trained_labels
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.data.labelled.spellings import Spellings, whole_number
-from trainctl.data.preprocess import Preprocessor, wanted_by
+from trainctl.data.preprocessors import BUNDLED, bundled_preprocessor
 from trainctl.data.splits.dataset_contents import find_copies
 from trainctl.data.splits.options import HoldOutOptions
 from trainctl.data.splits.positional_splits import number_strata
-from trainctl.data.text.options import TextOptions, text_report
-from trainctl.utils.calling import parameters
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.secrets import redact
@@ -34,13 +32,22 @@ from trainctl.utils.secrets import redact
 
 @dataclass(kw_only=True, eq=False)
 class LabelledData(HoldOutOptions, DataModule):
-    """A subclass says where its splits are, and takes `ImageOptions`, `TextOptions` or both."""
+    """Inputs with labels. A subclass says where its splits are, and lists the input fields of a sample."""
 
     label_type: LabelType | None = None
     """The task sets it. None is one class per sample, with a check that the labels look like that."""
     label_spellings: Spellings | None = None
     """What to do with training labels that differ only in letter case, width or a final full stop. None refuses."""
-    preprocessor_type: ClassVar[type[Preprocessor]] = Preprocessor
+
+    def input_fields(self) -> list[LabelledInput]:
+        """List the parts of a sample's input, with a file before a text."""
+        raise NotImplementedError
+
+    def build_preprocessor(self, preprocessing: dict[str, Any]) -> Preprocessor:
+        """Build the preprocessor that the input fields have described."""
+        if preprocessing.get("type") not in BUNDLED:
+            raise InputError("The run's data does not say how an image or a text becomes the model's input.")
+        return bundled_preprocessor(preprocessing)
 
     def sources(self, scoring: bool) -> dict[str, Source]:
         """By split. `scoring` says that a trained model is at hand, so that there need be no `train`."""
@@ -80,6 +87,7 @@ class LabelledData(HoldOutOptions, DataModule):
         if self.fold == "all":
             raise InputError("data.fold=all is a sweep over the folds, for `trainctl fit`. Here, give a fold's index.")
         sources = self.sources(trained is not None)
+        self._inputs = self.input_fields()
         self._trained = trained is not None
         self._skipped: list[str] = []
         self._held: LabelledDataset | None = None
@@ -102,23 +110,16 @@ class LabelledData(HoldOutOptions, DataModule):
         )
         if "train" in self.datasets:
             self.copies = find_copies({name: split.input_hashes() for name, split in self.datasets.items()})
-        self._augment = self.augmentation() if isinstance(self, ImageOptions) else PhotoAugment()
         self._use(self.info.preprocessing)
 
     def adapt(self, model: nn.Module) -> None:
-        fields, taken = self._preprocessor.fields, parameters(model.forward)
-        needed = ["input_ids", "attention_mask"] * ("text" in fields) + ["pixel_values"] * (len(fields) > 1)
-        if not set(needed) <= taken.keys() and not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
-            raise InputError(
-                f"The data has text, but {type(model).__name__} cannot take it. Add model=small_text, "
-                f"or a model whose forward takes {', '.join(needed)}."
-            )
-        if isinstance(self, ImageOptions) and "image" in fields and not self._trained and not self.resumed:
-            wanted = wanted_by(model, self.channels, keep_size=bool(self.image_size))
-            self._use(self.info.preprocessing | wanted | self.given_statistics())
-        if self.info.preprocessing.get("text_pairs") and not self._trained:
-            kinds = getattr(getattr(model, "config", None), "type_vocab_size", None if hasattr(model, "config") else 2)
-            self._use(self.info.preprocessing | {"segments": "token_type_ids" in taken and (kinds or 0) > 1})
+        if self._trained:
+            return
+        changes: dict[str, Any] = {}
+        for field in self._inputs:
+            changes |= field.adapt(model, self.info.preprocessing, is_new=self.resumed is None)
+        if changes:
+            self._use(self.info.preprocessing | changes)
 
     @one_row_per_sample
     def collate(self, samples: list[Any]) -> Batch:
@@ -127,12 +128,14 @@ class LabelledData(HoldOutOptions, DataModule):
 
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:
         inputs, targets = batch
-        if draws is not None and isinstance(self._augment, PhotoAugment) and self._augment.flip:
-            if not isinstance(inputs, dict):
-                inputs = flip_some(inputs, draws)
-            elif "pixel_values" in inputs:
-                inputs = inputs | {"pixel_values": flip_some(inputs["pixel_values"], draws)}
-        return self._preprocessor.finish(inputs), targets
+        if draws is not None:
+            for field in self._inputs:
+                inputs = field.augment(inputs, draws)
+        return self._preprocessor.to_model(inputs), targets
+
+    def describe_sample(self, split: str, index: int) -> dict[str, Any]:
+        dataset = self.datasets[split]
+        return _input_columns(dataset.samples, int(dataset.indices[index]))
 
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
         if self._held is None:
@@ -141,24 +144,24 @@ class LabelledData(HoldOutOptions, DataModule):
         labels = list(samples.labels.values)
         indices = self.datasets["val"].indices
         for index, code in zip(indices.tolist(), samples.labels.codes[indices].tolist(), strict=True):
-            inputs = [] if samples.images is None else [samples.names[index]]
-            if samples.texts is not None:
-                inputs.append(samples.texts[index])
-            yield dict(zip(("input", "text"), inputs, strict=False)) | {"label": "|".join(cells_of(labels[code]))}
+            yield _input_columns(samples, index) | {"label": "|".join(cells_of(labels[code]))}
 
     def report(self) -> list[str]:
         lines = self._labels.report({name: split.encoded for name, split in self.datasets.items()})
-        if "text" in self._preprocessor.fields:
+        for field in self._inputs:
             for name, split in self.datasets.items():
-                texts = (split.samples.texts[index] for index in split.indices.tolist())
-                lines.append(f"{name}: {text_report(texts, self.info.preprocessing)}")
+                if line := field.report(split.samples, split.indices, self.info.preprocessing):
+                    lines.append(f"{name}: {line}")
         return [*lines, *(f"left out: {line}" for line in self._skipped)]
 
-    def damaged_images(self) -> list[str]:
-        """A line for each image in use that does not decode."""
-        if not isinstance(self, ImageOptions) or self.skip_damaged or "image" not in self._preprocessor.fields:
-            return []
-        return sorted(line for split in self.datasets.values() for _, line in damaged(split.samples, split.indices))
+    def require_readable(self) -> None:
+        for field in self._inputs:
+            if field.skips_damaged:
+                continue
+            found = (field.find_damaged(split.samples, split.indices) for split in self.datasets.values())
+            if faults := sorted(line for damaged in found for _, line in damaged):
+                listed = "".join(f"  {line}\n" for line in faults)
+                raise InputError(f"Damaged {field.noun}s ({len(faults):,}):\n{listed}{SKIP_ADVICE}")
 
     def _training(self, sources: dict[str, Source]) -> Samples:
         if "train" not in sources:
@@ -235,7 +238,7 @@ class LabelledData(HoldOutOptions, DataModule):
         has_val = any(name.startswith("val") for name in others)
         by_position = self.split_by == "position"
         strata = self._labels.strata(whole.encoded)
-        if by_position and isinstance(self._labels, Numbers):
+        if by_position and isinstance(self._labels, RegressionEncoder):
             strata = number_strata(whole.encoded)
         held = self.held_out(whole.samples, strata, has_val, seed if by_position else None)
         self._warn_of_overlap(whole.samples, others)
@@ -253,58 +256,56 @@ class LabelledData(HoldOutOptions, DataModule):
                 log.warning(f"These groups are in both the train and the {name} split: {abridge(shared)}.")
 
     def _drop_corrupt(self, name: str, split: LabelledDataset) -> LabelledDataset:
-        if not isinstance(self, ImageOptions) or not self.skip_damaged or split.samples.images is None:
-            return split
-        faults = dict(damaged(split.samples, split.indices))
-        if len(faults) == len(split):
-            raise InputError(f"No image of the {name} split can be read. The first is {next(iter(faults.values()))}.")
-        if faults:
-            listed = abridge(faults.values(), 3)
-            log.warning(f"Skipping {len(faults):,} damaged of the {len(split):,} {name} images: {listed}.")
-            self._skipped += faults.values()
-        return split.only(~np.isin(split.indices, list(faults)))
+        for field in self._inputs:
+            if not field.skips_damaged:
+                continue
+            faults = dict(field.find_damaged(split.samples, split.indices))
+            if len(faults) == len(split):
+                first = next(iter(faults.values()))
+                raise InputError(f"No {field.noun} of the {name} split can be read. The first is {first}.")
+            if faults:
+                listed = abridge(faults.values(), 3)
+                log.warning(f"Skipping {len(faults):,} damaged of the {len(split):,} {name} {field.noun}s: {listed}.")
+                self._skipped += faults.values()
+            split = split.only(~np.isin(split.indices, list(faults)))
+        return split
 
     def _describe(self, train: LabelledDataset) -> DataInfo:
-        info, samples = self._labels.describe(train.encoded), train.samples
+        samples = train.samples
+        info = self._labels.describe(train.encoded)
         info.extra |= {"train_source": redact(str(samples.source)), "train_contents": _contents(samples)}
         if self.resumed and not self.resumed.fingerprints and _is_training_data(samples, self.resumed):
             info.fingerprint = self.resumed.fingerprint
         info.preprocessing = {"type": "_".join(samples.fields), "columns": self.columns()}
-        if isinstance(self, ImageOptions) and samples.images is not None:
-            info.preprocessing |= self.describe_images(samples)
-            if self.resumed:  # what the model asked for at the start
-                info.preprocessing = self.resumed.preprocessing | {"columns": self.columns()}
-            if "pixel_ranges" not in info.preprocessing:
-                info.preprocessing["pixel_ranges"] = self.pixel_ranges(samples, as_format_1=self.resumed is not None)
-                if self.resumed and info.preprocessing["pixel_ranges"]:
-                    log.warning(
-                        "An earlier trainctl scaled each deep image by itself. From here on all have one scale."
-                    )
-            info.in_channels = self.channels
-        if isinstance(self, TextOptions) and (texts := samples.texts) is not None:
-            info.preprocessing |= self.describe_texts(
-                (texts[index] for index in train.indices.tolist()), samples.text_pairs
-            )
-            if samples.text_pairs:
-                info.extra["text_pairs"] = True
-            info.extra["vocab_size"] = info.preprocessing["tokenizer"]["vocab_size"]
+        for field in self._inputs:
+            field.describe(info, samples, train.indices, self.resumed)
         return info
 
     def _use(self, preprocessing: dict[str, Any]) -> None:
-        self.info.preprocessing, self._preprocessor = preprocessing, self.preprocessor_type(preprocessing)
-        if "image" in self._preprocessor.fields:
-            self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
+        """Make every split read its samples with this preprocessing."""
+        self.info.preprocessing = preprocessing
+        self._preprocessor = self.build_preprocessor(preprocessing)
+        wanted = tuple(field.name for field in self._preprocessor.fields)
         for name, split in self.datasets.items():
-            if split.samples.fields != self._preprocessor.fields:
-                wanted, has = (" and ".join(each.fields) for each in (self._preprocessor, split.samples))
-                raise InputError(f"The model takes {wanted}, but {split.samples.source} gives {has}.")
-            if split.samples.text_pairs != bool(preprocessing.get("text_pairs")):
-                wanted = "pairs of texts" if preprocessing.get("text_pairs") else "single texts"
-                raise InputError(f"The model takes {wanted}, which {split.samples.source} does not give.")
-            split.preprocessor = self._preprocessor
-            if isinstance(self, ImageOptions) and split.samples.images is not None:
-                augment = self._augment if name == "train" and not self._trained else PhotoAugment()
-                split.read_image = ImageReader(split.samples, self._preprocessor, augment, self.cache)
+            samples = split.samples
+            if samples.fields != wanted:
+                given = " and ".join(samples.fields)
+                raise InputError(f"The model takes {' and '.join(wanted)}, but {samples.source} gives {given}.")
+            augments = name == "train" and not self._trained
+            split.readers = {}
+            for field in self._inputs:
+                field.require_match(samples, preprocessing)
+                split.readers[field.name] = field.reader(samples, self._preprocessor, augments)
+        for field in self._inputs:
+            self.info.input_shape = field.input_shape(preprocessing) or self.info.input_shape
+
+
+def _input_columns(samples: Samples, index: int) -> dict[str, Any]:
+    """Name a sample by its file's relative path, by its text, or by both."""
+    inputs = [] if samples.images is None else [samples.names[index]]
+    if samples.texts is not None:
+        inputs.append(samples.texts[index])
+    return dict(zip(("input", "text"), inputs, strict=False))
 
 
 def _contents(samples: Samples) -> str:

@@ -107,8 +107,9 @@ class Files:
 class Samples:
     """What one folder or table holds, before its labels are understood."""
 
-    def __init__(self, source: Path | str) -> None:
+    def __init__(self, source: Path | str, file_field: str = "image") -> None:
         self.source = source
+        self._file_field = file_field  # the name of the input that the files are
         self.names = Strings()  # of the images, relative to their folder
         self.images: Images | None = None
         self.texts: Strings | None = None
@@ -127,7 +128,9 @@ class Samples:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return ("image",) * (self.images is not None) + ("text",) * (self.texts is not None)
+        """The names of the inputs that each sample has."""
+        columns = {self._file_field: self.images, "text": self.texts}
+        return tuple(name for name, column in columns.items() if column is not None)
 
     def add(self, label: RawLabel, name: str | None = None, text: str | None = None, line: int | None = None) -> None:
         self._count += 1

@@ -7,6 +7,7 @@ import numpy as np
 
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Range
+from trainctl.utils.tables import aligned
 
 ValFraction = Annotated[float, Range(0, 0.9, above=True)]
 
@@ -32,12 +33,6 @@ def class_counts(classes: list[str], labels: Mapping[str, np.ndarray]) -> list[s
     rows += [[name, *(f"{column[index]:,}" for column in counts)] for index, name in enumerate(classes)]
     rows.append(["total", *(f"{len(values):,}" for values in labels.values())])
     return aligned(rows)
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    """Format rows as lines, with the first column aligned left and the others right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
 
 
 def copies_lines(info: DataInfo) -> list[str]:

@@ -15,7 +15,6 @@ from trainctl.inference.destination import staged, writing
 from trainctl.inference.export.formats import GRAPH_FORMATS, METADATA, Plan, Reloaded
 from trainctl.inference.export.hugging_face import name_outputs, save_generation_config, save_tokenizer
 from trainctl.inference.export.signature import Signature, describe
-from trainctl.inference.intake import is_task
 from trainctl.inference.model import TrainedModel
 from trainctl.storage import tensors
 from trainctl.storage.checkpoint import Checkpoint
@@ -49,7 +48,7 @@ def _export_graph(trained: TrainedModel, checkpoint: Checkpoint, form: str, path
     signature = Signature(trained)
     graph, cases = signature.graph, [signature.inputs(*size) for size in _CHECKED]
     # Outside `_library`, so that a user's error keeps its traceback.
-    expected = [signature.outputs(inputs) for inputs in cases]
+    expected = [list(signature.outputs(inputs).values()) for inputs in cases]
     description = describe(trained, checkpoint, signature)
     outputs = [output["name"] for output in description["outputs"]]
     plan = Plan(graph, signature.inputs(*_TRACED), signature.axes, outputs, description)
@@ -104,10 +103,8 @@ def _warn_of_what_weights_lack(trained: TrainedModel) -> None:
     held = "onnx, pt2 and torchscript hold that."
     if trained.surgery:
         log.warning(f"The weights are those of the model as changed by {abridge(trained.surgery)}. The formats {held}")
-    if is_task(trained.task, "Regression") and trained.info.offers().get("target_std"):
-        log.warning(
-            f"A prediction is the output times target_std plus target_mean, in the description. The formats {held}"
-        )
+    if note := trained.task.output_spec().weights_note:
+        log.warning(f"{note} The formats {held}")
 
 
 def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Path) -> None:

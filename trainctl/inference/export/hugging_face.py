@@ -5,24 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.core.info import DataInfo
-from trainctl.inference.intake import is_task
 from trainctl.inference.model import TrainedModel
 from trainctl.utils.extras import require
-
-_PROBLEMS = {
-    "Classification": "single_label_classification",
-    "MultiLabel": "multi_label_classification",
-    "Regression": "regression",
-}
 
 
 def name_outputs(trained: TrainedModel, model: Any) -> None:
     """Unless its config says what the outputs are, `pipeline` puts a softmax or a sigmoid on any of them."""
-    problem = next((problem for kind, problem in _PROBLEMS.items() if is_task(trained.task, kind)), None)
-    if problem is None or not hasattr(getattr(model, "config", None), "num_labels"):
+    outputs = trained.task.output_spec()
+    if outputs.problem_type is None or not hasattr(getattr(model, "config", None), "num_labels"):
         return
-    model.config.problem_type = problem
-    if (names := trained.classes or trained.info.extra.get("targets")) and len(names) == model.config.num_labels:
+    model.config.problem_type = outputs.problem_type
+    names = outputs.names
+    if names and len(names) == model.config.num_labels:
         model.config.id2label = dict(enumerate(names))
         model.config.label2id = {name: index for index, name in enumerate(names)}
 

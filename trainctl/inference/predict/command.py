@@ -11,10 +11,11 @@ from typing import Any
 import torch
 
 from trainctl.core.batch import to_device
+from trainctl.core.batch_spec import random_batch
+from trainctl.core.outputs import OutputSpec
 from trainctl.data.text.tokenizer import join_pair
-from trainctl.inference.intake import made_up
 from trainctl.inference.model import BATCH_SIZE, BadInput, TrainedModel
-from trainctl.inference.predict.reader import Item, text_item
+from trainctl.inference.predict.reader import InputReader, Item, field_of_kind
 from trainctl.inference.predict.rows import Row
 from trainctl.runtime.channels_last import set_layout
 from trainctl.utils.errors import InputError
@@ -24,7 +25,7 @@ _PROGRESS_SECONDS = 10
 
 
 @dataclass
-class Request:
+class PredictRequest:
     inputs: list[str]
     texts: list[str] = field(default_factory=list)
     table: Mapping[str, Any] = field(default_factory=dict)
@@ -34,31 +35,53 @@ class Request:
     skip_damaged: bool = False
 
 
-def label(trained: TrainedModel, request: Request) -> Iterator[Row]:
+def predict_inputs(trained: TrainedModel, request: PredictRequest) -> Iterator[Row]:
     """A mistake in the arguments is raised at once; one in a file, when the rows reach it."""
     items = _items(trained, request)
     _try_channels_last(trained)
     return _rows(trained, items, request)
 
 
-def _items(trained: TrainedModel, request: Request) -> Iterable[Item]:
-    fields, texts = trained.intake.fields, request.texts
-    if texts and "text" not in fields:
-        raise InputError(f"--text does not apply: the model takes an {fields[0]}.")
-    if not request.inputs and trained.info.preprocessing.get("missing"):
-        return [Item({"input": "", "text": text}, {"image": None, "text": text}) for text in texts]
-    if len(fields) > 1 and len(texts) > 1:
-        raise InputError("The model takes an image and a text, so give --text once, or a table of both.")
-    if trained.info.preprocessing.get("text_pairs") and len(texts) == 2 and not any("\t" in text for text in texts):
+def _items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item]:
+    preprocessor = trained.preprocessor
+    fields = preprocessor.fields
+    text_field = field_of_kind(preprocessor, "text")
+    texts = request.texts
+    if texts and text_field is None:
+        raise InputError(f"--text does not apply: the model takes {_with_article(fields[0].name)}.")
+    if strays := [key for key in request.table if key.removesuffix("_column") not in (key, *(f.name for f in fields))]:
+        raise InputError(f"'data.{strays[0]}' does not apply: the model takes {_with_article(fields[0].name)}.")
+    has_file = len(fields) > 1
+    if has_file and request.inputs and len(texts) > 1:
+        raise InputError(
+            f"The model takes {_with_article(fields[0].name)} and a text, so give --text once, or a table of both."
+        )
+    if text_field and text_field.pair and len(texts) == 2 and not any("\t" in text for text in texts):
         texts = [join_pair(*texts)]
-    caption = texts[0] if texts and len(fields) > 1 else None
-    named = trained.sources(options=request.table, caption=caption, output=request.output).read(request.inputs)
-    return chain(named, map(text_item, texts)) if fields == ("text",) else named
+    caption = texts[0] if texts and has_file else None
+    reader = InputReader(preprocessor, request.table, caption, request.output)
+    named = reader.read(request.inputs)
+    if has_file and (request.inputs or not fields[0].optional):
+        return named
+    return chain(named, map(reader.text_item, texts))
 
 
-def _rows(trained: TrainedModel, items: Iterable[Item], request: Request) -> Iterator[Row]:
+def with_target_columns(row: Row, outputs: OutputSpec) -> Row:
+    """Give each of several predicted numbers a column of its own, so that a spreadsheet takes them as numbers."""
+    names = outputs.names or []
+    if outputs.kind != "values" or len(names) < 2 or not isinstance(row.get("prediction"), list):
+        return row
+    values = row.pop("prediction")
+    return row | {f"prediction_{name}": value for name, value in zip(names, values, strict=True)}
+
+
+def _with_article(noun: str) -> str:
+    return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
+
+
+def _rows(trained: TrainedModel, items: Iterable[Item], request: PredictRequest) -> Iterator[Row]:
     count, skipped, told = 0, 0, time.monotonic()
-    targets = trained.info.extra.get("targets") or []
+    outputs = trained.task.output_spec()
     watched = request.output is None and sys.stdout.isatty()
 
     def skip(error: InputError) -> None:
@@ -68,9 +91,7 @@ def _rows(trained: TrainedModel, items: Iterable[Item], request: Request) -> Ite
 
     try:
         for row in trained.stream(items, request.top_k, request.batch_size, skip if request.skip_damaged else None):
-            if len(targets) > 1 and isinstance(row.get("prediction"), list):  # a column each, so they stay numbers
-                row |= {f"prediction_{name}": value for name, value in zip(targets, row.pop("prediction"), strict=True)}
-            yield row
+            yield with_target_columns(row, outputs)
             count += 1
             if not watched and time.monotonic() - told > _PROGRESS_SECONDS:
                 log.info(f"{count:,} labelled")
@@ -88,6 +109,13 @@ def _try_channels_last(trained: TrainedModel) -> None:
     """As in training, convolutions get the faster layout unless the model calls .view() on a feature map."""
     if trained.device.type != "mps" and set_layout(trained.model, torch.channels_last):
         try:
-            trained.task((to_device(made_up(trained.intake, 2), trained.device), None))
-        except RuntimeError:
+            trained.task.answer(to_device(_example_inputs(trained), trained.device))
+        except Exception:  # the plain layout is always right, and a real fault will show on the real inputs
             set_layout(trained.model, torch.contiguous_format)
+
+
+def _example_inputs(trained: TrainedModel) -> Any:
+    inputs = trained.preprocessor.example(2)
+    if inputs is None and trained.info.batch_spec:
+        return random_batch(trained.info.batch_spec, 2)[0]
+    return inputs

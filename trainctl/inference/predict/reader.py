@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,11 +12,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainctl.core.preprocessor import InputField, Preprocessor
 from trainctl.data.io.encoding import encoding_of
 from trainctl.data.io.folders import IMAGE_SUFFIXES, find_files
 from trainctl.data.io.table_paths import ImagePaths
-from trainctl.data.io.tables import TABLE_SUFFIXES, Column, MissingColumn, Row, read_table
-from trainctl.data.text.cells import SECOND, TextCells, spread_columns
+from trainctl.data.io.tables import TABLE_SUFFIXES, MissingColumn, Row, read_table
+from trainctl.data.text.cells import TextCells, spread_columns
 from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.messages import log
 
@@ -25,210 +25,260 @@ MAX_TEXT = 1_000_000
 """Characters that are read of one text. A model sees far fewer."""
 
 _FILE_SUFFIXES = (*TABLE_SUFFIXES, *IMAGE_SUFFIXES, ".npy", ".xlsx", ".xls", ".pdf", ".docx")
-_IN_FOLDERS = {"image": IMAGE_SUFFIXES, "text": (".txt",), "array": (".npy",)}
+_UNREADABLE_TABLES = (".xlsx", ".xls", ".gz")  # the table reader says how to save them
 
 
 class Item(NamedTuple):
+    """One input to predict on."""
+
     shown: dict[str, Any]
     """The columns that tell it from the others in the output."""
     raw: dict[str, Any]
-    """By field: `image`, `text` or `array`."""
+    """The arguments of `Preprocessor.encode`."""
     place: str = ""
     """Where to look if it is at fault, where its name does not say."""
 
 
-@dataclass
 class InputReader:
-    fields: tuple[str, ...]
-    """What the model takes."""
-    columns: Mapping[str, Column] = field(default_factory=dict)
-    """Where the training table had them."""
-    shape: list[int] | None = None
-    """Of one array."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """`text_column`, `image_column`, `root`, `header`, `encoding` and `delimiter`, as far as the user gave them."""
-    caption: str | None = None
-    """The text for image files, where the model takes both."""
-    output: Path | None = None
-    """A file that is about to be written, and so must not be read."""
-    optional: bool = False
-    """Whether the model is made for pairs that lack their image or their text."""
-    image_place: str | None = None
-    """Where a published layout keeps an image that its table does not lead to, from the table's folder."""
+    """Finds and reads the raw inputs of a model, by the fields of its preprocessor.
+
+    Args:
+        preprocessor: Its fields are an array, or else a file, a text or one of each.
+        options: `FIELD_column`, `root`, `header`, `encoding` and `delimiter`, as far as the user gave them.
+        caption: The text for each file, where the model takes both.
+        output: A file that is about to be written, and so must not be read.
+    """
+
+    def __init__(
+        self,
+        preprocessor: Preprocessor,
+        options: Mapping[str, Any] | None = None,
+        caption: str | None = None,
+        output: Path | None = None,
+    ) -> None:
+        self._preprocessor = preprocessor
+        self._options = options or {}
+        self._caption = caption
+        self._output = output
+        self._fields = preprocessor.fields
+        self._file = field_of_kind(preprocessor, "file", "image")
+        self._text = field_of_kind(preprocessor, "text")
+        self._array = field_of_kind(preprocessor, "array")
 
     def read(self, arguments: Sequence[str], literals: bool = True) -> Iterator[Item]:
-        """Every argument is looked at now, so that a mistyped last one wastes no work. Files are read as needed."""
-        return chain.from_iterable([self._source(argument, literals) for argument in arguments])
+        """Stream the inputs that `arguments` name. With `literals`, one that is no path may be a text.
 
-    def _source(self, argument: str, literals: bool) -> Iterable[Item]:
+        Every argument is looked at now, so that a mistyped last one wastes no work. Files are read as needed.
+        """
+        return chain.from_iterable([self._read_argument(argument, literals) for argument in arguments])
+
+    def text_item(self, text: str, place: str = "") -> Item:
+        """Make the input of a model that takes a text, alone or with a file that it can do without."""
+        assert self._text is not None
+        if self._file:
+            return Item({"input": "", "text": text}, {self._file.name: None, self._text.name: text}, place)
+        return Item({"input": text}, {self._text.name: text[:MAX_TEXT]}, place)
+
+    def _read_argument(self, argument: str, literals: bool) -> Iterable[Item]:
         if argument == "-":
-            return self._lines(_standard_input(), None)
+            return self._read_lines(_standard_input(), None)
         path = os.path.expanduser(argument)  # noqa: PTH111  (these never raise, even on a long text)
         if os.path.isdir(path):  # noqa: PTH112
-            return self._folder(path)
+            return self._read_folder(path)
         if os.path.exists(path):  # noqa: PTH110
-            return self._file(path)
-        literals = literals and self.fields == ("text",)
-        if literals and not _is_meant_as_path(path):
-            return [text_item(argument)]
-        advice = " To label it as text, put --text before it." if literals else ""
+            return self._read_file(path)
+        takes_literal = literals and self._fields == (self._text,)
+        if takes_literal and not _is_meant_as_path(path):
+            return [self.text_item(argument)]
+        advice = " To label it as text, put --text before it." if takes_literal else ""
         raise InputError(f"There is no file or folder '{argument}'.{_nearest(path)}{advice}")
 
-    def _folder(self, folder: str) -> Iterable[Item]:
-        kind = self.fields[0]
-        paths, others = find_files(folder, _IN_FOLDERS[kind])
-        wanted = "images" if kind == "image" else f"{_IN_FOLDERS[kind][0]} files"
+    def _read_folder(self, folder: str) -> Iterable[Item]:
+        field = self._file or self._fields[0]
+        suffixes = tuple(suffix.lower() for suffix in field.suffixes) or (".txt",)
+        paths, others = find_files(folder, suffixes)
+        wanted = "images" if field.kind == "image" else f"{' or '.join(suffixes)} files"
         if not paths:
-            advice = " Name a table in it, or put --text before a literal text." if kind == "text" else ""
-            raise InputError(f"{folder} holds no {wanted}{f', only {others:,} other files' if others else ''}.{advice}")
+            rest = f", only {others:,} other files" if others else ""
+            advice = " Name a table in it, or put --text before a literal text." if field is self._text else ""
+            raise InputError(f"{folder} holds no {wanted}{rest}.{advice}")
         if others:
-            log.info(
-                f"Skipped {others:,} other {'file' if others == 1 else 'files'} in {folder}: only {wanted} are read."
-            )
-        for path in paths if self.output else ():
-            self._refuse_output(path)
-        if kind == "text":
-            return map(self._document, paths)
-        return map(self._image, paths) if kind == "image" else chain.from_iterable(map(self._arrays, paths))
+            noun = "file" if others == 1 else "files"
+            log.info(f"Skipped {others:,} other {noun} in {folder}: only {wanted} are read.")
+        if self._output:
+            for path in paths:
+                self._refuse_output(path)
+        if field is self._array:
+            return chain.from_iterable(map(self._read_arrays, paths))
+        return map(self._file_item if self._file else self._document_item, paths)
 
-    def _file(self, path: str) -> Iterable[Item]:
+    def _read_file(self, path: str) -> Iterable[Item]:
         self._refuse_output(path)
         suffix = Path(path).suffix.lower()
-        if self.fields == ("array",):
-            if suffix == ".npy":
-                return self._arrays(path)
-            raise InputError(
-                f"Cannot use {path}: the run's own dataset did the preprocessing, so the model takes only ready "
-                f"arrays, in .npy files, of shape {self.shape} or a stack of those."
-            )
+        if self._array:
+            return self._read_arrays(path)
+        if self._file and self._file.kind == "file" and path.lower().endswith(self._file.suffixes):
+            return [self._file_item(path)]
         if suffix == ".txt":
-            return self._text_file(Path(path))
-        if suffix in (*TABLE_SUFFIXES, ".xlsx", ".xls", ".gz"):  # the reader says how to save the last three
-            return self._table(Path(path))
-        if "image" in self.fields:
-            return [self._image(path)]
+            return self._read_text_file(Path(path))
+        if suffix in (*TABLE_SUFFIXES, *_UNREADABLE_TABLES):
+            return self._read_table(Path(path))
+        if self._file:
+            return [self._file_item(path)]
         raise InputError(f"The model takes text, but {path} is no table ({' '.join(TABLE_SUFFIXES)}).")
 
-    def _image(self, path: str, found: str | None = None, place: str = "") -> Item:
-        if self.fields == ("image",):
-            return Item({"input": path}, {"image": found or path}, place)
-        if self.caption is None and self.optional:
-            return Item({"input": path, "text": ""}, {"image": found or path, "text": ""}, place)
-        if self.caption is None:
-            raise InputError(f"The model takes a text with each image. Add --text for {path}, or give a table of both.")
-        return Item({"input": path, "text": self.caption}, {"image": found or path, "text": self.caption}, place)
+    def _file_item(self, name: str, path: str | None = None, place: str = "") -> Item:
+        assert self._file is not None
+        raw = {self._file.name: path or name}
+        if self._text is None:
+            return Item({"input": name}, raw, place)
+        if self._caption is None and not self._text.optional:
+            raise InputError(
+                f"The model takes a text with each {self._file.name}. Add --text for {name}, or give a table of both."
+            )
+        text = self._caption or ""
+        return Item({"input": name, "text": text}, raw | {self._text.name: text}, place)
 
-    def _document(self, path: str) -> Item:
+    def _document_item(self, path: str) -> Item:
+        assert self._text is not None
         with self._opened(Path(path)) as file:
-            return Item({"input": path}, {"text": file.read(MAX_TEXT).strip()})
+            return Item({"input": path}, {self._text.name: file.read(MAX_TEXT).strip()})
 
-    def _arrays(self, path: str) -> Iterator[Item]:
+    def _read_arrays(self, path: str) -> Iterable[Item]:
+        """Read one sample, or a stack of them."""
+        assert self._array is not None
+        name = self._array.name
+        shape = self._array.shape
+        if not path.lower().endswith(".npy"):
+            raise InputError(
+                f"Cannot use {path}: the run's own dataset did the preprocessing, so the model takes only ready "
+                f"arrays, in .npy files, of shape {shape} or a stack of those."
+            )
         try:
             array = np.load(path, mmap_mode="r", allow_pickle=False)
         except (OSError, ValueError, EOFError):
             array = None
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
             raise InputError(f"Cannot read {path} as an array of numbers. Write it with numpy.save.")
-        if list(array.shape) == self.shape:
-            yield Item({"input": path}, {"array": array}, path)
-        elif array.ndim and list(array.shape[1:]) == self.shape:
-            for index, row in enumerate(array):
-                yield Item({"input": f"{path}[{index}]"}, {"array": row}, f"{path}[{index}]")
-        else:
-            raise InputError(
-                f"{path} has shape {list(array.shape)}. The model takes {self.shape}, or a stack of those."
-            )
+        if shape is None or list(array.shape) == shape:
+            return [Item({"input": path}, {name: array}, path)]
+        if not array.ndim or list(array.shape[1:]) != shape:
+            raise InputError(f"{path} has shape {list(array.shape)}. The model takes {shape}, or a stack of those.")
+        return (Item({"input": f"{path}[{index}]"}, {name: row}, f"{path}[{index}]") for index, row in enumerate(array))
 
-    def _text_file(self, path: Path) -> Iterator[Item]:
-        """One input a line, unless it starts as a table does."""
+    def _read_text_file(self, path: Path) -> Iterator[Item]:
+        """Read one input a line, unless the file starts as a table does."""
         with self._opened(path) as file:
-            first = next((line for line in file if line.strip()), "")
-            names = {
-                str(name).casefold()
-                for name in (*self.fields, *spread_columns(self.columns).values())
-                if isinstance(name, str)
-            }
-            has_header = names & {cell.strip(' "\n\ufeff').casefold() for cell in re.split("[,;\t]", first)}
-            numbered = "\t" in first and any(isinstance(column, int) for column in self.columns.values())
-            if has_header or numbered or self.options.keys() - {"encoding", "root"}:
-                yield from self._table(path, file.encoding)
+            first_line = next((line for line in file if line.strip()), "")
+            columns = list(spread_columns(self._trained_columns()).values())
+            names = {name.casefold() for name in (*self._plain_columns().values(), *columns) if isinstance(name, str)}
+            cells = {cell.strip(' "\n\ufeff').casefold() for cell in re.split("[,;\t]", first_line)}
+            is_numbered = "\t" in first_line and any(isinstance(column, int) for column in columns)
+            if names & cells or is_numbered or self._options.keys() - {"encoding", "root"}:
+                yield from self._read_table(path, file.encoding)
             else:
                 file.seek(0)
-                yield from self._lines(file, path)
+                yield from self._read_lines(file, path)
 
-    def _lines(self, lines: Iterable[str], path: Path | None) -> Iterator[Item]:
-        paths = ImagePaths(path, self.options.get("root")) if path else None
+    def _read_lines(self, lines: Iterable[str], path: Path | None) -> Iterator[Item]:
+        paths = ImagePaths(path, self._options.get("root")) if path else None
         for number, line in enumerate(lines, start=1):
-            if not (text := line.removeprefix("\ufeff").strip()):
+            text = line.removeprefix("\ufeff").strip()
+            if not text:
                 continue
             place = f"{path or 'Standard input'}, line {number}"
-            if self.fields == ("text",):
-                yield text_item(text, place)
-            elif "image" in self.fields:
-                yield self._image(text, self._find(paths, text), place)
+            if self._file:
+                yield self._file_item(text, self._find(paths, text), place)
+            elif self._text:
+                yield self.text_item(text, place)
             else:
-                yield from self._file(text)
+                yield from self._read_file(text)
 
-    def _table(self, path: Path, encoding: str | None = None) -> Iterator[Item]:
-        paths, count, empty, first_empty = ImagePaths(path, self.options.get("root")), 0, 0, ""
-        for count, row in enumerate(self._rows(path, encoding), start=1):  # noqa: B007
-            raw: dict[str, Any] = dict(row.cells)
-            if "text" in raw:
-                raw["text"] = TextCells().read(row.cells, "", partial(getattr, row, "place"))
-                raw.pop(SECOND, None)
-            for name, cell in raw.items():
-                if isinstance(cell, list):
-                    raise InputError(f"{row.place}: the {name} must be one string, not a {type(cell).__name__}.")
-            shown = {"input": row.place if isinstance(first := raw[self.fields[0]], bytes) else first}
-            if len(self.fields) > 1:
-                shown["text"] = raw["text"]
-            if isinstance(image := raw.get("image"), str):
-                raw["image"] = self._find(paths, self._placed(image.strip(), path, paths)) if image else None
-            if raw.get("text") == "" and not self.optional:
-                empty, first_empty = empty + 1, first_empty or row.place
-            yield Item(shown, raw, row.place)
-        if empty:
-            log.warning(f"{empty:,} of the {count:,} rows have an empty text. The first is {first_empty}.")
+    def _read_table(self, path: Path, encoding: str | None = None) -> Iterator[Item]:
+        paths = ImagePaths(path, self._options.get("root"))
+        count = 0
+        empty_texts = 0
+        first_empty = ""
+        for row in self._rows(path, encoding):
+            count += 1
+            item = self._row_item(row, path, paths)
+            if self._text and not self._text.optional and item.raw[self._text.name] == "":
+                empty_texts += 1
+                first_empty = first_empty or row.place
+            yield item
+        if empty_texts:
+            log.warning(f"{empty_texts:,} of the {count:,} rows have an empty text. The first is {first_empty}.")
         if not count:
             log.warning(f"{path} has no rows.")
 
+    def _row_item(self, row: Row, table: Path, paths: ImagePaths) -> Item:
+        raw: dict[str, Any] = {}
+        shown: list[Any] = []
+        if self._file:
+            cell = row.cells[_key(self._file)]
+            if isinstance(cell, list):
+                raise InputError(f"{row.place}: the {self._file.name} must be one string, not a list.")
+            shown.append(row.place if isinstance(cell, bytes) else cell)
+            raw[self._file.name] = self._locate(cell.strip(), table, paths) if isinstance(cell, str) else cell
+        if self._text:
+            raw[self._text.name] = TextCells().read(row.cells, "", partial(getattr, row, "place"))
+            shown.append(raw[self._text.name])
+        return Item(dict(zip(("input", "text"), shown, strict=False)), raw, row.place)
+
     def _rows(self, path: Path, encoding: str | None) -> Iterator[Row]:
-        """By the training table's column names or the plain ones; by its column numbers only if neither is there."""
-        typed = {name: self.options[key] for name in self.fields if (key := f"{name}_column") in self.options}
-        trained, plain = {**self.columns, **typed}, {name: name for name in self.fields} | typed
-        numbered = any(isinstance(column, int) for column in self.columns.values())
-        attempts = [trained] if plain == trained else [plain, trained] if numbered else [trained, plain]
-        header, failures = self.options.get("header"), []
-        for columns in [trained] if header is False else attempts:
-            encoding = encoding or self.options.get("encoding")
-            rows = read_table(path, spread_columns(columns), (), header, encoding, self.options.get("delimiter"))
+        """Find the columns by their names in training or by the fields' names; by numbers only if neither is there."""
+        typed = {
+            _key(field): self._options[f"{field.name}_column"]
+            for field in self._fields
+            if f"{field.name}_column" in self._options
+        }
+        trained = self._trained_columns() | typed
+        plain = self._plain_columns() | typed
+        is_numbered = any(isinstance(column, int) for column in self._trained_columns().values())
+        header = self._options.get("header")
+        if plain == trained or header is False:
+            attempts = [trained]
+        else:
+            attempts = [plain, trained] if is_numbered else [trained, plain]
+        failures = []
+        for columns in attempts:
+            encoding = encoding or self._options.get("encoding")
+            rows = read_table(path, spread_columns(columns), (), header, encoding, self._options.get("delimiter"))
             try:
                 first = next(rows, None)
             except MissingColumn as error:
                 failures.append(error)
                 continue
             return chain([first], rows) if first else iter(())
-        raise failures[-1 if numbered else 0]
+        raise failures[-1 if is_numbered else 0]
 
-    def _placed(self, cell: str, table: Path, paths: ImagePaths) -> str:
-        if self.image_place is None or paths.spelling(cell):
-            return cell
-        place = self.image_place.replace("SPLIT", table.stem.partition("_")[0])
-        return paths.spelling(f"{place.replace('CLASS', cell.rpartition('_')[0])}/{cell}") or cell
+    def _trained_columns(self) -> dict[str, Any]:
+        return {_key(field): field.name if field.column is None else field.column for field in self._fields}
+
+    def _plain_columns(self) -> dict[str, Any]:
+        return {_key(field): field.name for field in self._fields}
+
+    def _locate(self, cell: str, table: Path, paths: ImagePaths) -> str | None:
+        """Return the path of the file that a cell names, or None for an empty cell."""
+        if not cell:
+            return None
+        candidates = [cell, *self._preprocessor.file_candidates(cell, table)]
+        return self._find(paths, next(filter(paths.spelling, candidates), cell))
 
     def _find(self, paths: ImagePaths | None, cell: str) -> str:
-        found = (paths and paths.find(cell)) or cell
-        self._refuse_output(found)
-        return found
+        path = paths.find(cell) if paths else cell
+        self._refuse_output(path)
+        return path
 
     def _refuse_output(self, path: str) -> None:
-        if self.output and os.path.exists(self.output) and os.path.exists(path) and self.output.samefile(path):  # noqa: PTH110
-            raise InputError(f"--output {self.output} would overwrite an input. Choose another name.")
+        output = self._output
+        if output and os.path.exists(output) and os.path.exists(path) and output.samefile(path):  # noqa: PTH110
+            raise InputError(f"--output {output} would overwrite an input. Choose another name.")
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:
         try:
-            with path.open(encoding=self.options.get("encoding") or encoding_of(path)) as file:
+            with path.open(encoding=self._options.get("encoding") or encoding_of(path)) as file:
                 yield file
         except OSError as error:
             raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -236,8 +286,14 @@ class InputReader:
             raise InputError(f"{path} mixes encodings. Save it as UTF-8, or set data.encoding.") from None
 
 
-def text_item(text: str, place: str = "") -> Item:
-    return Item({"input": text}, {"text": text[:MAX_TEXT]}, place)
+def field_of_kind(preprocessor: Preprocessor, *kinds: str) -> InputField | None:
+    """Return the preprocessor's first field of one of these kinds."""
+    return next((field for field in preprocessor.fields if field.kind in kinds), None)
+
+
+def _key(field: InputField) -> str:
+    """The field's key among a row's cells. The readers of tables know a text by the key `text`."""
+    return "text" if field.kind == "text" else field.name
 
 
 def _standard_input() -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -32,7 +32,7 @@ def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
         for count, row in enumerate(rows, start=1):
             with writing(output or "the output"):
                 if form == "jsonl":
-                    file.write(_encodable(_json(_plain(row))) + "\n")
+                    file.write(_encodable(_json(to_json_types(row, _rounded))) + "\n")
                 else:
                     if count == 1:
                         names = list(row)
@@ -44,7 +44,7 @@ def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
 
 
 def _write_cells(file: TextIO, values: list[Any], form: str) -> None:
-    values = _plain(values)
+    values = to_json_types(values, _rounded)
     if all(_joins(value) for value in values if isinstance(value, list)) and any(map(_is_names, values)):
         values = ["|".join(map(str, value)) if isinstance(value, list) else value for value in values]
     cells = (_json(value) if isinstance(value, list | dict) else value for value in values)
@@ -64,17 +64,22 @@ def _json(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def _plain(value: Any) -> Any:
-    """Floats keep the seven digits that fp32 has. JSON has no NaN, so that becomes null."""
+def to_json_types(value: Any, convert_float: Callable[[float], Any] = float) -> Any:
+    """Turn tensors, arrays and tuples into lists, and objects of unknown types into text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {str(name): to_json_types(item, convert_float) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [to_json_types(item, convert_float) for item in value]
     if isinstance(value, float):
-        return float(f"{value:.7g}") if math.isfinite(value) else None
-    return value
+        return convert_float(value)
+    return value if value is None or type(value) in (int, bool) else str(value)
+
+
+def _rounded(value: float) -> float | None:
+    """Keep the seven digits that fp32 has. JSON has no NaN, so that becomes null."""
+    return float(f"{value:.7g}") if math.isfinite(value) else None
 
 
 def _encodable(text: str) -> str:

@@ -28,10 +28,10 @@ _STATUSES = {"finished": api_pb2.STATUS_SUCCESS, "failed": api_pb2.STATUS_FAILUR
 
 def images_value(tag: str, images: Sequence[Image], captions: Sequence[str]) -> Summary.Value:
     """Return the images as one grid, since TensorBoard has no captions and gives each image a slider of its own."""
-    from trainctl.data.image.grid import contact_sheet
+    from trainctl.data.image.grid import image_grid
 
     alone = len(images) == 1 and not captions[0]
-    sheet = (images[0] if alone else contact_sheet(images, [redact(caption) for caption in captions])).convert("RGB")
+    sheet = (images[0] if alone else image_grid(images, [redact(caption) for caption in captions])).convert("RGB")
     png = io.BytesIO()
     sheet.save(png, "PNG")
     image = Summary.Image(height=sheet.height, width=sheet.width, colorspace=3, encoded_image_string=png.getvalue())

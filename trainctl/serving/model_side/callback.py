@@ -58,7 +58,7 @@ class Serve(Callback, Options):
         self.check("require_password=False")
         answers = ModelHandler(state.task, state.info, state.device)
         scheduler = RequestScheduler(answers, state.ranks, state.autocast)
-        scheduler.rehearse()
+        scheduler.warm_up()
         if state.ranks.rank == 0:
             self._history, self._next_status = History(), 0.0
             self._history.read(state.folder, state.clock.step)

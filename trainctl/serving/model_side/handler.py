@@ -1,90 +1,105 @@
-"""What a task's page looks like, and the passes that answer a question."""
+"""What a task's page looks like, and the forward passes that answer a request."""
 
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from typing import Any, cast
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from trainctl.core.batch import to_device
+from trainctl.core.generative import Generation, GenerativeTask
 from trainctl.core.info import DataInfo
+from trainctl.core.preprocessor import CUSTOM, InputField
 from trainctl.core.task import Task
-from trainctl.data.image_text.preprocessor import PairPreprocessor
-from trainctl.inference.intake import intake_for, is_task, made_up
-from trainctl.serving.messages import Form, Request
-from trainctl.serving.offer import PAGE_INPUTS
-from trainctl.tasks.language_modeling.generation import Generation
+from trainctl.data.preprocessors import preprocessor_for, takes_raw_inputs
+from trainctl.inference.predict.rows import to_json_types
+from trainctl.serving.messages import Form, Request, Upload
 from trainctl.utils.errors import InputError, describe
 
-_TOP = {"classes": 5, "labels": 10, "values": 1}
+_ANSWERS_SHOWN = {"classes": 5, "labels": 10, "values": 1}
+
+
+class BadRequest(InputError):
+    """A user's preprocessor has refused a visitor's input. The message is for the visitor."""
 
 
 class ModelHandler:
-    """Raises `InputError` for a job that has no page."""
+    """Answers the page's requests with a task. Making one raises `InputError` for a job that has no page."""
 
     def __init__(self, task: Task, info: DataInfo, device: torch.device) -> None:
-        self.task, self.device = task, device
-        self._task = cast(Any, task)  # for what only some tasks have
-        model = f"{type(task.model).__name__.removeprefix('FSDP')}, {_parameters(task)} parameters"
-        if is_task(task, "GAN"):
-            raise InputError("A GAN takes no input, so it has no page. Its pictures are in the run's samples/.")
-        if is_task(task, "LanguageModeling", "RecurrentLanguageModeling"):
-            if not self._task.codec.size:
-                raise InputError("The page needs to know how text becomes tokens, which data=text_corpus records.")
-            if (how := self._task.generation).temperature is None:
-                how = replace(how, temperature=0 if self._task.codec.responds else 0.8)
-            self.form = Form("text", ("text",), model, generation=asdict(how))
+        self.task = task
+        self.device = device
+        task.require_predictions()
+        model = f"{type(task.model).__name__.removeprefix('FSDP')}, {_parameter_count(task)} parameters"
+        if isinstance(task, GenerativeTask):
+            self.form = _generation_form(task, model)
             return
-        if not task.predicts:
-            raise InputError(f"The task {type(task).__name__} predicts nothing, so it has no page.")
-        if info.preprocessing.get("type") not in PAGE_INPUTS:
+        preprocessor = preprocessor_for(info) if takes_raw_inputs(info) else None
+        if preprocessor is None:
             raise InputError(
-                "The page takes images and text, and this job's data does not say how they become the model's input. "
-                "Data such as image_folder, image_table and text_table does; torch_dataset does not."
+                "The page takes files and text, and this job's data does not say how they become the model's input. "
+                "Data such as image_folder, text_table and class_folders does; torch_dataset does not."
             )
-        self._intake = intake_for(info)
-        self.form = Form("values", self._intake.fields, model, isinstance(self._intake, PairPreprocessor))
-        if is_task(task, "MultiLabel"):
-            self.form.kind, self.form.threshold = "labels", self._task.threshold
-        elif is_task(task, "Classification"):
-            self.form.kind = "classes"
+        if any(field.kind == "array" for field in preprocessor.fields):
+            raise InputError("The page takes files and text, but the job's preprocessor takes an array.")
+        self._preprocessor = preprocessor
+        fields = tuple(preprocessor.fields)
+        self.form = Form(task.output_spec(), fields, model, sends_raw=info.preprocessing["type"] == CUSTOM)
 
-    def to(self, question: Request) -> Iterator[dict[str, Any] | int]:
-        """A row, or tokens. Each item takes one pass, so the caller can stop between them."""
-        if self.form.kind == "text":
-            yield from self._task.stream(question.sample, Generation(**question.generation))
-        else:
-            batch = to_device(self._intake.collate([question.sample]), self.device)
-            yield self._row(self._intake.finish(batch))
+    def respond(self, request: Request) -> Iterator[dict[str, Any] | int]:
+        """Yield a row, or tokens. Each item takes one forward pass, so the caller can stop between them."""
+        if isinstance(self.task, GenerativeTask):
+            yield from self.task.stream(request.sample, Generation(**request.generation))
+            return
+        sample = self._encode(request.sample) if self.form.sends_raw else request.sample
+        batch = to_device(self._preprocessor.collate([sample]), self.device)
+        yield self._row(self._preprocessor.to_model(batch))
 
-    def rehearse(self) -> None:
-        """A task that cannot answer should say so at the start, not to the first visitor."""
-        if self.form.kind == "text":
+    def warm_up(self) -> None:
+        """Answer a random input, so that a task that cannot says so at the start, and not to the first visitor."""
+        inputs = None if isinstance(self.task, GenerativeTask) else self._preprocessor.example(1)
+        if inputs is None:
             return
         try:
-            self._row(to_device(made_up(self._intake, 1), self.device))
+            self._row(to_device(inputs, self.device))
         except Exception as error:
             raise InputError(
                 f"{type(self.task).__name__} cannot answer an input that has no label, so it has no page. "
                 f"{describe(error)}"
             ) from error
 
+    def _encode(self, raw: dict[str, Any]) -> Any:
+        """Run a user's preprocessor. An upload comes as bytes, since a rank may be on another machine than the page."""
+        with tempfile.TemporaryDirectory(prefix="trainctl-upload-") as folder:
+            values = {}
+            for name, value in raw.items():
+                if isinstance(value, Upload):
+                    path = Path(folder, name + value.suffix)
+                    path.write_bytes(value.contents)
+                    value = path
+                values[name] = value
+            try:
+                return self._preprocessor.encode(**values)
+            except InputError as error:
+                raise BadRequest(str(error).replace(f"{folder}/", "")) from None
+
     def _row(self, inputs: Any) -> dict[str, Any]:
-        return _plain(self.task.answer(inputs, _TOP[self.form.kind])[0])
+        """The page's process cannot import a user's classes, nor should it get a tensor on a device."""
+        return to_json_types(self.task.answer(inputs, _ANSWERS_SHOWN[self.form.outputs.kind])[0])
 
 
-def _plain(value: Any) -> Any:
-    """The page's process cannot import a user's classes, nor should it get a tensor on a device."""
-    if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return value if type(value) in (int, float, bool) else str(value)
+def _generation_form(task: GenerativeTask, model: str) -> Form:
+    if not task.codec.size:
+        raise InputError("The page needs to know how text becomes tokens, which data=text_corpus records.")
+    settings = replace(task.generation, temperature=task.generation.temperature_for(task.codec.responds))
+    return Form(task.output_spec(), (InputField("text", "text"),), model, generation=asdict(settings))
 
 
-def _parameters(task: Task) -> str:
+def _parameter_count(task: Task) -> str:
     count = sum(parameter.numel() for parameter in task.model.parameters())
-    size, unit = next(each for each in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if count >= each[0] or not each[1])
-    return f"{count / size:.1f}{unit}" if unit else str(count)
+    for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
+        if count >= size:
+            return f"{count / size:.1f}{unit}"
+    return str(count)

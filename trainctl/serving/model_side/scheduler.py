@@ -2,19 +2,16 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
-
-from trainctl.core.draws import generators_kept
-from trainctl.core.modes import evaluation_mode
+from trainctl.core.modes import isolated_evaluation
 from trainctl.core.state import Ranks
 from trainctl.runtime.cuda import without_cudnn_attention
 from trainctl.runtime.device import is_out_of_memory
 from trainctl.serving.messages import Request, Response
-from trainctl.serving.model_side.handler import ModelHandler
+from trainctl.serving.model_side.handler import BadRequest, ModelHandler
 from trainctl.serving.model_side.server_process import ServerProcess
 from trainctl.utils.errors import describe
 from trainctl.utils.messages import log
@@ -35,9 +32,9 @@ class RequestScheduler:
     def idle(self) -> bool:
         return not self._open and not (self.site and self.site.questions)
 
-    def rehearse(self) -> None:
+    def warm_up(self) -> None:
         with self._traceless():
-            self._ranks.forward(self._answers.rehearse)
+            self._ranks.forward(self._answers.warm_up)
 
     def work(self, step: int, seconds: float) -> None:
         """Until nothing is asked or rank 0 has spent `seconds`. A pass that has begun is finished."""
@@ -62,7 +59,7 @@ class RequestScheduler:
         if question.sample is None:
             self._open.pop(question.number, None)
         else:
-            self._open[question.number] = self._answers.to(question)
+            self._open[question.number] = self._answers.respond(question)
 
     def _advance(self, step: int) -> None:
         number = next(iter(self._open))
@@ -79,6 +76,8 @@ class RequestScheduler:
     def _next(self, items: Iterator[Any]) -> tuple[Any, str | None]:
         try:
             return next(items, None), None
+        except BadRequest as error:
+            return None, str(error)
         except Exception as error:
             for module in self._answers.task.modules() if self._ranks.sharded else ():
                 if hasattr(module, "reshard"):  # a block that raised is still gathered
@@ -94,11 +93,5 @@ class RequestScheduler:
 
     @contextmanager
     def _traceless(self) -> Iterator[None]:
-        task, device = self._answers.task, self._answers.device
-        with ExitStack() as stack:
-            for context in (generators_kept(device), torch.no_grad(), self._autocast()):
-                stack.enter_context(context)
-            stack.enter_context(without_cudnn_attention())
-            stack.enter_context(evaluation_mode(task))
-            stack.enter_context(task.averages.discarding())
+        with isolated_evaluation(self._answers.task, self._answers.device, self._autocast), without_cudnn_attention():
             yield

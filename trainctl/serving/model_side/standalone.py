@@ -23,7 +23,7 @@ def serve(
     """Until a signal raises `Stopped`. The page's addresses go to standard output."""
     answers = ModelHandler(trained.task, trained.info, trained.device)
     scheduler = RequestScheduler(answers, Strategy(trained.device))
-    scheduler.rehearse()
+    scheduler.warm_up()
     watch = RunWatch(folder, checkpoint.step)
     name = str(checkpoint.config.get("name") or "trainctl")
     log.info(f"Serving {checkpoint.location}. Ctrl-C stops it.")

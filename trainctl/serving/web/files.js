@@ -1,16 +1,20 @@
 // Refuses a file that cannot be uploaded, and says why. Gradio would remove the picture first, and give no reason.
 (() => {
-  function objection(files, maxMb) {
-    if (files.length !== 1) return "The page takes one image file at a time.";
+  function objection(files, { maxMb, suffixes }) {
+    const takesImages = suffixes === undefined;
+    if (files.length !== 1) return `The page takes one ${takesImages ? "image " : ""}file at a time.`;
     const [file] = files;
-    if (!file.type.startsWith("image/")) return `${file.name} is not an image.`;
+    if (takesImages && !file.type.startsWith("image/")) return `${file.name} is not an image.`;
+    if (suffixes && !suffixes.split(" ").some((suffix) => file.name.toLowerCase().endsWith(suffix))) {
+      return `${file.name} does not end in ${suffixes.replaceAll(" ", " or ")}.`;
+    }
     if (file.size > maxMb * 1e6) return `${file.name} is larger than the limit of ${maxMb} MB.`;
     return "";
   }
 
   function check(event, files) {
     const refusal = document.getElementById("refusal");
-    refusal.textContent = objection(files, Number(refusal.dataset.maxMb));
+    refusal.textContent = objection(files, refusal.dataset);
     if (!refusal.textContent) return;
     event.preventDefault();
     event.stopPropagation();
@@ -18,11 +22,11 @@
   }
 
   function dropped(event) {
-    if (event.target.closest("#image")) check(event, event.dataTransfer.files);
+    if (event.target.closest("#image, #file")) check(event, event.dataTransfer.files);
   }
 
   function chosen(event) {
-    if (event.target.closest("#image") && event.target.files?.length) check(event, event.target.files);
+    if (event.target.closest("#image, #file") && event.target.files?.length) check(event, event.target.files);
   }
 
   addEventListener("drop", dropped, { capture: true });

@@ -3,18 +3,20 @@
 import asyncio
 import secrets
 from contextlib import aclosing
+from html import escape
 from pathlib import Path
 from typing import Annotated, Any
 
 import gradio as gr
 from fastapi import Body, FastAPI
 
+from trainctl.core.preprocessor import InputField
 from trainctl.serving.messages import Setup
-from trainctl.serving.model_side.parser import MAX_TEMPERATURE, RequestParser
 from trainctl.serving.options import AT_ONCE, MAX_CHARACTERS
 from trainctl.serving.web import views
 from trainctl.serving.web.client import ModelClient
 from trainctl.serving.web.exchange import Exchange, Updates
+from trainctl.serving.web.parser import MAX_TEMPERATURE, SECOND_TEXT, RequestParser
 from trainctl.serving.web.uploads import Uploads
 
 _SCRIPTS = ("question.js", "status.js", "files.js")
@@ -43,7 +45,8 @@ def mount(app: FastAPI, setup: Setup, line: ModelClient, uploads: Uploads) -> No
 
     with gr.Blocks(title="trainctl", analytics_enabled=False) as blocks:
         gr.HTML(views.heading(setup.name, setup.form.model), padding=False)
-        (_writer if setup.form.kind == "text" else _labeller)(setup, line, questions, exchange)
+        add_form = _generation_form if setup.form.outputs.kind == "text" else _prediction_form
+        add_form(setup, line, questions, exchange)
         gr.HTML(f'<div id="run" data-server="{server}"></div><p id="closed" role="status"></p>', padding=False)
     blocks.queue(max_size=setup.options.max_queue, default_concurrency_limit=AT_ONCE, api_open=False)
     blocks.state_session_capacity = 256
@@ -66,27 +69,19 @@ def mount(app: FastAPI, setup: Setup, line: ModelClient, uploads: Uploads) -> No
     blocks.run_history = False
 
 
-def _labeller(setup: Setup, line: ModelClient, questions: RequestParser, exchange: Exchange) -> None:
-    form, inputs = setup.form, {}
-    either = " (optional)" if form.optional else ""
+def _prediction_form(setup: Setup, line: ModelClient, questions: RequestParser, exchange: Exchange) -> None:
+    outputs = setup.form.outputs
+    inputs: dict[str, Any] = {}
     with gr.Row():
         with gr.Column(min_width=_COLUMN):
-            if "image" in form.fields:
-                inputs["image"] = gr.Image(
-                    label=f"Image{either}", sources=["upload", "clipboard"], buttons=[], height=280, elem_id="image"
-                )
-                limit = f"{setup.options.max_upload_mb:g}"
-                _slot(f'<p id="refusal" class="fault" role="alert" data-max-mb="{limit}"></p>')
-            if "text" in form.fields:
-                inputs["text"] = _text_box(f"Text{either}")
-            if setup.info.preprocessing.get("text_pairs"):
-                inputs["second_text"] = _text_box("Second text", "second-text")
+            for field in setup.form.fields:
+                inputs |= _components(field, setup.options.max_upload_mb)
             button = gr.Button("Predict", variant="primary")
         with gr.Column(min_width=_COLUMN):
-            if form.kind == "values":
+            if outputs.kind == "values":
                 answer = gr.Textbox(label="Prediction", lines=4, interactive=False, elem_id="answer")
             else:
-                answer = gr.Label(label="Prediction", show_heading=form.kind == "classes", elem_id="answer")
+                answer = gr.Label(label="Prediction", show_heading=outputs.kind == "classes", elem_id="answer")
             _slot(_NOTE)
 
     async def ask(*values: Any) -> Updates:
@@ -94,17 +89,18 @@ def _labeller(setup: Setup, line: ModelClient, questions: RequestParser, exchang
         async with aclosing(line.ask(sample, {})) as batches:
             async for replies in batches:
                 if replies and isinstance(row := replies[0].value, dict):
-                    shown, remark = views.prediction(row, form, setup.info)
+                    shown, remark = views.prediction(row, outputs)
                     yield shown, f"{remark} {views.weights(replies[0].step)}".strip()
                 else:
                     yield None, views.WAITING
 
-    shortcut = inputs["text"].submit if "text" in inputs else inputs["image"].upload
-    shortcuts = [shortcut, inputs["second_text"].submit] if "second_text" in inputs else [shortcut]
+    # Enter in a text box asks. Without one, an upload does.
+    shortcuts = [box.submit for box in inputs.values() if isinstance(box, gr.Textbox)]
+    shortcuts = shortcuts or [box.upload for box in inputs.values()]
     exchange.wire([button.click, *shortcuts], ask, list(inputs.values()), [], answer)
 
 
-def _writer(setup: Setup, line: ModelClient, questions: RequestParser, exchange: Exchange) -> None:
+def _generation_form(setup: Setup, line: ModelClient, questions: RequestParser, exchange: Exchange) -> None:
     usual, most = setup.form.generation, setup.options.max_new_tokens
     with gr.Row():
         with gr.Column(min_width=_COLUMN):
@@ -141,6 +137,25 @@ def _writer(setup: Setup, line: ModelClient, questions: RequestParser, exchange:
 
     exchange.wire([button.click, prompt.submit], ask, [prompt], list(settings.values()), answer)
     stop.click(None, js="() => question.stop()")
+
+
+def _components(field: InputField, max_upload_mb: float) -> dict[str, Any]:
+    """Add what a field is entered in, and return it by the name that `RequestParser.sample` takes."""
+    label = field.name.replace("_", " ").capitalize() + (" (optional)" if field.optional else "")
+    if field.kind == "text":
+        boxes = {field.name: _text_box(label)}
+        if field.pair:
+            boxes[SECOND_TEXT] = _text_box("Second text", "second-text")
+        return boxes
+    component: Any
+    if field.kind == "image":
+        component = gr.Image(label=label, sources=["upload", "clipboard"], buttons=[], height=280, elem_id="image")
+        suffixes = ""
+    else:
+        component = gr.File(label=label, elem_id="file")
+        suffixes = f' data-suffixes="{escape(" ".join(field.suffixes).lower())}"'
+    _slot(f'<p id="refusal" class="fault" role="alert" data-max-mb="{max_upload_mb:g}"{suffixes}></p>')
+    return {field.name: component}
 
 
 def _text_box(label: str, name: str = "text") -> gr.Textbox:

@@ -4,8 +4,8 @@ import math
 from html import escape
 from typing import Any
 
-from trainctl.core.info import DataInfo
-from trainctl.serving.messages import Form, Point, Status
+from trainctl.core.outputs import OutputSpec
+from trainctl.serving.messages import Point, Status
 from trainctl.utils.errors import RunError
 
 WAITING = "Waiting for the model."
@@ -21,23 +21,25 @@ def weights(first: int, last: int | None = None) -> str:
     return f"Weights of step {first:,}." if last in (None, first) else f"Weights of steps {first:,} to {last:,}."
 
 
-def prediction(row: dict[str, Any], form: Form, info: DataInfo) -> tuple[dict[str, float] | str, str]:
+def prediction(row: dict[str, Any], outputs: OutputSpec) -> tuple[dict[str, float] | str, str]:
     """What the answer's box shows, and a remark on it."""
-    if form.kind == "values":
-        targets, values = info.extra.get("targets") or [], row.get("prediction")
+    if outputs.kind == "values":
+        targets, values = outputs.names or [], row.get("prediction")
         values = values if isinstance(values, list) else [values]
         if list(row) == ["prediction"] and len(targets) == len(values):
             row = dict(zip(targets, values, strict=True))
         return "\n".join(f"{name}: {_shown(value)[:_MOST_SHOWN]}" for name, value in row.items()), ""
-    if form.kind == "labels":
+    if outputs.kind == "labels":
         pairs = list(zip(row["prediction"], row["confidence"], strict=True))
     else:
         suffixes = [name.removeprefix("prediction") for name in row if name.startswith("prediction")]
         pairs = [(row[f"prediction{suffix}"], row.get(f"confidence{suffix}")) for suffix in suffixes]
     if not all(isinstance(chance, float) and math.isfinite(chance) for _, chance in pairs):
         raise RunError("The model gives no finite confidence for this input.")
-    above = ", ".join(str(name) for name, chance in pairs if chance > form.threshold) or "none"
-    remark = f"Above {form.threshold:.0%}: {above}." if form.kind == "labels" else ""
+    remark = ""
+    if outputs.threshold is not None:
+        above = ", ".join(str(name) for name, chance in pairs if chance > outputs.threshold) or "none"
+        remark = f"Above {outputs.threshold:.0%}: {above}."
     return {str(name): chance for name, chance in pairs}, remark
 
 

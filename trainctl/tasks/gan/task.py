@@ -15,6 +15,7 @@ from trainctl.core.batch import Batch, to_device
 from trainctl.core.draws import address
 from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import ExportSpec
 from trainctl.core.state import State
 from trainctl.core.task import Loss, Stepper, Task
 from trainctl.utils.errors import InputError
@@ -46,6 +47,10 @@ class GAN(Task):
 
     monitor = ("val/pixel_distance", "min")
     predicts = False
+    instead_of_predicting = (
+        "A GAN's pictures are in the run's samples/, `trainctl export` writes its generator, and in Python that is "
+        "trainctl.load(RUN).model.generator."
+    )
     loss_decomposes = True
 
     def __init__(self, model: nn.Module) -> None:
@@ -100,6 +105,9 @@ class GAN(Task):
         """The discriminator's view of each image."""
         chances = outputs.real_logits.sigmoid().tolist()
         return [{"prediction": "real" if p >= 0.5 else "fake", "confidence": max(p, 1 - p)} for p in chances]
+
+    def export_spec(self) -> ExportSpec:
+        return ExportSpec(self.model.get_submodule("generator"), "noise", [self.latent_size], "image")
 
     def callbacks(self) -> dict[str, Callback]:
         return {"samples": _Samples(self.latent_size)}

@@ -1,28 +1,27 @@
 """Next-token prediction by a recurrent model, with truncated back-propagation through time."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from trainctl.core.batch import Batch, columns, map_columns
+from trainctl.core.completions import completions
+from trainctl.core.generative import Generation
 from trainctl.core.hooks import Callback
 from trainctl.core.info import DataInfo
 from trainctl.core.state import State
-from trainctl.core.task import Loss, Stepper, Task
-from trainctl.runtime.precision import at_least_float32
+from trainctl.core.task import Stepper
+from trainctl.tasks.language_modeling.base import NextTokenTask
 from trainctl.tasks.language_modeling.causality import require_causal
-from trainctl.tasks.language_modeling.completions import completions
-from trainctl.tasks.language_modeling.generation import Codec, Generation, prompts_in, recurrent_continuation
+from trainctl.tasks.language_modeling.generation import recurrent_continuation
 from trainctl.utils.errors import InputError
 
-_IGNORED = -100
 _SAMPLE_LENGTH = 300
 
 
-class RecurrentLanguageModeling(Task):
+class RecurrentLanguageModeling(NextTokenTask):
     """The model is called as `model(tokens, state)`, and returns logits (batch, time, vocabulary) and a new state.
 
     A state is tensors with the samples along their first dimension; None must mean zeros. A training sample is
@@ -30,19 +29,16 @@ class RecurrentLanguageModeling(Task):
     split into microbatches and ranks gives the same update. Evaluation starts each sample from None.
     """
 
-    loss_decomposes = True
-
     def __init__(self, model: nn.Module, generation: Generation | None = None) -> None:
-        super().__init__(model)
-        self.generation, self._streams = generation or Generation(_SAMPLE_LENGTH), 0
+        super().__init__(model, generation or Generation(_SAMPLE_LENGTH))
+        self._streams = 0
         self._carried: Any = None  # the state that each stream's next window starts from
         self._reached: list[tuple[torch.Tensor, Any]] = []  # the streams and new state of each pass of this step
         self._own: torch.Tensor | None = None  # the streams that this rank trained on last
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
-        self._streams, self.codec = info.extra.get("streams") or 0, Codec(info.preprocessing)
-        if outputs is not None and outputs.shape[-1] < (needed := info.extra.get("vocab_size", 0)):
-            raise InputError(f"The model has {outputs.shape[-1]} outputs, but the data has {needed} tokens.")
+        super().setup(info, outputs)
+        self._streams = info.extra.get("streams") or 0
 
     def check_model(self, example: Batch, forward: Callable[[Batch], Any]) -> None:
         require_causal(self.model, example[0][:1], forward)
@@ -66,25 +62,14 @@ class RecurrentLanguageModeling(Task):
             self._reached.append((batch[2], map_columns(torch.Tensor.detach, outputs[1])))
         return outputs[0]
 
-    def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
-        total = F.cross_entropy(at_least_float32(outputs).flatten(0, 1), batch[1].flatten(), reduction="sum")
-        return Loss(total, (batch[1] != _IGNORED).sum())
+    def export_spec(self) -> NoReturn:
+        raise InputError(
+            "A recurrent language model carries a state from call to call, so it has no one graph. Export its "
+            "weights with --format safetensors, or call trainctl.load(RUN).model(tokens, state) in Python."
+        )
 
-    def derived(self, means: Mapping[str, float]) -> dict[str, float]:
-        return {"perplexity": torch.tensor(means["loss"], dtype=torch.float64).exp().item()} if "loss" in means else {}
-
-    def count_tokens(self, batch: Batch) -> int:
-        return batch[0].numel()
-
-    def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
-        """What follows each prompt, from an empty state."""
-        return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in prompts_in(inputs)]
-
-    def generate(self, prompt: list[int]) -> Any:
-        return self.codec.after(prompt, list(self.stream(prompt, self.generation)))
-
-    def stream(self, prompt: list[int], how: Generation) -> Iterator[int]:
-        return recurrent_continuation(self.model, prompt, how, self.codec)
+    def stream(self, prompt: list[int], settings: Generation) -> Iterator[int]:
+        return recurrent_continuation(self.model, prompt, settings, self.codec)
 
     def callbacks(self) -> dict[str, Callback]:
         return {"streams": _Streams(self), "samples": _Samples(self)}

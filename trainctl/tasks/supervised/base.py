@@ -10,7 +10,7 @@ from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.info import DataInfo
-from trainctl.core.task import Loss, Task
+from trainctl.core.task import IGNORE_INDEX, Loss, Task
 from trainctl.runtime.precision import at_least_float32
 from trainctl.utils.calling import Deferred, call_with_offers
 from trainctl.utils.errors import InputError, suggest
@@ -26,6 +26,7 @@ class Supervised(Task):
     By itself it takes any `loss`, assumes nothing about shapes, and predicts the model's raw outputs.
     """
 
+    takes_bare_inputs = True
     named_metrics: ClassVar[dict[str, tuple[str, dict[str, Any]]]] = {}
     """Short names for `task.metrics`: the torchmetrics class and its arguments."""
 
@@ -42,8 +43,7 @@ class Supervised(Task):
         self.criterion, self.train_metrics = loss, train_metrics
         if loss is not None and self.loss_decomposes:  # that was said of the task's own loss
             self.loss_decomposes = None
-        self.label_smoothing = 0.0
-        """Set during a step by the algorithm of that name, for a task that `weighs_classes`."""
+        self._loss_smoothing = 0.0
         metrics = [metrics] if isinstance(metrics, str) else metrics or {}
         self._metrics: dict[str, Any] = (
             dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}
@@ -71,6 +71,40 @@ class Supervised(Task):
     def count_tokens(self, batch: Batch) -> int:
         inputs = batch[0]
         return int(inputs["attention_mask"].sum()) if isinstance(inputs, Mapping) and "attention_mask" in inputs else 0
+
+    @property
+    def weighs_classes(self) -> bool:
+        """Whether some classes count for more in the loss."""
+        return False
+
+    @property
+    def label_smoothing(self) -> float:
+        """The smoothing that the loss itself must apply now. It is 0 unless the task trains and `weighs_classes`."""
+        return self._loss_smoothing if self.training else 0.0
+
+    @property
+    def differs_from_format_1(self) -> str | None:
+        if self._loss_smoothing:
+            return "Smoothing gave every sample a share of each class's weight. It now counts by its own class."
+        return None
+
+    def smooth_targets(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+        """With class weights the loss smooths instead, or every sample would take on a rare class's weight."""
+        if not self.weighs_classes:
+            return self._spread(targets, smoothing)
+        self._loss_smoothing = smoothing
+        return targets
+
+    def _spread(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+        return super().smooth_targets(targets, smoothing)
+
+    def _refuse_hard_loss(self) -> None:
+        """Raise if `task.loss` is known to take only class indices."""
+        takes_indices = isinstance(self.criterion, nn.NLLLoss | nn.MultiMarginLoss | nn.MultiLabelMarginLoss)
+        if takes_indices or self.loss_option("ignore_index") not in (None, IGNORE_INDEX):
+            raise InputError(
+                f"It needs a 'task.loss' that takes probabilities as targets, which {self.criterion} cannot."
+            )
 
     def custom_loss(self, outputs: torch.Tensor, targets: torch.Tensor, count: Any = None) -> Loss:
         """`task.loss` as a sum, whichever reduction it has. `count` is what its mean divides by, if not the samples."""

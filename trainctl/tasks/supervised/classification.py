@@ -9,8 +9,9 @@ from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import EvalReport, OutputSpec
 from trainctl.core.schema import Fraction
-from trainctl.core.task import Loss
+from trainctl.core.task import IGNORE_INDEX, Loss
 from trainctl.distributed.shards import is_sharded
 from trainctl.runtime.precision import at_least_float32
 from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs
@@ -19,8 +20,6 @@ from trainctl.tasks.supervised.tta import Views, over_views
 from trainctl.utils.calling import Deferred
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
-
-IGNORED = -100
 
 
 class Classification(Supervised):
@@ -32,6 +31,7 @@ class Classification(Supervised):
     monitor = ("val/accuracy", "max")
     loss_decomposes = True
     compiles_with_loss = True
+    predict_options = ("tta", "tta_below")
     named_metrics: ClassVar = {
         "accuracy": ("Accuracy", {}),
         "top5": ("Accuracy", {"top_k": 5}),
@@ -62,11 +62,14 @@ class Classification(Supervised):
         self._weights: Constant | None = None
         self.num_classes = 0  # the width of the logits
         self.classes: list[str] = []
+        self._logits_ndim = 2
+        self._checked_soft_loss = False
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
         require_labels(info, "single")
         if outputs is not None:
             require_outputs(outputs, "logits of shape (batch, classes)")
+            self._logits_ndim = outputs.ndim
             width, wanted = outputs.shape[1], len(info.classes or ()) or info.num_classes or 0
             if width < max(wanted, 2):
                 raise InputError(f"The model has {width} outputs, but the data has {max(wanted, 2)} classes.")
@@ -86,8 +89,8 @@ class Classification(Supervised):
 
     @property
     def differs_from_format_1(self) -> str | None:
-        if self.loss_option("ignore_index") in (None, IGNORED):
-            return None
+        if self.loss_option("ignore_index") in (None, IGNORE_INDEX):
+            return super().differs_from_format_1
         return "Its metrics counted the labels that its loss ignores. They are now left out."
 
     def forward(self, batch: Batch) -> Any:
@@ -111,14 +114,31 @@ class Classification(Supervised):
                 return _weighted_loss(outputs, targets, self._weights.like(outputs))
             total = F.cross_entropy(at_least_float32(outputs), targets, reduction="sum")
         except IndexError:
-            if not hard or not len(
-                strays := targets[(targets >= self.num_classes) | ((targets < 0) & (targets != IGNORED))]
-            ):
-                raise
-            raise InputError(
-                f"A sample has the label {int(strays[0])}, but the {self.num_classes} classes are numbered from 0."
-            ) from None
+            if hard:
+                self._require_known_classes(targets)
+            raise
         return Loss(total, _scored(targets) if hard else targets.sum().round())
+
+    def sample_losses(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor | None:
+        if self.criterion is not None or outputs.ndim != 2 or batch[1].ndim != 1:
+            return None
+        return F.cross_entropy(outputs.float(), batch[1].long(), reduction="none")
+
+    def soft_targets(self, targets: torch.Tensor) -> torch.Tensor:
+        """Return probabilities of the logits' shape. An ignored target becomes all zeros."""
+        if not self._checked_soft_loss:
+            self._refuse_hard_loss()
+            self._checked_soft_loss = True
+        has_class_axis = targets.ndim == self._logits_ndim
+        if has_class_axis and targets.shape[1] == self.num_classes:
+            return targets.float()
+        indices = targets.long() if has_class_axis else targets.long().unsqueeze(1)
+        if indices.is_cpu:
+            self._require_known_classes(indices)
+        kept = indices != IGNORE_INDEX
+        shape = (len(indices), self.num_classes, *indices.shape[2:])
+        # Unlike one_hot, scatter checks the indices without reading them from the device.
+        return torch.zeros(shape, device=targets.device).scatter_(1, indices * kept, kept.float())
 
     def vary_targets(self, batch: Batch) -> Batch:
         targets = batch[1]
@@ -127,29 +147,34 @@ class Classification(Supervised):
         return batch[0], torch.randint(self.num_classes, targets.shape, device=targets.device)
 
     def scored_targets(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Return the class of each sample or position, and `IGNORED` wherever the loss leaves one out."""
+        """Return the class of each sample or position, and `IGNORE_INDEX` wherever the loss leaves one out."""
         targets = _targets(outputs, batch[1])
         if targets.is_floating_point():
-            return targets.argmax(1).masked_fill(targets.sum(1) == 0, IGNORED)
+            return targets.argmax(1).masked_fill(targets.sum(1) == 0, IGNORE_INDEX)
         if self.criterion is None:
             return targets
         # A label that is no class can only be one that the loss ignores.
         ignored = (targets < 0) | (targets >= outputs.shape[1])
         if isinstance(index := self.loss_option("ignore_index"), int):
             ignored |= targets == index
-        return targets.masked_fill(ignored, IGNORED)
+        return targets.masked_fill(ignored, IGNORE_INDEX)
 
     def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
         targets = self.scored_targets(outputs, batch)
         if "accuracy" not in metrics:
-            self.log("accuracy", (outputs.argmax(1) == targets).sum(), (targets != IGNORED).sum())
+            self.log("accuracy", (outputs.argmax(1) == targets).sum(), (targets != IGNORE_INDEX).sum())
         # torchmetrics guesses batch by batch whether it got logits, so it is given probabilities.
         probabilities = outputs.float().softmax(1) if metrics else outputs
         for metric in metrics.values():
             _update(metric, probabilities, targets)
 
     def metric_offers(self) -> dict[str, Any]:
-        return {"task": "multiclass", "num_classes": self.num_classes, "ignore_index": IGNORED, "validate_args": False}
+        return {
+            "task": "multiclass",
+            "num_classes": self.num_classes,
+            "ignore_index": IGNORE_INDEX,
+            "validate_args": False,
+        }
 
     def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
         top = outputs.float().softmax(1).topk(min(top_k, outputs.shape[1]), dim=1)
@@ -161,6 +186,21 @@ class Classification(Supervised):
                 row |= {f"prediction{suffix}": self._named(index), f"confidence{suffix}": confidence}
             rows.append(row)
         return rows
+
+    def output_spec(self) -> OutputSpec:
+        return OutputSpec("classes", self.classes, "softmax", problem_type="single_label_classification")
+
+    def eval_report(self) -> EvalReport:
+        from trainctl.tasks.supervised.confusion import ConfusionCounter  # training does not need it
+
+        return ConfusionCounter(self.classes, self.scored_targets)
+
+    def _require_known_classes(self, indices: torch.Tensor) -> None:
+        strays = indices[(indices >= self.num_classes) | ((indices < 0) & (indices != IGNORE_INDEX))]
+        if len(strays):
+            raise InputError(
+                f"A sample has the label {int(strays[0])}, but the {self.num_classes} classes are numbered from 0."
+            ) from None
 
     def _named(self, index: int | list[Any]) -> str | list[Any]:
         return self.classes[index] if isinstance(index, int) else [self._named(each) for each in index]
@@ -190,22 +230,22 @@ class Classification(Supervised):
 def _update(metric: Any, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
     """A metric of the user's own may mark ignored targets by another number, or know of none."""
     own_index = getattr(metric, "ignore_index", None)
-    if own_index is None and not targets.is_meta and (targets == IGNORED).any():
-        kept = targets != IGNORED
+    if own_index is None and not targets.is_meta and (targets == IGNORE_INDEX).any():
+        kept = targets != IGNORE_INDEX
         if not kept.any():
             return
         probabilities = probabilities.movedim(1, -1)[kept]
         targets = targets[kept]
-    elif own_index not in (None, IGNORED):
-        targets = targets.masked_fill(targets == IGNORED, own_index)
+    elif own_index not in (None, IGNORE_INDEX):
+        targets = targets.masked_fill(targets == IGNORE_INDEX, own_index)
     metric.update(probabilities[:, 1] if type(metric).__name__.startswith("Binary") else probabilities, targets)
 
 
 def _scored(targets: torch.Tensor) -> torch.Tensor | int:
     """How many are not ignored. For a short list, Python counts faster than two kernels start."""
     if targets.is_cpu and targets.ndim == 1 and not torch.compiler.is_compiling() and (size := len(targets)) <= 1024:
-        return size - targets.tolist().count(IGNORED)
-    return (targets != IGNORED).sum()
+        return size - targets.tolist().count(IGNORE_INDEX)
+    return (targets != IGNORE_INDEX).sum()
 
 
 def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Loss:
@@ -213,7 +253,7 @@ def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.
     total = F.cross_entropy(outputs.float(), targets, weights, reduction="sum")
     if targets.is_floating_point():
         return Loss(total, (targets.movedim(1, -1) * weights).sum())
-    kept = targets != IGNORED
+    kept = targets != IGNORE_INDEX
     return Loss(total, (weights[targets * kept] * kept).sum())
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import EvalReport, OutputSpec
 from trainctl.core.schema import Fraction
 from trainctl.core.task import Loss
 from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs
@@ -22,6 +23,7 @@ class MultiLabel(Supervised):
 
     label_type = "multi"
     loss_decomposes = True
+    predict_options = ("threshold",)
     monitor = ("val/f1", "max")
     named_metrics: ClassVar = {
         "f1": ("F1Score", {"average": "macro"}),
@@ -83,6 +85,21 @@ class MultiLabel(Supervised):
         weights = None if self._weights is None else self._weights.like(outputs)
         losses = F.binary_cross_entropy_with_logits(outputs.float(), targets, pos_weight=weights, reduction="none")
         return Loss(losses.flatten(1).mean(1).sum(), len(outputs))
+
+    def soft_targets(self, targets: torch.Tensor) -> torch.Tensor:
+        self._refuse_hard_loss()
+        return targets.float()
+
+    def _spread(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+        return (1 - smoothing) * targets + smoothing * 0.5
+
+    def output_spec(self) -> OutputSpec:
+        return OutputSpec("labels", self.classes, "sigmoid", self.threshold, "multi_label_classification")
+
+    def eval_report(self) -> EvalReport:
+        from trainctl.tasks.supervised.confusion import LabelCounter  # training does not need it
+
+        return LabelCounter(self.classes, self.threshold)
 
     def vary_targets(self, batch: Batch) -> Batch:
         targets = batch[1]

@@ -8,6 +8,7 @@ from torch import nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import OutputSpec
 from trainctl.core.task import Loss
 from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs
 from trainctl.utils.calling import Deferred
@@ -44,9 +45,12 @@ class Regression(Supervised):
         super().__init__(model, loss, metrics, train_metrics)
         self._mean, self._std = Constant(target_mean or [0.0]), Constant(target_std or [1.0])
         self._width = len(target_mean or ())
+        self._is_standardised = bool(target_std)
+        self._target_names: list[str] | None = None
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
         require_labels(info, self.label_type)
+        self._target_names = info.extra.get("targets")
         if outputs is not None:
             self._width = info.num_classes or outputs.shape[1]
             self._require_width(outputs)
@@ -78,6 +82,15 @@ class Regression(Supervised):
 
     def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
         return super().predict(outputs.squeeze(1))
+
+    def output_spec(self) -> OutputSpec:
+        note = "A prediction is the output times target_std plus target_mean, in the description."
+        return OutputSpec(
+            "values",
+            self._target_names,
+            problem_type="regression",
+            weights_note=note if self._is_standardised else None,
+        )
 
     def _require_width(self, outputs: torch.Tensor) -> None:
         if self._width and outputs.shape[1] != self._width:

@@ -1,11 +1,9 @@
 """Text from a language model in the middle of its run."""
 
 from functools import partial
-from typing import Any
 
-import torch
-
-from trainctl.core.modes import evaluation_mode
+from trainctl.core.generative import GenerativeTask
+from trainctl.core.modes import isolated_evaluation
 from trainctl.core.state import State
 
 BETWEEN_TEXTS = "\n\n-----\n\n"
@@ -13,6 +11,7 @@ BETWEEN_TEXTS = "\n\n-----\n\n"
 
 def completions(state: State, prompts: list[list[int]]) -> list[str]:
     """What the task's `generate` makes of each prompt. Every rank must ask, with the same prompts."""
-    task: Any = state.task
-    with evaluation_mode(task), torch.no_grad(), state.autocast():
+    task = state.task
+    assert isinstance(task, GenerativeTask)
+    with isolated_evaluation(task, state.device, state.autocast):
         return [state.ranks.forward(partial(task.generate, prompt)) for prompt in prompts]

@@ -1,12 +1,13 @@
 """Scores by class and the confusion matrix: in full for a file, and as much as can be read for a terminal."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from rich.cells import cell_len, set_cell_size
 
+from trainctl.utils.tables import aligned
 from trainctl.utils.text import printable
 
 MOST_CLASSES = 30
@@ -93,18 +94,7 @@ class ClassReport:
             [_name(self.scores[true].name), _name(self.scores[guess].name), f"{-negated:,}"]
             for negated, true, guess in wrong[:_MISTAKES]
         ]
-        return aligned([["class", "taken for", "samples"], *table], texts=2) if table else []
-
-
-def aligned(table: Sequence[Sequence[str]], texts: int = 1) -> list[str]:
-    """The first `texts` columns flush left, and the numbers after them flush right."""
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-
-    def padded(place: int, cell: str) -> str:
-        gap = " " * (widths[place] - cell_len(cell))
-        return cell + gap if place < texts else gap + cell
-
-    return ["  ".join(padded(place, cell) for place, cell in enumerate(row)) for row in table]
+        return aligned([["class", "taken for", "samples"], *table], text_columns=2) if table else []
 
 
 def _name(name: str) -> str:

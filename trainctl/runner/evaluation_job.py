@@ -1,0 +1,223 @@
+"""From a run and a command's keys to the job that evaluates its checkpoint."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from trainctl.config import overrides, targets
+from trainctl.config.build import build_data, build_entries
+from trainctl.config.compose import recompose
+from trainctl.config.groups import TARGET, Config
+from trainctl.config.imports import locate
+from trainctl.config.validate import check_settings
+from trainctl.core.data import DataModule, KeyRoles
+from trainctl.core.hooks import Algorithm
+from trainctl.core.info import DataInfo
+from trainctl.core.schema import absolute
+from trainctl.core.settings import Debug, Distributed, Settings
+from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.data.splits.names import copies_lines
+from trainctl.distributed.strategy import Strategy
+from trainctl.engine.job import Job
+from trainctl.inference.protected import refuse_overwriting
+from trainctl.loading.streams import size_of
+from trainctl.runner.data_changes import same_split
+from trainctl.runner.restore import made_in_python, rebuild_task, trusted_config
+from trainctl.runtime.device import accelerator
+from trainctl.storage.checkpoint import Checkpoint
+from trainctl.storage.locate import best_checkpoint, origin_of
+from trainctl.utils.errors import InputError, suggest
+from trainctl.utils.messages import log
+
+_LIMITS = ("debug.limit_val_batches", "debug.limit_test_batches")
+_ACTING = (
+    *("data", "task", "batch_size", "eval_batch_size", "microbatch_size", "accelerator", "devices", "precision"),
+    *("compile", "deterministic", "channels_last", "cudnn_benchmark", "tf32", "loader.num_workers"),
+    *("loader.pin_memory", *_LIMITS),
+)
+_FIXED = ("model", "algorithm")
+_TRAINING_ONLY = ("task.train_metrics",)
+
+
+@dataclass
+class EvaluationPlan:
+    """What every rank needs beside the config. It is pickled."""
+
+    settings: Settings
+    checkpoint: Checkpoint
+    split: str | None
+    keys: list[str]
+    """Those on the command line."""
+
+
+def plan_evaluation(
+    run: str, arguments: list[str], split: str | None, trust: bool, output: Path | None
+) -> tuple[Config, EvaluationPlan]:
+    """Apply a command's keys to a run's stored config, and check them.
+
+    Args:
+        run: The run or checkpoint, as typed.
+        arguments: Overrides, such as `data.val=...`.
+        split: `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
+        trust: Whether the run's config may name any code.
+        output: A file that the caller means to write, and so must not be among the data.
+    """
+    keys = [overrides.parse(argument).key for argument in arguments]
+    _refuse_idle(arguments, DataModule.key_roles)
+    checkpoint = best_checkpoint(run)
+    replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]
+    groups = [group for group in ("data", "model", "task", "algorithm") if group not in replaced]
+    stored = checkpoint.config | trusted_config(checkpoint, groups, origin_of(run), trust)
+    if "data" not in replaced:
+        _refuse_idle(arguments, _key_roles(stored))
+    stored.update({group: {} for group in replaced})
+    composed = recompose(stored, arguments)
+    config = composed.config
+    roles = _key_roles(config)
+    _refuse_idle(arguments, roles)
+    config["debug"] |= {"fast_dev_run": False}
+    settings = _on_this_machine(check_settings(config), checkpoint, keys)
+    settings = _with_limits(settings, keys)
+    if lost := made_in_python(config["task"]):
+        raise InputError(
+            f"This run was made in Python, and its config cannot rebuild 'task.{lost[0]}'. Use Trainer.evaluate, or "
+            f"score without it: task.{lost[0]}=null."
+        )
+    if "data.root" in composed.invented and "data" not in replaced:
+        raise InputError("The run's data has no 'data.root'. To score class folders, add data=image_folder.")
+    _narrow(config["data"], roles, keys, _typed_splits(keys), split)
+    targets.check(config["task"], "task", None, composed.invented)
+    targets.check(config["data"], "data", (), composed.invented)
+    if output:
+        refuse_overwriting(output, [checkpoint.config, config])
+
+    # A fetched checkpoint also holds its temporary folder, which must stay with this process.
+    plain = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
+    return config, EvaluationPlan(settings, plain, split, keys)
+
+
+def build_evaluation_job(config: Config, strategy: Strategy, plan: EvaluationPlan) -> tuple[Job, list[str]]:
+    """Build the job, without the checkpoint's weights, and name the splits to evaluate."""
+    seed = plan.settings.seed
+    trained = plan.checkpoint.info
+    data = build_data(config, seed, strategy, trained)
+    splits = _choose_splits(data, plan.split, _typed_splits(plan.keys))
+    describe_contents(data)
+    _compare_with_training(trained, data.info, splits, plan.keys, _key_roles(config))
+    if data.info.classes is None:
+        data.info.classes = trained.classes
+        data.info.num_classes = trained.num_classes
+    _require_same_inputs(trained, data.info)
+    data.info.extra = trained.extra | data.info.extra
+    task = rebuild_task(config, seed, trained)
+    algorithms = build_entries(config, "algorithm", Algorithm)
+    return Job(plan.settings, task, data, algorithms=algorithms, config=config), splits
+
+
+def _key_roles(config: Config) -> KeyRoles:
+    return KeyRoles.of(locate(config["data"].get(TARGET), f"data.{TARGET}"))
+
+
+def _in_data(keys: tuple[str, ...]) -> list[str]:
+    return [f"data.{key}" for key in keys]
+
+
+def _under(key: str, *parents: str) -> bool:
+    return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
+
+
+def _typed_splits(keys: list[str]) -> list[str]:
+    return [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
+
+
+def _compare_with_training(
+    trained: DataInfo, now: DataInfo, splits: list[str], keys: list[str], roles: KeyRoles
+) -> None:
+    """Another hold-out of the run's own data is refused, since the model has been trained on some of it."""
+    other_data = any(_under(key, "data") and key not in _in_data(roles.hold_out) for key in keys)
+    same = [split for split in splits if same_split(trained, now, split)]
+    if "val" in splits and "val" not in same and now.holds_out and not other_data:
+        raise InputError(
+            "The samples that were held out are not known, as the training data or the hold-out's settings have "
+            "changed since training. Put them back, or name the data to score with data.val=..."
+        )
+    for split in splits:
+        if split not in same and not other_data:
+            log.warning(f"The {split} split has changed since training, so its scores are not those of the run.")
+    copies = {split: count for split, count in trained.copies.items() if split in same} | now.copies
+    for line in copies_lines(replace(now, copies={split: copies[split] for split in splits if split in copies})):
+        log.warning(line)
+
+
+def _refuse_idle(arguments: list[str], roles: KeyRoles) -> None:
+    for argument in arguments:
+        key = overrides.parse(argument).key
+        if _under(key, *_FIXED, *_in_data(roles.fixed)):
+            raise InputError(f"'{argument}' cannot change a trained model: it keeps its layers and its preprocessing.")
+        if _under(key, *_TRAINING_ONLY, *_in_data(roles.training_only)):
+            raise InputError(f"'{argument}' has no effect on eval.")
+        if not _under(key, *_ACTING):
+            closest = suggest(key, _ACTING)
+            hint = closest if closest.startswith("Did") else f"It takes keys under: {', '.join(_ACTING)}."
+            raise InputError(f"'{argument}' has no effect on eval. {hint}")
+
+
+def _narrow(node: Config, roles: KeyRoles, keys: list[str], typed: list[str], split: str | None) -> None:
+    """For folders and tables: read only the files that are evaluated, and never the run's in place of others."""
+    main = roles.training_files
+    if main is None:
+        return
+    scored = [split.partition("_")[0]] if split else typed or ["val"]
+    named = set(scored) <= set(typed)
+    if f"data.{main}" in keys and node[main] and not absolute(str(node[main])).exists():
+        raise InputError(f"'data.{main}': {node[main]} does not exist.")
+    if not named and f"data.{main}" in keys and node.get(scored[0]):
+        raise InputError(
+            f"The run's {scored[0]} split is data.{scored[0]}, which data.{main} does not change. "
+            f"Name the data to score with data.{scored[0]}=..."
+        )
+    if all(node.get(each) for each in scored) and (named or node.get("fold") is None):
+        node |= {key: None for key in (main, "val", "test") if key not in scored}
+
+
+def _require_same_inputs(trained: DataInfo, now: DataInfo) -> None:
+    """A dataset of the user's own may give other sizes, which some models take, but no other number of dimensions."""
+    before, after = trained.input_shape, now.input_shape
+    if before and after and (len(before) != len(after) or (before[0] != after[0] and trained.in_channels)):
+        raise InputError(f"The model was trained on inputs of shape {before}, but this data gives {after}.")
+
+
+def _on_this_machine(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> Settings:
+    """The run's kind of device and its precision where this machine has that kind, so that the numbers repeat."""
+    layout, changes = checkpoint.progress["layout"], dict[str, Any]()
+    try:
+        kind = accelerator(settings)
+    except InputError:
+        if "accelerator" in keys:
+            raise
+        kind = accelerator(Settings())
+    if kind != layout["device"] and "precision" not in keys:
+        changes["precision"] = "auto"
+    if layout["ranks"] > 1 and settings.microbatch_size is None:  # a whole batch may not fit on one device
+        changes["microbatch_size"] = math.ceil(settings.batch_size / layout["ranks"])
+    changes |= {"accelerator": kind, "devices": settings.devices if "devices" in keys else 1}
+    return replace(settings, num_nodes=1, strategy="auto", distributed=Distributed(), **changes)
+
+
+def _with_limits(settings: Settings, keys: list[str]) -> Settings:
+    """The run's limits under `debug` are dropped. Only those on this command line hold."""
+    names = [key.removeprefix("debug.") for key in _LIMITS if key in keys]
+    return replace(settings, debug=Debug(**{name: getattr(settings.debug, name) for name in names}))
+
+
+def _choose_splits(data: DataModule, asked: str | None, typed: list[str]) -> list[str]:
+    names = [name for name, dataset in data.datasets.items() if name != "train" and size_of(dataset) != 0]
+    for wanted in [[asked]] if asked else [typed, ["val"], ["test"]]:
+        if found := [name for name in names if name in wanted or name.partition("_")[0] in wanted]:
+            return found
+    if names and not asked:  # a data module's own names, such as `validation`
+        return names
+    if names:
+        raise InputError(f"The data has no split '{asked}' to score. It has: {', '.join(names)}.")
+    raise InputError("The data has no validation or test split. Name one, as with data.val=... or data.root=...")
