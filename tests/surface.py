@@ -2,11 +2,13 @@
 
 import dataclasses
 import inspect
+import re
 import tomllib
 from importlib import import_module
 from pathlib import Path
 
 import trainctl
+from tests.support import manual
 from trainctl.cli.arguments import parser_of
 from trainctl.cli.main import COMMANDS
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, flatten
@@ -18,6 +20,7 @@ LIST = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[1]
 GROUPS = (*SINGLE_GROUPS, *LIST_GROUPS)
 PACKAGES = ("algorithms", "callbacks", "data", "loggers", "models", "optim", "serving", "tasks")
+PYTHON_PAGES = [f"docs/{name}.md" for name in ("extending", "python", "algorithms", "optimization", "inference", "gpu")]
 # Of `State`, which the engine also uses for its own bookkeeping, only what docs/extending.md names.
 STATE = (
     *("model", "task", "optimizers", "clock", "metrics", "loss", "best", "info", "example", "settings", "device"),
@@ -58,15 +61,29 @@ def _targets():
 
 
 def _python():
+    """A class's members and arguments count only where the manual names them."""
+    taught = taught_names()
+    names = set()
     for name in trainctl.__all__:
         label, found = f"python trainctl.{name}", getattr(trainctl, name)
-        yield from [label] if name == "State" else _callable(label, found)  # only the engine makes one
-        if isinstance(found, type):
+        yield label
+        is_class = isinstance(found, type)
+        if name != "State":  # only the engine makes one
+            names |= set(_callable(label, found))
+        if is_class:
             fields = [field.name for field in dataclasses.fields(found)] if dataclasses.is_dataclass(found) else []
-            yield from _members(
-                label, found, [each for each in (*vars(found), *fields) if name != "State" or each in STATE]
-            )
-    yield from _members("python trainctl.load()", TrainedModel, ["predict", "model", "classes"])
+            members = [each for each in (*vars(found), *fields) if each in (STATE if name == "State" else taught)]
+            yield from _members(label, found, members)
+    yield from (each for each in names if re.findall(r"\w+", each)[-1] in taught)
+    yield from _members("python trainctl.load()", TrainedModel, ["predict", "model", "classes", "preprocessor"])
+
+
+def taught_names():
+    """The identifiers in the code of the pages that teach Python."""
+    code = []
+    for page in PYTHON_PAGES:
+        code += [*manual.blocks(page, "python"), *re.findall(r"`([^`]+)`", manual.prose(page))]
+    return set(re.findall(r"\w+", " ".join(code)))
 
 
 def _members(label, kind, names):

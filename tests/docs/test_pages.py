@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
 
 from tests.support import manual
+from tests.support.audio import EXAMPLE
 from tests.support.commands import cli, refused
 from trainctl.cli.arguments import parser_of
 from trainctl.cli.jobs import checked_config
@@ -81,6 +83,7 @@ def test_the_commands_compose_and_validate(page, project, monkeypatch):
         monkeypatch.setenv("TRAINCTL_PASSWORD", "a long enough password")
     cli("init", ".")
     manual.write_files(page, project)
+    shutil.copytree(EXAMPLE, project, dirs_exist_ok=True)
     assert not (found := failures(manual.commands(page))), "\n".join(found)
 
 

@@ -16,7 +16,7 @@ from tests.inference.samples import fit, labels, parsed, photo, photos, predicte
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused
 from tests.support.processes import Process
-from trainctl.inference.predict.reader import text_item
+from trainctl.inference.predict.reader import Item
 from trainctl.inference.predict.rows import write_rows
 from trainctl.runner.restore import load
 
@@ -243,7 +243,7 @@ def test_a_named_pipe_is_written_and_not_replaced(text_run):
 
 def test_rows_come_before_the_inputs_end(text_run):
     taken = []
-    endless = (taken.append(index) or text_item("warm") for index in range(10**9))
+    endless = (taken.append(index) or Item({"input": 0}, {"text": "warm") for index in range(10**9)})
     assert next(load(text_run).stream(endless, batch_size=4))["prediction"] == "good"
     assert len(taken) == 4
 

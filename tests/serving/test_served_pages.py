@@ -19,6 +19,7 @@ from tests.serving import jobs
 from tests.serving.jobs import ENDLESS, SERVE
 from tests.serving.visitor import Visitor, address, file_at, printed, shown
 from tests.support import runs
+from tests.support.audio import PITCHES, audio_project, tone
 from tests.support.commands import cli, sabotage
 from tests.support.processes import Process
 
@@ -220,3 +221,23 @@ def test_the_password_stays_out_of_the_run_and_a_short_run_does_not_wait_for_its
     cli("fit", *jobs.images(), *SERVE, "output_dir=run")
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
     assert not [child for child in psutil.Process().children() if "serving.server" in " ".join(child.cmdline())]
+
+
+def test_a_browser_uploads_a_file_for_a_users_own_preprocessor(tab):
+    from playwright.sync_api import expect
+
+    cli("fit", *audio_project(), "output_dir=run")
+    server = Process("serve", "run", "--port", 0)
+    tab.goto(printed(server)[0])
+    Path("notes.txt").write_text("no clip")
+    Path("broken.wav").write_bytes(b"RIFF")
+    for file, box, text in (
+        ("notes.txt", "#refusal", "notes.txt does not end in .wav."),
+        (tone("high.wav", PITCHES["high"], 99), "#answer h2", "high"),
+        ("broken.wav", "#note", re.compile("This is not a PCM WAV file")),
+        (tone("low.wav", PITCHES["low"], 99), "#answer h2", "low"),
+    ):
+        if (clear := tab.locator("#file").get_by_label("Clear")).count():
+            clear.click()
+        tab.locator("#file input[type=file]").set_input_files(file)
+        expect(tab.locator(box)).to_have_text(text)

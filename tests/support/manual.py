@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PAGES = [
     path.relative_to(ROOT).as_posix()
-    for pattern in ("README.md", "docs/*.md", "benchmarks/*.md", "trainctl/cli/starter/README.md")
+    for pattern in ("README.md", "docs/*.md", "examples/*/README.md", "trainctl/cli/starter/README.md")
     for path in sorted(ROOT.glob(pattern))
 ]
 _FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)

@@ -1,6 +1,7 @@
 """Reading run folders as a user would, with safetensors, json, csv and TensorBoard."""
 
 import csv
+import hashlib
 import json
 from pathlib import Path
 
@@ -58,3 +59,11 @@ def assert_same_ending(first, second):
     assert Path(summary(first)["best_checkpoint"]).name == Path(summary(second)["best_checkpoint"]).name
     assert Path(first, "metrics.csv").read_text() == Path(second, "metrics.csv").read_text()
     assert events(first) == events(second)
+
+
+def edit_checkpoint(folder, name, change):
+    """Change one of a checkpoint's text files as its sender could, with a manifest that vouches for it."""
+    file, manifest = Path(folder, name), json.loads(Path(folder, "manifest.json").read_text())
+    file.write_text(change(file.read_text()))
+    manifest["files"][name] = {"bytes": file.stat().st_size, "sha256": hashlib.sha256(file.read_bytes()).hexdigest()}
+    Path(folder, "manifest.json").write_text(json.dumps(manifest))
