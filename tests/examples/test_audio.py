@@ -57,7 +57,7 @@ def test_predict_takes_files_folders_tables_and_splits_alike(run):
 
     held_out = predicted("--split", "val")
     assert [row["input"] for row in held_out] == [
-        row["input"] for row in csv.DictReader(Path("run/holdout.csv").open())
+        row["input"] for row in csv.DictReader(Path("run/holdout.csv").read_text().splitlines())
     ]
     by_file = predicted(*(f"clips/{row['input']}" for row in held_out))
     assert [row["confidence"] for row in by_file] == [row["confidence"] for row in held_out]
@@ -109,7 +109,7 @@ def test_the_onnx_file_takes_any_length(run):
 def test_it_cross_validates_by_speaker(job):
     cli("fit", *job, "data.folds=groups", "data.fold=all", "data.group_pattern='_([a-z]+)_'", "output_dir=sweep")
     for number, speaker in enumerate(SPEAKERS):
-        held_out = list(csv.DictReader(Path(f"sweep/trial-00{number}/holdout.csv").open()))
+        held_out = list(csv.DictReader(Path(f"sweep/trial-00{number}/holdout.csv").read_text().splitlines()))
         assert len(held_out) == 12 and all(f"_{speaker}_" in row["input"] for row in held_out)
 
 

@@ -243,7 +243,7 @@ def test_a_named_pipe_is_written_and_not_replaced(text_run):
 
 def test_rows_come_before_the_inputs_end(text_run):
     taken = []
-    endless = (taken.append(index) or Item({"input": 0}, {"text": "warm") for index in range(10**9)})
+    endless = (taken.append(index) or Item({"input": 0}, {"text": "warm"}) for index in range(10**9))
     assert next(load(text_run).stream(endless, batch_size=4))["prediction"] == "good"
     assert len(taken) == 4
 
