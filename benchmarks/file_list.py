@@ -64,7 +64,7 @@ def start(kind: str, root: Path) -> list[float]:
 def look_up_all(split) -> list[float]:
     before = psutil.Process().memory_full_info().uss
     for position in range(len(split)):
-        _ = split.samples.images[int(split.indices[position])], split.encoded[position]
+        _ = split.samples.files[int(split.indices[position])], split.encoded[position]
     return [(psutil.Process().memory_full_info().uss - before) / MB]
 
 

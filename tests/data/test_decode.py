@@ -9,7 +9,7 @@ from PIL import Image, ImageOps, JpegImagePlugin
 
 from trainctl.data.image.decode import UnreadableImage, decode, open_image
 from trainctl.data.image.pixel_range import find_pixel_ranges
-from trainctl.data.labelled.samples import Files, Samples
+from trainctl.data.labelled.samples import FolderFiles, Samples
 
 
 def saved(image, kind="PNG", **options):
@@ -74,7 +74,7 @@ def test_real_files_keep_their_detail(shared):
     for path in files:
         samples = Samples(path)
         samples.add("", path.name)
-        samples.images = Files(str(path.parent), samples.names)
+        samples.files = FolderFiles(str(path.parent), samples.names)
         pixels = decode(path, 3, (64, 64), ranges=find_pixel_ranges(samples))
         assert len(np.unique(pixels)) > 15, path
         assert 10 < pixels.mean() < 245, path

@@ -102,6 +102,6 @@ class _FileReader(FieldReader):
 
     def encode(self, index: int) -> Any:
         """Read a sample, and leave any error as it is."""
-        assert self._samples.images is not None
-        path = Path(str(self._samples.images[index]))
+        assert self._samples.files is not None
+        path = Path(str(self._samples.files[index]))
         return self._preprocessor.encode(**{self._preprocessor.fields[0].name: path})

@@ -7,7 +7,7 @@ from pathlib import Path
 from trainctl.core.data import KeyRoles
 from trainctl.data.io.folders import NoClassFolders, class_files, split_folders, subfolders
 from trainctl.data.io.table_paths import SplitPaths
-from trainctl.data.labelled.samples import Files, Samples, Source
+from trainctl.data.labelled.samples import FolderFiles, Samples, Source
 from trainctl.data.splits.names import named_splits
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
@@ -60,7 +60,7 @@ class FolderOptions:
             if split == "train" or split in named_splits(self.val, self.test):
                 raise
             return None
-        samples.images = Files(str(folder), samples.names)
+        samples.files = FolderFiles(str(folder), samples.names)
         samples.only_for_training = folder != Path(self.root or "")
         return samples
 

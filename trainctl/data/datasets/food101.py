@@ -14,7 +14,7 @@ from trainctl.data.io.cache_folder import cache_folder
 from trainctl.data.io.download import download
 from trainctl.data.labelled.inputs import LabelledInput
 from trainctl.data.labelled.module import LabelledData
-from trainctl.data.labelled.samples import Files, Samples, Source
+from trainctl.data.labelled.samples import FolderFiles, Samples, Source
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
@@ -23,7 +23,14 @@ _NAME = "food-101"
 
 @dataclass(kw_only=True, eq=False)
 class Food101(ImageOptions, LabelledData):
-    """`root` is the `food-101` folder, or holds it or its archive. The class numbers are torchvision's."""
+    """Food-101, with torchvision's class numbers.
+
+    It also takes the keys of `ImageOptions` and `LabelledData`.
+
+    Args:
+        root: The `food-101` folder, or a folder that holds it or its archive. None is trainctl's cache.
+            The archive is downloaded if neither is there.
+    """
 
     root: Path | str | None = None
 
@@ -55,12 +62,15 @@ class Food101(ImageOptions, LabelledData):
         return root if (root / "meta").is_dir() else root / _NAME
 
     def _read(self, split: str) -> Samples:
-        listing, samples = self._folder() / "meta" / f"{split}.json", Samples(self._folder() / "images")
+        folder = self._folder()
+        listing = folder / "meta" / f"{split}.json"
+        samples = Samples(folder / "images")
         try:
             for name, stems in sorted(json.loads(listing.read_bytes()).items()):
                 for stem in stems:
                     samples.add(name, f"{stem}.jpg")
         except (OSError, ValueError, AttributeError, TypeError) as error:
             raise InputError(f"Cannot read Food-101's list of images, {listing}: {error}.") from None
-        samples.images, samples.only_for_training = Files(str(samples.source), samples.names), True
+        samples.files = FolderFiles(str(samples.source), samples.names)
+        samples.only_for_training = True
         return samples

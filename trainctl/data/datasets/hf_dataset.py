@@ -20,7 +20,7 @@ from trainctl.data.labelled.inputs import LabelledInput
 from trainctl.data.labelled.module import LabelledData
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.data.splits.names import named_splits
-from trainctl.data.text.cells import TextCells, spread_columns
+from trainctl.data.text.cells import TextCells
 from trainctl.data.text.options import TextInput, TextOptions
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.extras import require
@@ -31,7 +31,19 @@ _MAX_COLUMNS = 1000
 
 @dataclass(kw_only=True, eq=False)
 class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
-    """`path` and `name` are those of `datasets.load_dataset`. One file or a `save_to_disk` folder will do too."""
+    """A Hugging Face data set of images, texts or both.
+
+    It also takes the keys of `ColumnOptions`, `ImageOptions`, `TextOptions` and `LabelledData`.
+
+    Args:
+        path: The `path` of `datasets.load_dataset`, or one data file, or a folder from `save_to_disk`.
+        name: The `name` of `datasets.load_dataset`: the data set's configuration.
+        train: The split to train on.
+        val: The split to validate on, or several by name. None takes the splits that are named like one.
+        test: The split to test on, or several by name. None takes the splits that are named like one.
+        image_column: The column of the images. If neither input column is set, one is detected.
+        text_column: The column of the texts. Two columns make a pair of texts.
+    """
 
     path: str
     name: str | None = None
@@ -49,58 +61,70 @@ class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
         return [field for field in (ImageInput(self), TextInput(self)) if field.name in columns]
 
     def sources(self, scoring: bool) -> dict[str, Source]:
-        given = ({"train": self.train} if self.train else {}) | named_splits(self.val, self.test)
-        if scoring and self.train not in self._splits:
-            given.pop("train", None)
-        for key, name in given.items():
+        configured = named_splits(self.val, self.test)
+        if self.train and (not scoring or self.train in self._splits):
+            configured = {"train": self.train} | configured
+        for key, name in configured.items():
             if name not in self._splits:
                 option = key.partition("_")[0]
                 raise InputError(f"'data.{option}': {self.path} has no split '{name}'. {suggest(name, self._splits)}")
-        chosen = tuple({key.partition("_")[0] for key in given} | {"train"})
-        usual = {split_name(name) or "train": name for name in self._splits if name not in given.values()}
-        usual = {key: name for key, name in usual.items() if not key.startswith(chosen)}
-        return {key: partial(self._read, key, name) for key, name in (given | usual).items()}
+        configured_kinds = ("train", *(key.partition("_")[0] for key in configured))
+        detected = {}
+        for name in self._splits:
+            key = split_name(name)
+            if key and name not in configured.values() and not key.startswith(configured_kinds):
+                detected[key] = name
+        return {key: partial(self._read, key, name) for key, name in (configured | detected).items()}
 
     def columns(self) -> dict[str, Any]:
-        """Unless they are named, the input is the one image column, or else the usual or the only column of text."""
-        given = {"image": self.image_column, "text": self.text_column}
-        if any(given.values()):
-            return {field: column for field, column in given.items() if column}
+        """Return each input field's column.
+
+        Unless they are set, the input is the one image column, or else the usual or the only column of text.
+        """
+        configured = {"image": self.image_column, "text": self.text_column}
+        if any(configured.values()):
+            return {field: column for field, column in configured.items() if column}
         features = self._splits.get(self.train or "", next(iter(self._splits.values()))).features
         taken = [*self.label_columns().values(), self.group_column]
         images = [name for name, feature in features.items() if type(feature).__name__ == "Image"]
-        texts = [
-            name for name, each in features.items() if "string" in getattr(each, "dtype", "") and name not in taken
-        ]
-        found = images or [name for name in texts if name.lower() in ("text", "sentence")] or texts
-        if len(found) != 1:
+        strings = [name for name, feature in features.items() if "string" in getattr(feature, "dtype", "")]
+        texts = [name for name in strings if name not in taken]
+        usual_texts = [name for name in texts if name.lower() in ("text", "sentence")]
+        candidates = images or usual_texts or texts
+        if len(candidates) != 1:
             raise InputError(f"Set data.text_column or data.image_column. {self.path} has: {abridge(features, 20)}.")
-        return {"image" if images else "text": found[0]}
+        return {"image" if images else "text": candidates[0]}
 
     @cached_property
     def _splits(self) -> dict[str, Any]:
-        datasets, path = require("datasets", "hf"), Path(self.path)
+        """The loaded data set's splits, under its own names for them."""
+        datasets = require("datasets", "hf")
+        path = Path(self.path)
         with self._loading():
             if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
                 loaded = datasets.load_from_disk(self.path)
                 return dict(loaded) if isinstance(loaded, dict) else {"train": loaded}
-            source, options = self.path, dict[str, Any]()
+            source = self.path
+            options: dict[str, Any] = {}
+            looks_local = path.is_absolute() or self.path.startswith((".", "~")) or path.suffix in _BUILDERS
             if path.is_file():
-                if path.suffix.lower() not in _BUILDERS:
+                suffix = path.suffix.lower()
+                if suffix not in _BUILDERS:
                     raise InputError(f"'data.path': {path} must end in one of {', '.join(_BUILDERS)}.")
-                source, options = _BUILDERS[path.suffix.lower()], {"data_files": self.path}
-                options |= {"sep": "\t"} if path.suffix.lower() == ".tsv" else {}
-            elif not path.exists() and (
-                path.is_absolute() or self.path.startswith((".", "~")) or path.suffix in _BUILDERS
-            ):
+                source = _BUILDERS[suffix]
+                options["data_files"] = self.path
+                if suffix == ".tsv":
+                    options["sep"] = "\t"
+            elif looks_local and not path.exists():
                 raise InputError(f"'data.path': {path} does not exist.")
             if datasets.load_dataset_builder(source, self.name, **options).name == "csv":
-                # Or NA would be null, and 007 would be 7.
+                # Read every cell as text. Otherwise NA would be null, and 007 would be 7.
                 options |= {"converters": dict.fromkeys(range(_MAX_COLUMNS), str), "na_filter": False}
             return dict(datasets.load_dataset(source, self.name, **options))
 
     @contextmanager
     def _loading(self) -> Iterator[None]:
+        """Turn the library's errors into `InputError`, and hide its progress bars unless there is a terminal."""
         datasets = require("datasets", "hf")
         if not sys.stderr.isatty():
             datasets.disable_progress_bars()
@@ -110,60 +134,63 @@ class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
             raise InputError(f"'data.path': cannot load {self.path}. {error.__cause__ or error}") from None
 
     def _read(self, split: str, name: str) -> Samples | None:
-        dataset, labels, samples = self._splits[name], self.label_columns(), Samples(f"{self.path} ({name})")
-        wanted = (
-            spread_columns(self.columns())
-            | labels
-            | ({} if self.group_column is None else {"group": self.group_column})
-        )
-        if (
-            split.startswith("test")
-            and isinstance(self.label_column, str)
-            and self.label_column not in dataset.features
-        ):
+        """Read the data set's split `name` as trainctl's `split`. Return None if it has no labels."""
+        dataset = self._splits[name]
+        label_keys = list(self.label_columns())
+        wanted = self.columns_to_read(self.columns())
+        lacks_label_column = isinstance(self.label_column, str) and self.label_column not in dataset.features
+        if split.startswith("test") and lacks_label_column:
             return None
-        columns = {key: self._column(dataset, key, column) for key, column in wanted.items()}
-        samples.label_columns, samples.only_for_training = [columns[key] for key in labels], True
-        if len(labels) == 1 and self.label_type != "number":
+        columns = {key: self._find_column(dataset, key, column) for key, column in wanted.items()}
+        samples = Samples(f"{self.path} ({name})")
+        samples.label_columns = [columns[key] for key in label_keys]
+        samples.only_for_training = True
+        if len(label_keys) == 1 and self.label_type != "number":
             feature = dataset.features[samples.label_columns[0]]
-            samples.classes = getattr(getattr(feature, "feature", feature), "names", None)
+            item_feature = getattr(feature, "feature", feature)  # of a list of labels
+            samples.classes = getattr(item_feature, "names", None)
         if "image" in columns:
-            samples.images = _Images(dataset, columns["image"], self.path)
+            samples.files = _ImageColumn(dataset, columns["image"], self.path)
 
         texts = TextCells()
         for line, cells in enumerate(_rows(dataset, columns), start=1):
-            label = raw_label([_named(cells[key], samples.classes) for key in labels])
-            image = cells.get("image")
-            file = f"#{zlib.crc32(image):08x}" if isinstance(image, bytes) else image and _relative(image, self.path)
-            text = (
-                texts.read(cells, label, partial("{}, row {}".format, samples.source, line))
-                if "text" in cells
-                else None
-            )
-            samples.add(label, file, text, line)
+            label = raw_label([_class_names(cells[key], samples.classes) for key in label_keys])
+            file_name = image = cells.get("image")
             if isinstance(image, bytes):
+                file_name = f"#{zlib.crc32(image):08x}"
                 samples.embedded.append(hash_bytes(image))
+            elif image:
+                file_name = _relative_path(image, self.path)
+            text = None
+            if "text" in cells:
+                text = texts.read(cells, label, partial("{}, row {}".format, samples.source, line))
+            samples.add(label, file_name, text, line)
             if "group" in cells:
                 samples.groups.append(str(cells["group"]).strip())
-        samples.text_pairs = texts.finish(samples.source, len(labels))
-        return samples if any(any(label) for label in samples.labels.values) else None
+        samples.text_pairs = texts.finish(samples.source, len(label_keys))
+        has_labels = any(any(label) for label in samples.labels.values)
+        return samples if has_labels else None
 
-    def _column(self, dataset: Any, key: str, column: Column) -> str:
+    def _find_column(self, dataset: Any, key: str, column: Column) -> str:
+        """Return the name of the column with this number or name. Letter case is ignored if nothing matches exactly."""
         names = dataset.column_names
         if isinstance(column, int) and 0 <= column < len(names):
             return names[column]
-        found = [name for name in names if name == column] or [n for n in names if n.lower() == str(column).lower()]
-        if not found:
-            option = f"data.{key.partition(':')[0]}_column"
-            raise InputError(f"'{option}': {self.path} has no column '{column}'. {suggest(column, names)}")
-        return found[0]
+        if isinstance(column, str) and column in names:
+            return column
+        for name in names:
+            if name.lower() == str(column).lower():
+                return name
+        option = f"data.{key.partition(':')[0]}_column"
+        raise InputError(f"'{option}': {self.path} has no column '{column}'. {suggest(column, names)}")
 
 
-class _Images:
-    """They stay in the data set's memory-mapped files, and go through our decoder like any others."""
+class _ImageColumn:
+    """A data set's images, which stay in its memory-mapped files and are decoded by trainctl like any others."""
 
     def __init__(self, dataset: Any, column: str, path: str) -> None:
-        self._rows, self._column = dataset.select_columns(column).with_format("arrow"), column
+        self._rows = dataset.select_columns(column).with_format("arrow")
+        self._column = column
         self._folder = Path(path).parent if Path(path).is_file() else Path(path)
 
     def __getitem__(self, index: int) -> str | bytes:
@@ -172,14 +199,15 @@ class _Images:
 
 
 def _rows(dataset: Any, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """Yield each row's cells, under the keys of `columns`."""
     rows = dataset.select_columns(list(dict.fromkeys(columns.values()))).with_format("arrow")
     for batch in rows.iter(256):
         for record in batch.to_pylist():
             yield {key: as_cell(record[column]) for key, column in columns.items()}
 
 
-def _named(cell: Cell, classes: list[str] | None) -> Cell:
-    """A `ClassLabel` is stored as its index, and as -1 where it is withheld."""
+def _class_names(cell: Cell, classes: list[str] | None) -> Cell:
+    """Replace the indices in a `ClassLabel` cell with names. A withheld label, stored as -1, becomes empty."""
     if classes is None:
         return cell
     if isinstance(cell, list):
@@ -187,5 +215,5 @@ def _named(cell: Cell, classes: list[str] | None) -> Cell:
     return classes[int(cell)] if cell not in ("", "-1") else ""
 
 
-def _relative(file: str, path: str) -> str:
-    return file.removeprefix(os.path.realpath(path) + "/").removeprefix(f"{path}/")
+def _relative_path(file: str, folder: str) -> str:
+    return file.removeprefix(os.path.realpath(folder) + "/").removeprefix(f"{folder}/")

@@ -28,9 +28,17 @@ AugmentOption = Augment | bool | Callable[[torch.Tensor], torch.Tensor] | None
 
 
 class SmallImages(DataModule):
-    """Validates on the official test split, as is the custom, unless `val_fraction` holds out training images.
+    """The base of published image sets that are held in memory. A subclass defines `read`, `mean` and `std`.
 
+    It validates on the official test split, as is the custom, unless `val_fraction` holds out training images.
     The test split picks no checkpoint: the run's score and weights are then those of its last step.
+
+    Args:
+        image_size: The side that images are resized to. None is the pretrained model's, or else the stored size.
+        augment: An `Augment`, true for its crop and flip, or a function of one uint8 image of shape
+            (channels, height, width).
+        val_fraction: The fraction of the training images to hold out for validation.
+        split_seed: The seed that chooses the hold-out.
     """
 
     validates_on_test: ClassVar[bool] = True
@@ -46,44 +54,51 @@ class SmallImages(DataModule):
         split_seed: Count = 0,
     ) -> None:
         self.split_seed = split_seed
-        self.image_size, self.val_fraction = image_size, val_fraction
+        self.image_size = image_size
+        self.val_fraction = val_fraction
         self.augment = augment if isinstance(augment, Augment) else Augment(crop=augment is True, flip=augment is True)
-        self.own_transform = augment if callable(augment) else None
+        self._user_transform = augment if callable(augment) else None
 
     def read(self) -> tuple[LabelledPixels, LabelledPixels, list[str]]:
-        """The training split, the test split and the class names."""
+        """Read the published files.
+
+        Returns:
+            The training split, the test split and the class names. A split is its uint8 images, of shape
+            (count, height, width, channels), and their class indices, of shape (count,).
+        """
         raise NotImplementedError
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         train, test, classes = self.read()
+        train_images, train_labels = train
         splits = {"train": train, "val": test}
-        self._held = np.zeros(0, dtype=np.int64)
+        self._held_indices = np.zeros(0, dtype=np.int64)
         if self.val_fraction:
             if self.split_by == "position":
-                held = positional_splits.hold_out(train[1], self.val_fraction, seed)
+                held = positional_splits.hold_out(train_labels, self.val_fraction, seed)
             else:
-                held = hold_out_by_class(hash_rows(train[0]), train[1], self.val_fraction, self.split_seed)
-            self._held = np.flatnonzero(held)
+                held = hold_out_by_class(hash_rows(train_images), train_labels, self.val_fraction, self.split_seed)
+            self._held_indices = np.flatnonzero(held)
             log.info(f"Holding out {held.sum():,} of the {len(held):,} training images for validation.")
-            kept = ~held
-            splits = {"train": (train[0][kept], train[1][kept]), "val": (train[0][held], train[1][held]), "test": test}
+            splits = {
+                "train": (train_images[~held], train_labels[~held]),
+                "val": (train_images[held], train_labels[held]),
+                "test": test,
+            }
         self._labels = {name: labels for name, (_, labels) in splits.items()}
         self.datasets = {name: self._dataset(name, *split) for name, split in splits.items()}
 
-        _, height, width, channels = train[0].shape
-        size = [self.image_size] * 2 if self.image_size else [height, width]
-        preprocessing = {"type": "image", "channels": channels, "size": size, "mean": [*self.mean], "std": [*self.std]}
-        preprocessing["pixel_ranges"] = {}
-        preprocessing["stored_size"], self._trained = [height, width], trained is not None
+        self._trained = trained is not None
         if trained and trained.classes != classes:
             raise InputError(f"The model was trained on other classes than {type(self).__name__} has.")
-        digest = hashlib.sha256(train[1].tobytes())
-        digest.update(train[0][:: max(1, len(train[0]) // 256)].tobytes())
+        saved_info = trained or self.resumed
+        digest = hashlib.sha256(train_labels.tobytes())
+        digest.update(train_images[:: max(1, len(train_images) // 256)].tobytes())
         self.info = DataInfo(
             classes=classes,
             num_classes=len(classes),
-            in_channels=channels,
-            preprocessing=known.preprocessing if (known := trained or self.resumed) else preprocessing,
+            in_channels=train_images.shape[3],
+            preprocessing=saved_info.preprocessing if saved_info else self._default_preprocessing(train_images),
             sizes={name: len(labels) for name, labels in self._labels.items()},
             fingerprint=digest.hexdigest()[:16],
             fingerprints={name: _fingerprint(name, *split) for name, split in splits.items()},
@@ -108,15 +123,28 @@ class SmallImages(DataModule):
         return self._preprocessor.to_model(images), labels
 
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
-        """An image's `input` is its index in the published training split."""
+        """Yield a row for each held-out image, whose `input` is its index in the published training split."""
         classes = self.info.classes or []
-        for index, label in zip(self._held.tolist(), self._labels["val"].tolist(), strict=False):
+        for index, label in zip(self._held_indices.tolist(), self._labels["val"].tolist(), strict=False):
             yield {"input": index, "label": classes[label]}
 
     def report(self) -> list[str]:
         return class_counts(self.info.classes or [], self._labels)
 
+    def _default_preprocessing(self, images: np.ndarray) -> dict[str, Any]:
+        _, height, width, channels = images.shape
+        return {
+            "type": "image",
+            "channels": channels,
+            "size": [self.image_size] * 2 if self.image_size else [height, width],
+            "mean": list(self.mean),
+            "std": list(self.std),
+            "pixel_ranges": {},
+            "stored_size": [height, width],
+        }
+
     def _use(self, preprocessing: dict[str, Any]) -> None:
+        """Make every batch go through this preprocessing."""
         self.info.preprocessing = preprocessing
         self.info.input_shape = [preprocessing["channels"], *preprocessing["size"]]
         self._preprocessor = ImagePreprocessor(preprocessing)
@@ -124,7 +152,9 @@ class SmallImages(DataModule):
     def _dataset(self, name: str, images: np.ndarray, labels: np.ndarray) -> Dataset[Any]:
         pixels = torch.from_numpy(np.require(images.transpose(0, 3, 1, 2), requirements=["C", "W"]))
         dataset = TensorDataset(pixels, torch.tensor(labels, dtype=torch.int64))
-        return _Transformed(dataset, self.own_transform) if name == "train" and self.own_transform else dataset
+        if name == "train" and self._user_transform:
+            return _Transformed(dataset, self._user_transform)
+        return dataset
 
 
 def _fingerprint(split: str, images: np.ndarray, labels: np.ndarray) -> str:
@@ -132,10 +162,11 @@ def _fingerprint(split: str, images: np.ndarray, labels: np.ndarray) -> str:
 
 
 class _Transformed(Dataset[Any]):
-    """A user's transform sees one uint8 image at a time, so that each gets its own random draw."""
+    """A dataset that applies a user's transform to one uint8 image at a time, so each is augmented independently."""
 
     def __init__(self, dataset: TensorDataset, transform: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        self._dataset, self._transform = dataset, transform
+        self._dataset = dataset
+        self._transform = transform
 
     def __len__(self) -> int:
         return len(self._dataset)

@@ -27,9 +27,17 @@ from trainctl.utils.messages import log
 
 
 class TorchDataset(DataModule):
-    """Classes come from `classes`, the dataset's `.classes`, or the width of the model's logits.
+    """A data module around the user's own torch datasets.
 
-    `val` and `test` are each a dataset, or several by name. `collate` joins a list of samples into a batch.
+    Args:
+        train: The training dataset, or a `_target_` that builds it.
+        val: A validation dataset, or several by name.
+        test: A test dataset, or several by name.
+        classes: The class names. None takes the dataset's `.classes`, or else the width of the model's logits.
+        val_fraction: The fraction of the training samples to hold out for validation, in place of `val`.
+        label_type: The kind of label, which the task sets. None infers it from the labels.
+        split_seed: The seed that chooses the hold-out.
+        collate: A function that joins a list of samples into a batch. None stacks them.
     """
 
     collate_only_stacks = True
@@ -49,21 +57,24 @@ class TorchDataset(DataModule):
             self.collate = _collate_function(collate)  # type: ignore[method-assign,assignment]
             self.collate_only_stacks = False
         self._split_seed = split_seed
-        self._given = {"train": train, **named_splits(val, test)}
+        self._sources = {"train": train, **named_splits(val, test)}
         if val is not None and val_fraction:
-            raise InputError("'data.val_fraction' holds out a validation set, but 'data.val' names one. Drop either.")
-        self._classes, self._val_fraction, self._label_type = classes, val_fraction, label_type
+            raise InputError("'data.val_fraction' holds out a validation set, but 'data.val' names one. Remove one.")
+        self._classes = classes
+        self._val_fraction = val_fraction
+        self._label_type = label_type
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
-        self.datasets = {name: _built(name, given) for name, given in self._given.items() if given is not None}
+        sources = self._sources.items()
+        self.datasets = {name: _build_dataset(name, source) for name, source in sources if source is not None}
         if not self.datasets:
             raise InputError("'data.train' needs the _target_ of a torch Dataset.")
         split, first = next(iter(self.datasets.items()))
-        names = self._classes or (trained and trained.classes) or _attribute(first, "classes")
-        classes = None if names is None else [str(name) for name in names]
+        trained_classes = trained.classes if trained else None
+        classes = _as_strings(self._classes or trained_classes or _attribute(first, "classes"))
         for name, dataset in self.datasets.items():
-            own = _attribute(dataset, "classes")
-            if own is not None and not self._classes and [str(each) for each in own] != classes:
+            dataset_classes = _attribute(dataset, "classes")
+            if dataset_classes is not None and not self._classes and _as_strings(dataset_classes) != classes:
                 raise InputError(
                     f"The {name} dataset's .classes differ from the model's, so its labels would be shifted."
                 )
@@ -80,14 +91,11 @@ class TorchDataset(DataModule):
             raise InputError(f"The {split} dataset is empty.")
         self.info = DataInfo(classes, len(classes) if classes else None, sizes=sizes, fingerprint=str(sizes[split]))
         self.info.holds_out = bool(self._val_fraction)
-        self._index = {name: index for index, name in enumerate(classes or ())}
-        if is_stream(first):
-            shares = list(Stream(first, self.collate, (seed,), 0, 1).first(1, 1, shrink=True))
-            batch = shares[0].batch if shares else None
-        else:
-            batch = self.collate([disposable(first)[0]])
+        self._class_index = {name: index for index, name in enumerate(classes or ())}
+        batch = self._example_batch(first, seed)
         self.info.preprocessing = {"type": "tensor"}
-        if isinstance(batch, list | tuple) and isinstance(inputs := batch[0], torch.Tensor):
+        if isinstance(batch, list | tuple) and isinstance(batch[0], torch.Tensor):
+            inputs = batch[0]
             self.info.input_shape = list(inputs.shape[1:])
             self.info.in_channels = inputs.shape[1] if inputs.ndim > 2 else None
             self.info.preprocessing["dtype"] = str(inputs.dtype).removeprefix("torch.")
@@ -98,11 +106,20 @@ class TorchDataset(DataModule):
                 _check_labels(name, _known_labels(dataset), len(classes))
 
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
-        """A sample's `input` is its index in the dataset."""
-        for index in self.datasets["val"].indices if self._val_fraction else ():
-            yield {"input": index}
+        """Yield a row for each held-out sample, whose `input` is its index in the dataset."""
+        if self._val_fraction:
+            for index in self.datasets["val"].indices:
+                yield {"input": index}
+
+    def _example_batch(self, dataset: Any, seed: int) -> Any:
+        """Return a batch of the dataset's first sample, or None for an empty stream."""
+        if not is_stream(dataset):
+            return self.collate([disposable(dataset)[0]])
+        local_batches = list(Stream(dataset, self.collate, (seed,), 0, 1).first(1, 1, shrink=True))
+        return local_batches[0].batch if local_batches else None
 
     def _hold_out(self, dataset: Any, fraction: float, seed: int) -> np.ndarray:
+        """Return a boolean mask of the samples to validate on."""
         size = len(dataset)
         if self.split_by == "position":
             return hold_out_unstratified(size, max(1, round(fraction * size)), seed)
@@ -113,43 +130,50 @@ class TorchDataset(DataModule):
             log.info("The dataset augments its samples or is too large to hash, so its hold-out is chosen by index.")
             keys = index_hashes(size)
         labels = _known_labels(dataset) if self._label_type in (None, "single") else None
-        strata = np.unique(labels, return_inverse=True)[1] if labels is not None and labels.shape == (size,) else None
-        held = hold_out(keys, np.zeros(size, np.int64) if strata is None else strata, fraction, self._split_seed)
+        if labels is not None and labels.shape == (size,):
+            _, strata = np.unique(labels, return_inverse=True)
+        else:
+            strata = np.zeros(size, np.int64)
+        held = hold_out(keys, strata, fraction, self._split_seed)
         if not held.any():
             raise InputError("'data.val_fraction' can hold nothing out, since all samples have the same input.")
         return held
 
-    def _describe_labels(self, dataset: Any, first: torch.Tensor, trained: DataInfo | None) -> None:
-        """As far as that needs no pass through the dataset."""
-        tensors, info = tensors_of(dataset), self.info
-        labels = tensors[-1] if tensors else first
-        kind = self._label_type or _evident_type(labels)
+    def _describe_labels(self, dataset: Any, example_labels: torch.Tensor, trained: DataInfo | None) -> None:
+        """Add the labels' type, width and counts to `info`, as far as that needs no scan of the dataset."""
+        info = self.info
+        tensors = tensors_of(dataset)
+        labels = tensors[-1] if tensors else example_labels
+        kind = self._label_type or _infer_label_type(labels)
         if kind:
             info.extra["label_type"] = kind
         if self._label_type == "multi" and (labels.ndim < 2 or ((labels < 0) | (labels > 1)).any()):
             raise InputError("task=multilabel needs each label to be a vector with a 0 or a 1 for each class.")
-        self._width = labels.shape[1] if labels.ndim > 1 else 1
+        self._label_width = labels.shape[1] if labels.ndim > 1 else 1
         if self._label_type in ("multi", "number"):
-            info.num_classes = self._width
+            info.num_classes = self._label_width
         if trained:
             info.extra = trained.extra
         elif kind == "multi" and tensors and labels.ndim == 2:
             info.extra |= {"class_counts": labels.sum(0).tolist(), "counted_samples": len(labels)}
-        elif kind in (None, "single") and (known := _known_labels(dataset)) is not None and known.max() < len(known):
-            info.extra["class_counts"] = np.bincount(known[known >= 0], minlength=info.num_classes or 0).tolist()
+        elif kind in (None, "single"):
+            known = _known_labels(dataset)
+            if known is not None and known.max() < len(known):
+                info.extra["class_counts"] = np.bincount(known[known >= 0], minlength=info.num_classes or 0).tolist()
 
     def count_classes(self) -> int | None:
         if self.info.extra.get("label_type") in ("multi", "number"):
-            return self._width
-        found = [labels for labels in self._labels().values() if len(labels)]
-        return max(2, *(int(labels.max()) + 1 for labels in found)) if found else None
+            return self._label_width
+        counts = [int(labels.max()) + 1 for labels in self._scan_labels().values() if len(labels)]
+        return max(2, *counts) if counts else None
 
     def report(self) -> list[str]:
-        single = self.info.extra.get("label_type", "single") == "single"
-        labels, classes = self._labels() if single else {}, self.info.classes
+        is_single_label = self.info.extra.get("label_type", "single") == "single"
+        labels = self._scan_labels() if is_single_label else {}
         if not labels:
-            return [f"{name}: {'?' if size is None else f'{size:,}'} samples" for name, size in self.info.sizes.items()]
-        classes = classes or [str(index) for index in range(self.count_classes() or 0)]
+            sizes = {name: "?" if size is None else f"{size:,}" for name, size in self.info.sizes.items()}
+            return [f"{name}: {size} samples" for name, size in sizes.items()]
+        classes = self.info.classes or [str(index) for index in range(self.count_classes() or 0)]
         for name, values in labels.items():
             _check_labels(name, values, len(classes))
         return class_counts(classes, labels)
@@ -161,37 +185,42 @@ class TorchDataset(DataModule):
         return super().collate(samples)
 
     def _as_label(self, label: Any) -> Any:
-        if not isinstance(label, str) or not self._index:
+        """Turn a class name into its index, and return any other label as it is."""
+        if not isinstance(label, str) or not self._class_index:
             return label
-        if label not in self._index:
-            raise InputError(f"A sample has the label '{label}', which is not a class. {suggest(label, self._index)}")
-        return self._index[label]
+        if label not in self._class_index:
+            hint = suggest(label, self._class_index)
+            raise InputError(f"A sample has the label '{label}', which is not a class. {hint}")
+        return self._class_index[label]
 
-    def _labels(self) -> dict[str, np.ndarray]:
-        """Class indices by split. A dataset that does not list them is read through."""
-        found = {}
+    def _scan_labels(self) -> dict[str, np.ndarray]:
+        """Return the class indices by split. A dataset that does not list them is read through."""
+        labels_by_split = {}
         for name, dataset in disposable(self.datasets).items():
             labels = _known_labels(dataset)
             if labels is None and not is_stream(dataset) and isinstance(dataset[0], tuple | list):
                 labels = _as_indices([self._as_label(dataset[index][-1]) for index in range(len(dataset))])
             if labels is not None:
-                found[name] = labels
-        return found
+                labels_by_split[name] = labels
+        return labels_by_split
 
 
-def _collate_function(given: Any) -> Callable[[list[Any]], Any]:
-    """A function is called with the samples and the keys beside it. A class is built from those keys first."""
-    if isinstance(given, partial) and isinstance(given.func, type):
-        given = given()
-    elif isinstance(given, partial) and not given.args and not given.keywords:
-        given = given.func  # which may be marked as `one_row_per_sample`
-    if not callable(given):
+def _collate_function(collate: Any) -> Callable[[list[Any]], Any]:
+    """Return the function that `data.collate` names.
+
+    A function is called with the samples and the keys beside its `_target_`. A class is built from those keys first.
+    """
+    if isinstance(collate, partial) and isinstance(collate.func, type):
+        collate = collate()
+    elif isinstance(collate, partial) and not collate.args and not collate.keywords:
+        collate = collate.func  # which may be marked as `one_row_per_sample`
+    if not callable(collate):
         raise InputError("'data.collate' needs the _target_ of a function that joins a list of samples into a batch.")
-    return given
+    return collate
 
 
-def _evident_type(labels: torch.Tensor) -> str | None:
-    """What labels are if they can be neither class numbers nor class probabilities."""
+def _infer_label_type(labels: torch.Tensor) -> str | None:
+    """Return `number` or `multi` if the labels can be neither class indices nor class probabilities."""
     if not labels.is_floating_point() or labels.ndim > 2:
         return None
     rows = labels.reshape(len(labels), -1).float()
@@ -202,30 +231,37 @@ def _evident_type(labels: torch.Tensor) -> str | None:
     return "number" if (rows < 0).any() and not torch.equal(rows, rows.round()) else None
 
 
-def _built(name: str, given: Any) -> Any:
-    dataset = given() if isinstance(given, partial) else given
+def _build_dataset(split: str, source: Any) -> Any:
+    """Build a deferred `_target_` or take a ready object, and refuse what is not a dataset."""
+    dataset = source() if isinstance(source, partial) else source
     readable = (
         isinstance(dataset, Dataset | DataLoader) or hasattr(dataset, "__getitem__") or hasattr(dataset, "__iter__")
     )
     if not readable or isinstance(dataset, str | dict):
-        raise InputError(f"'data.{name}' needs the _target_ of a torch Dataset, but gave a {type(dataset).__name__}.")
+        raise InputError(f"'data.{split}' needs the _target_ of a torch Dataset, but gave a {type(dataset).__name__}.")
     return dataset
 
 
 def _attribute(dataset: Any, name: str) -> Any:
-    return (
-        _attribute(dataset.dataset, name) if isinstance(dataset, Subset | DataLoader) else getattr(dataset, name, None)
-    )
+    """Return an attribute of the dataset inside any `Subset` or `DataLoader`, or None if it has none."""
+    while isinstance(dataset, Subset | DataLoader):
+        dataset = dataset.dataset
+    return getattr(dataset, name, None)
+
+
+def _as_strings(names: Any) -> list[str] | None:
+    return None if names is None else [str(name) for name in names]
 
 
 def _as_input(inputs: Any) -> Any:
-    """What torchvision's datasets and NumPy give, as float32 tensors."""
+    """Convert a PIL image to a float32 tensor from 0 to 1, and a float64 array to float32."""
     if isinstance(inputs, Image.Image):
         return torch.from_numpy(np.atleast_3d(np.array(inputs))).permute(2, 0, 1) / 255
     return inputs.astype(np.float32) if isinstance(inputs, np.ndarray) and inputs.dtype == np.float64 else inputs
 
 
 def _known_labels(dataset: Any) -> np.ndarray | None:
+    """Return the dataset's class indices, if it lists them without a sample being read."""
     if tensors := tensors_of(dataset):
         return _as_indices(tensors[-1]) if len(tensors) > 1 else None
     if hasattr(dataset, "targets") and hasattr(dataset, "target_transform") and dataset.target_transform is None:
@@ -234,6 +270,7 @@ def _known_labels(dataset: Any) -> np.ndarray | None:
 
 
 def _as_indices(labels: Any) -> np.ndarray | None:
+    """Return the labels as a flat int64 array, or None if they are not integers."""
     try:
         values = np.asarray(labels.cpu() if isinstance(labels, torch.Tensor) else labels)
     except ValueError:
@@ -241,8 +278,12 @@ def _as_indices(labels: Any) -> np.ndarray | None:
     return values.reshape(-1).astype(np.int64) if values.dtype.kind in "iu" else None
 
 
-def _check_labels(split: str, labels: np.ndarray | None, classes: int) -> None:
-    if labels is not None and len(strays := labels[(labels >= classes) | ((labels < 0) & (labels != IGNORE_INDEX))]):
+def _check_labels(split: str, labels: np.ndarray | None, num_classes: int) -> None:
+    """Refuse a label that is neither a class index nor `IGNORE_INDEX`."""
+    if labels is None:
+        return
+    invalid = labels[(labels >= num_classes) | ((labels < 0) & (labels != IGNORE_INDEX))]
+    if len(invalid):
         raise InputError(
-            f"The {split} dataset has the label {strays[0]}, but the {classes} classes are numbered from 0."
+            f"The {split} dataset has the label {invalid[0]}, but the {num_classes} classes are numbered from 0."
         )

@@ -17,18 +17,25 @@ from trainctl.data.image.pixel_range import find_pixel_ranges
 from trainctl.data.labelled.samples import Samples
 from trainctl.utils.errors import InputError
 
-_LARGEST_DEFAULT = 224
-_IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
-_GREY = {"mean": [0.449], "std": [0.226]}
-_STRETCH = 4 / 3
+_MAX_DEFAULT_SIDE = 224
+_IMAGENET_STATISTICS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+_GREY_STATISTICS = {"mean": [0.449], "std": [0.226]}
+_MAX_STRETCH = 4 / 3  # of a random crop's aspect ratio
 
 
 @dataclass(frozen=True)
 class PhotoAugment:
+    """The built-in augmentation of images that are decoded as they are read.
+
+    Args:
+        crop: Take a random resized crop.
+        flip: Mirror half of the images from left to right.
+        min_area: The smallest fraction of the image that a crop keeps.
+    """
+
     crop: bool = False
     flip: bool = False
     min_area: Annotated[float, Range(0, 1, above=True)] = 0.35
-    """The least share of the image that a crop keeps."""
 
 
 Transform = Callable[[torch.Tensor], Any]
@@ -36,46 +43,62 @@ Transform = Callable[[torch.Tensor], Any]
 
 @dataclass(kw_only=True, eq=False)
 class ImageOptions:
+    """The config keys of a data module with image files.
+
+    Args:
+        image_size: The side, or the height and width, of the model's input. None is the pretrained model's, or else
+            the training images' usual short side, up to 224.
+        channels: 3 for colour, or 1 for grey.
+        mean: The mean to subtract from pixels that run from 0 to 1: one number, or one for each channel.
+            None is the pretrained model's, or else ImageNet's.
+        std: The standard deviation to divide by, in the same form.
+        pixel_range: The values of black and white in images of more than 8 bits. None finds them in the training
+            images.
+        augment: A `PhotoAugment`, true for its crop and flip, or a function of one uint8 image of shape
+            (channels, height, width).
+        skip_damaged: Decode every image at the start, and leave out those that fail.
+        cache: Keep the decoded images on disk. It changes the speed, never the result.
+    """
+
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
     channels: Literal[1, 3] = 3
     mean: float | list[float] | None = None
-    """For pixels from 0 to 1: one number, or one for each channel. None is the pretrained model's, or ImageNet's."""
     std: Positive | list[Positive] | None = None
     pixel_range: tuple[float, float] | None = None
-    """The values of black and of white in images of more than 8 bits. None finds them in the training images."""
     augment: PhotoAugment | bool | Transform | None = None
     skip_damaged: bool = False
     cache: bool = False
-    """Keep the decoded images on disk. It changes the speed, never the result."""
 
     def describe_images(self, train: Samples) -> dict[str, Any]:
+        """Return the image entries of `preprocessing`, before a pretrained model changes any."""
         if any(name.lower().endswith(HEIC_SUFFIXES) for name in train.names):
             require_heic()
-        size = self.image_size or _usual_side(train)
+        size = self.image_size or _default_side(train)
         return {
             "channels": self.channels,
             "size": [size, size] if isinstance(size, int) else list(size),
             "crop_ratio": 1.0,
             "interpolation": "bilinear",
-            **(_IMAGENET if self.channels == 3 else _GREY),
+            **(_IMAGENET_STATISTICS if self.channels == 3 else _GREY_STATISTICS),
             **self.given_statistics(),
         }
 
     def given_statistics(self) -> dict[str, list[float]]:
-        """`mean` and `std` for each channel, where the user has set them."""
-        found = {}
-        for key, given in (("mean", self.mean), ("std", self.std)):
-            if given is None:
+        """Return `mean` and `std` for each channel, where the user has set them."""
+        per_channel = {}
+        for key, setting in (("mean", self.mean), ("std", self.std)):
+            if setting is None:
                 continue
-            values = list(given) if isinstance(given, list | tuple) else [given]
+            values = list(setting) if isinstance(setting, list | tuple) else [setting]
             if len(values) not in (1, self.channels) or not all(0 <= value <= 1 for value in values):
                 raise InputError(
                     f"'data.{key}' needs one number from 0 to 1, or one for each of {self.channels} channels."
                 )
-            found[key] = [float(value) for value in values] * (self.channels // len(values))
-        return found
+            per_channel[key] = [float(value) for value in values] * (self.channels // len(values))
+        return per_channel
 
     def pixel_ranges(self, train: Samples, as_format_1: bool) -> PixelRanges:
+        """Return black and white for images of more than 8 bits: `pixel_range`, or else those found in `train`."""
         if self.pixel_range is None:
             return find_pixel_ranges(train, as_format_1)
         if self.pixel_range[0] >= self.pixel_range[1]:
@@ -83,32 +106,46 @@ class ImageOptions:
         return {"integer": list(self.pixel_range), "float": list(self.pixel_range)}
 
     def augmentation(self) -> PhotoAugment | Transform:
+        """Return `augment` as a `PhotoAugment`, unless it is the user's own transform."""
         if isinstance(self.augment, PhotoAugment) or callable(self.augment):
             return self.augment
         return PhotoAugment(crop=bool(self.augment), flip=bool(self.augment))
 
 
 def random_box(size: tuple[int, int], aspect: float, min_area: float) -> tuple[float, float, float, float]:
-    """A random share of the largest box that fits, at a random place, and stretched a little from `aspect`."""
-    share, stretch, across, down = np.random.random(4).tolist()
-    aspect *= _STRETCH ** (2 * stretch - 1)
-    scale = math.sqrt(min_area + (1 - min_area) * share)
-    width, height = min(size[0], size[1] * aspect) * scale, min(size[1], size[0] / aspect) * scale
-    left, top = across * (size[0] - width), down * (size[1] - height)
-    return left, top, min(size[0], left + width), min(size[1], top + height)
+    """Sample the box of a random resized crop, from NumPy's global RNG.
+
+    Args:
+        size: The image's width and height.
+        aspect: The output's width over its height. The box's ratio is stretched a little from it.
+        min_area: The box's smallest area, as a fraction of the largest box that fits.
+
+    Returns:
+        The left, top, right and bottom edges, in pixels.
+    """
+    image_width, image_height = size
+    area, stretch, across, down = np.random.random(4).tolist()
+    aspect *= _MAX_STRETCH ** (2 * stretch - 1)
+    scale = math.sqrt(min_area + (1 - min_area) * area)
+    width = min(image_width, image_height * aspect) * scale
+    height = min(image_height, image_width / aspect) * scale
+    left = across * (image_width - width)
+    top = down * (image_height - height)
+    return left, top, min(image_width, left + width), min(image_height, top + height)
 
 
 def flip_some(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+    """Return a copy of `images`, of shape (batch, channels, height, width), each mirrored with probability 0.5."""
     chosen = (draws.uniform() < 0.5).nonzero()[:, 0].to(images.device, non_blocking=images.is_cuda)
     images = images.clone(memory_format=torch.contiguous_format)  # in which rows are mirrored fastest
     return images.index_copy_(0, chosen, images.index_select(0, chosen).flip(3))
 
 
-def _usual_side(train: Samples) -> int:
-    """Small images keep their size."""
-    assert train.images is not None
+def _default_side(train: Samples) -> int:
+    """Return the median short side of a few images, up to a limit, so that small images keep their size."""
+    assert train.files is not None
     sides = []
     for index in train.probes():
         with suppress(UnreadableImage):
-            sides.append(min(open_image(train.images[index], at_least=_LARGEST_DEFAULT).size))
-    return min(_LARGEST_DEFAULT, statistics.median_low(sides or [_LARGEST_DEFAULT]))
+            sides.append(min(open_image(train.files[index], at_least=_MAX_DEFAULT_SIDE).size))
+    return min(_MAX_DEFAULT_SIDE, statistics.median_low(sides or [_MAX_DEFAULT_SIDE]))

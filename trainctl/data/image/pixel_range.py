@@ -54,12 +54,12 @@ def _extremes(train: Samples) -> dict[str, list[list[float]]]:
 
     This reads every such image, so the result is cached.
     """
-    images = train.images
-    assert images is not None
+    files = train.files
+    assert files is not None
 
     def read(index: int) -> tuple[str, float, float] | None:
         with suppress(UnreadableImage):
-            return deep_extremes(images[index])
+            return deep_extremes(files[index])
         return None
 
     named = enumerate(train.names)

@@ -16,19 +16,21 @@ from trainctl.data.image.grid import image_grid, label_text, to_pil_images
 from trainctl.loading.streams import is_stream
 from trainctl.utils.errors import InputError
 
-_SAMPLES = 32
-_MAKER = "trainctl check"
+_MAX_SAMPLES = 32
+_SOFTWARE_TAG = "trainctl check"  # in the PNG's metadata, to tell these pictures from other files
 
 
 def draw_batch(data: DataModule, seed: int) -> Image.Image | None:
-    """None if the inputs are not images."""
-    dataset, shape = data.datasets.get("train"), data.info.input_shape or []
+    """Return a grid of random augmented training images with their labels, or None if the inputs are not images."""
+    dataset = data.datasets.get("train")
+    shape = data.info.input_shape or []
     if dataset is None or is_stream(dataset) or len(shape) != 3 or shape[0] not in (1, 3):
         return None
     samples = []
-    for index in np.random.default_rng(address(seed, "picture")).permutation(len(dataset))[:_SAMPLES].tolist():
+    order = np.random.default_rng(address(seed, "picture")).permutation(len(dataset))
+    for index in order[:_MAX_SAMPLES].tolist():
         seed_cpu(address(seed, "picture", index))
-        with suppress(UnreadableImage):  # the scan lists it
+        with suppress(UnreadableImage):  # `trainctl check` lists damaged files separately
             samples.append(dataset[index])
     if not samples:
         return None
@@ -44,22 +46,26 @@ def draw_batch(data: DataModule, seed: int) -> Image.Image | None:
 
 
 def save_picture(picture: Image.Image, path: Path | None) -> Path:
-    """It replaces an earlier picture of ours, and no other file."""
+    """Write the picture as a PNG at `path`, or else under a default name, and return where it is.
+
+    It may replace an earlier picture from `trainctl check`, but no other file.
+    """
     if path is None:
         names = (Path("trainctl-check.png" if number == 1 else f"trainctl-check-{number}.png") for number in count(1))
-        path = next(name for name in names if _is_free(name))
-    elif not _is_free(path):
+        path = next(name for name in names if _may_write(name))
+    elif not _may_write(path):
         raise InputError(f"{path} exists, and is not a picture from `trainctl check`. Choose another --picture.")
-    details = PngImagePlugin.PngInfo()
-    details.add_text("Software", _MAKER)
+    metadata = PngImagePlugin.PngInfo()
+    metadata.add_text("Software", _SOFTWARE_TAG)
     path.parent.mkdir(parents=True, exist_ok=True)
-    picture.save(path, "PNG", pnginfo=details)
+    picture.save(path, "PNG", pnginfo=metadata)
     return path
 
 
-def _is_free(path: Path) -> bool:
+def _may_write(path: Path) -> bool:
+    """Return whether the path is unused, or holds an earlier picture from `trainctl check`."""
     if not path.exists():
         return not path.is_symlink()
     with suppress(OSError, ValueError, Image.DecompressionBombError), Image.open(path, formats=["PNG"]) as image:
-        return image.info.get("Software") == _MAKER
+        return image.info.get("Software") == _SOFTWARE_TAG
     return False

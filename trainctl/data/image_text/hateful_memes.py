@@ -23,6 +23,14 @@ _FILES = {
 
 @dataclass(kw_only=True, eq=False)
 class HatefulMemes(PublishedPairs):
+    """Hateful Memes, with the classes `not_hateful` and `hateful`.
+
+    It also takes the keys of `PublishedPairs`.
+
+    Args:
+        max_length: The most tokens of a meme's text. The rest is cut off.
+    """
+
     max_length: PositiveInt = 128
     image_place = ".."
 
@@ -31,19 +39,25 @@ class HatefulMemes(PublishedPairs):
 
     def sources(self, scoring: bool) -> dict[str, Source]:
         folder = self.folder_with("train.jsonl", _LAYOUT)
-        images = folder if (folder / "img").is_dir() else Path(self.root)
-        tables = {split: [folder / f"{stem}.jsonl" for stem in stems] for split, stems in _FILES.items()}
-        present = {split: next(filter(Path.exists, paths), None) for split, paths in tables.items()}
-        return {split: partial(self._read, split, table, images) for split, table in present.items() if table}
+        image_root = folder if (folder / "img").is_dir() else Path(self.root)
+        sources: dict[str, Source] = {}
+        for split, stems in _FILES.items():
+            candidates = (folder / f"{stem}.jsonl" for stem in stems)
+            if table := next(filter(Path.exists, candidates), None):
+                sources[split] = partial(self._read, split, table, image_root)
+        return sources
 
-    def _read(self, split: str, table: Path, images: Path) -> Samples | None:
-        is_test, found = split.startswith("test"), Collector(table, images, self)
-        rows = list(read_table(table, self.columns() | {"label": "label"}, ["label"] * is_test))
+    def _read(self, split: str, table: Path, image_root: Path) -> Samples | None:
+        """Read one split's table. Return None for a test table without labels."""
+        is_test = split.startswith("test")
+        collector = Collector(table, image_root, self)
+        optional = ["label"] if is_test else []
+        rows = list(read_table(table, self.columns() | {"label": "label"}, optional))
         if is_test and rows and not any(row.cells.get("label") for row in rows):
             return None
         for row in rows:
             image, text, label = (str(row.cells.get(key, "")) for key in ("image", "text", "label"))
             if label not in _CLASSES:
                 raise InputError(f"{row.place}: the label must be 0 or 1, not '{label[:40]}'.")
-            found.add(_CLASSES[label], [image] if image else [], text, row.place, row.line)
-        return found.finish(list(_CLASSES.values()))
+            collector.add(_CLASSES[label], [image] if image else [], text, row.place, row.line)
+        return collector.finish(list(_CLASSES.values()))

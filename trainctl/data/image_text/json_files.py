@@ -11,6 +11,7 @@ MAX_JSON = 100_000_000  # bytes
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a file that holds one JSON object, and raise `InputError` for any other."""
     try:
         if path.stat().st_size > MAX_JSON:
             raise InputError(f"{path} is larger than the limit of {MAX_JSON:,} bytes.")
@@ -25,8 +26,12 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_splits(path: Path) -> dict[str, list[str]]:
-    """The names under `train`, `val` (or `dev`) and `test`. None that is trained on may be scored."""
-    content, splits = read_json(path), {}
+    """Read the names that a file lists under `train`, `val` (or `dev`) and `test`.
+
+    A name that is trained on must be in no other split.
+    """
+    content = read_json(path)
+    splits = {}
     if unknown := sorted(content.keys() - {"train", "val", "dev", "test"}):
         raise InputError(f"{path} has the split '{unknown[0]}'. Its keys must be train, val (or dev) and test.")
     for key, names in content.items():

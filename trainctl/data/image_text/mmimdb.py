@@ -11,8 +11,8 @@ from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt
 from trainctl.data.image_text.json_files import read_json, read_splits
 from trainctl.data.image_text.published import Collector, PublishedPairs
+from trainctl.data.labelled.dataset import LabelledDataset
 from trainctl.data.labelled.labels import Labels, MultiLabelEncoder
-from trainctl.data.labelled.module import LabelledDataset
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.utils.errors import InputError
 
@@ -26,7 +26,14 @@ _LAYOUT = "split.json, images/ID.jpeg and labels/ID.json"
 
 @dataclass(kw_only=True, eq=False)
 class MMIMDb(PublishedPairs):
-    """Each plot is a sample. The plots of a film lack the same half, and stay on one side of a hold-out."""
+    """MM-IMDb, with a sample for each plot and 23 genres as labels.
+
+    The plots of a film lack the same modality, and stay on one side of a hold-out.
+    It also takes the keys of `PublishedPairs`.
+
+    Args:
+        max_length: The most tokens of a plot. The rest is cut off.
+    """
 
     max_length: PositiveInt = 1024
 
@@ -45,20 +52,23 @@ class MMIMDb(PublishedPairs):
 
     def _read(self, root: Path, films: list[str]) -> Samples:
         # The authors' own archive has both kinds of file in one folder.
-        labels, images = ("labels", "images") if (root / "labels").is_dir() else ("dataset", "dataset")
-        if not (root / labels).is_dir():
+        is_separated = (root / "labels").is_dir()
+        label_folder = root / ("labels" if is_separated else "dataset")
+        image_folder = root / ("images" if is_separated else "dataset")
+        if not label_folder.is_dir():
             raise InputError(f"'data.root': {root} has no labels. It should hold {_LAYOUT}.")
-        found = Collector(root / images, root / images, self)
+        collector = Collector(image_folder, image_folder, self)
         for film in films:
-            path = root / labels / f"{film}.json"
+            path = label_folder / f"{film}.json"
             content = read_json(path)
             genres = tuple(genre for genre in _strings(content, "genres", path) if genre in GENRES)
             for plot in _strings(content, "plot", path) or [""]:
-                found.add(genres, [f"{film}.jpeg", film], plot.strip(), f"film {film}", group=film)
-        return found.finish()
+                collector.add(genres, [f"{film}.jpeg", film], plot.strip(), f"film {film}", group=film)
+        return collector.finish()
 
 
 def _strings(content: dict[str, Any], key: str, path: Path) -> list[str]:
+    """Return the string or strings under `key` of a film's file, as a list. Only `genres` is required."""
     if key == "genres" and key not in content:
         raise InputError(f"{path} has no 'genres'.")
     values = content.get(key) or []

@@ -1,4 +1,4 @@
-"""What the data modules for pairs share: the missing halves, images of their own shapes, and pairs with no label."""
+"""The base of the data modules for image-text pairs: missing modalities, and images that keep their aspect ratios."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -26,7 +26,13 @@ from trainctl.utils.messages import log
 
 
 class PairDataset(LabelledDataset):
-    """An image that is really missing has the empty name."""
+    """A split of pairs, whose items say under `missing` which modality they lack.
+
+    Attributes:
+        source_codes: What each sample lacks in the files. An image that is missing there has the empty name.
+        codes: What each sample lacks once `Missing` is applied.
+        simulate: Whether a complete sample may lose a modality at each read.
+    """
 
     preprocessor: PairPreprocessor
     codes: np.ndarray
@@ -34,20 +40,15 @@ class PairDataset(LabelledDataset):
 
     def __init__(self, split: LabelledDataset) -> None:
         vars(self).update(vars(split))
-        texts, names = self.samples.texts, self.samples.names
-        assert texts is not None
-        given = (NO_IMAGE if not names[i] else COMPLETE if texts[i].strip() else NO_TEXT for i in self.indices.tolist())
-        self.given = np.fromiter(given, dtype=np.int8)
+        self.source_codes = np.fromiter(_source_codes(self.samples, self.indices), dtype=np.int8)
 
     def __getitem__(self, position: int) -> tuple[dict[str, Any], Any]:
         code = int(self.codes[position])
         if self.simulate and code == COMPLETE:
             code = np.random.randint(3)
-        if self.given[position] == NO_IMAGE:
-            sample, target = (
-                self.preprocessor.encode(text=self.text(position)),
-                self.labels.target(self.encoded[position]),
-            )
+        if self.source_codes[position] == NO_IMAGE:
+            sample = self.preprocessor.encode(text=self.text(position))
+            target = self.labels.target(self.encoded[position])
         else:  # an image that is left out is still read, for its size
             sample, target = super().__getitem__(position)
         if code == NO_TEXT:
@@ -55,16 +56,25 @@ class PairDataset(LabelledDataset):
         return sample | {"missing": code}, target
 
     def reading_ahead(self, indices: Sequence[int], threads: int) -> AbstractContextManager[None]:
-        return super().reading_ahead([index for index in indices if self.given[index] != NO_IMAGE], threads)
+        with_image = [index for index in indices if self.source_codes[index] != NO_IMAGE]
+        return super().reading_ahead(with_image, threads)
 
     def text(self, position: int) -> str:
+        """Return a sample's text as the files have it."""
         assert self.samples.texts is not None
         return self.samples.texts[int(self.indices[position])]
 
 
 @dataclass(kw_only=True, eq=False)
 class ImageTextData(ImageOptions, TextOptions, LabelledData):
-    """Pairs of an image and a text, of which either may be missing."""
+    """A data module of pairs of an image and a text, of which either may be missing.
+
+    It also takes the keys of `ImageOptions`, `TextOptions` and `LabelledData`.
+
+    Args:
+        keep_aspect: Keep each image's aspect ratio, and pad the batch. `image_size` is then the short side.
+        missing: Which samples lose their text or their image. None removes nothing.
+    """
 
     keep_aspect: bool = False
     missing: Missing | None = field(default_factory=Missing)
@@ -73,6 +83,7 @@ class ImageTextData(ImageOptions, TextOptions, LabelledData):
 
     @staticmethod
     def check_config(**options: Any) -> None:
+        """Refuse options that are invalid or inconsistent, without reading any data."""
         LabelledData.check_config(**options)
         size = options.get("image_size")
         if options.get("keep_aspect") and size is not None and (not isinstance(size, int | float) or size % 32):
@@ -87,21 +98,23 @@ class ImageTextData(ImageOptions, TextOptions, LabelledData):
         return PairPreprocessor({"missing": False} | preprocessing)
 
     def records(self, split: LabelledDataset) -> np.ndarray:
-        """A number for each sample. Those with the same one lack the same half."""
+        """Return a number for each sample, of shape (samples,). Those with the same one lack the same modality."""
         return split.indices
 
     def split_type(self) -> type[PairDataset]:
+        """Return the dataset class that each split is converted to."""
         return PairDataset
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         super().setup(seed, trained)
         missing = self.missing or Missing()
-        for name, plain in self.datasets.items():
-            self.datasets[name] = split = self.split_type()(plain)
-            split.codes = missing.draw(name, seed, split.given, self.records(split))
+        for name, labelled in self.datasets.items():
+            split = self.split_type()(labelled)
+            split.codes = missing.draw(name, seed, split.source_codes, self.records(split))
             split.simulate = missing.simulate and name == "train" and trained is None
+            self.datasets[name] = split
             if split.codes.any() and (trained is None or name != "train"):
-                log.info(counts_line(name, split.codes, split.given))
+                log.info(counts_line(name, split.codes, split.source_codes))
 
     def _use(self, preprocessing: dict[str, Any]) -> None:
         super()._use(preprocessing)
@@ -113,15 +126,29 @@ class ImageTextData(ImageOptions, TextOptions, LabelledData):
 
     def adapt(self, model: nn.Module) -> None:
         super().adapt(model)
-        taken = parameters(model.forward)
-        open_ended = any(each.kind is each.VAR_KEYWORD for each in taken.values())
-        if self.info.preprocessing.get("keep_aspect") and "pixel_mask" not in taken and not open_ended:
+        accepted = parameters(model.forward)
+        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+        if self.info.preprocessing.get("keep_aspect") and "pixel_mask" not in accepted and not takes_kwargs:
             raise InputError(
                 f"Images that keep their shapes are padded, but {type(model).__name__} takes no pixel_mask. "
                 "Set data.keep_aspect=false, or model=vilt."
             )
         if not self._trained and not self.resumed:
-            self._use(self.info.preprocessing | {"missing": "missing" in taken})
+            self._use(self.info.preprocessing | {"missing": "missing" in accepted})
+
+
+def _source_codes(samples: Samples, indices: np.ndarray) -> Iterator[int]:
+    """Yield what each of these samples lacks in the files."""
+    names = samples.names
+    texts = samples.texts
+    assert texts is not None
+    for index in indices.tolist():
+        if not names[index]:
+            yield NO_IMAGE
+        elif texts[index].strip():
+            yield COMPLETE
+        else:
+            yield NO_TEXT
 
 
 class _OptionalImageInput(ImageInput):

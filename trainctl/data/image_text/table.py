@@ -11,17 +11,19 @@ import torch
 from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.data import KeyRoles
 from trainctl.core.info import DataInfo
-from trainctl.data.datasets.table import TableOptions
+from trainctl.data.datasets.table import ImageColumnRules, TableOptions
 from trainctl.data.image_text.module import ImageTextData, PairDataset
 from trainctl.data.io.tables import Column
 from trainctl.data.labelled.labels import Labels
-from trainctl.data.labelled.samples import Samples
+from trainctl.data.labelled.samples import Samples, Source
 from trainctl.utils.errors import InputError
 
-_TRIES = 20
+_NEGATIVE_CANDIDATES = 20  # samples tried in search of a text that is not an image's own
 
 
 class _NoLabels(Labels):
+    """The label encoder of a table without labels, which puts every sample in one stratum."""
+
     def encode(self, samples: Samples) -> np.ndarray:
         return np.zeros(len(samples), dtype=np.int64)
 
@@ -35,34 +37,50 @@ class _NoLabels(Labels):
         return [f"{name}: {len(rows):,} pairs, without labels" for name, rows in encoded.items()]
 
 
-class _Unlabelled(PairDataset):
-    """In place of a label, what pre-training needs: a text that is not the image's, and a seed of the sample's own."""
+class _PretrainingDataset(PairDataset):
+    """Pairs for pre-training.
+
+    In place of a label, an item has the tokens of a text that is not the image's, whether one was found, and a seed.
+    """
 
     def __getitem__(self, position: int) -> tuple[dict[str, Any], Any]:
         sample, _ = super().__getitem__(position)
-        others = np.random.randint(len(self), size=_TRIES).tolist()
-        wrong = next((self.text(other) for other in others if self._unrelated(position, other)), "")
-        return sample, (self.preprocessor.texts.tokens(wrong), bool(wrong), np.random.randint(2**31))
+        candidates = np.random.randint(len(self), size=_NEGATIVE_CANDIDATES).tolist()
+        wrong_text = next((self.text(other) for other in candidates if self._is_negative(position, other)), "")
+        return sample, (self.preprocessor.texts.tokens(wrong_text), bool(wrong_text), np.random.randint(2**31))
 
-    def _unrelated(self, position: int, other: int) -> bool:
-        """An image may have several captions, and several images the same."""
-        own, theirs = (self.samples.names[int(self.indices[each])] for each in (position, other))
-        return own != theirs and self.text(other) not in ("", self.text(position))
+    def _is_negative(self, position: int, other: int) -> bool:
+        """Return whether the sample at `other` has another image and another text, which is not empty.
+
+        An image may have several captions, and several images the same caption.
+        """
+        image = self.samples.names[int(self.indices[position])]
+        other_image = self.samples.names[int(self.indices[other])]
+        return image != other_image and self.text(other) not in ("", self.text(position))
 
 
 @dataclass(kw_only=True, eq=False)
 class ImageTextTable(TableOptions, ImageTextData):
-    """An empty cell is a missing image or text. With no `label_column`, the pairs are for pre-training."""
+    """Pairs of an image and a text in a table, where an empty cell is a missing image or text.
+
+    It also takes the keys of `TableOptions` and `ImageTextData`.
+
+    Args:
+        label_column: The label's column, or a column for each class or number. None makes the pairs for pre-training.
+        image_column: The column of the images' paths. In a Parquet file it may hold the images themselves.
+        text_column: The one column of the texts.
+        root: The folder that the paths start from. None is the table's folder.
+    """
 
     label_column: Column | list[Column] | None = "label"  # type: ignore[assignment]
     image_column: Column = "image"
     text_column: Column | list[Column] = "text"
     root: Path | str | None = None
-    optional_images = True
     key_roles = KeyRoles(media_folders=True)
 
     @staticmethod
     def check_config(**options: Any) -> None:
+        """Refuse options that are invalid or inconsistent, without reading any data."""
         TableOptions.check_config(**options)
         ImageTextData.check_config(**options)
 
@@ -71,6 +89,9 @@ class ImageTextTable(TableOptions, ImageTextData):
             raise InputError("'data.text_column' must be one column here: an image goes with one text.")
         return {"image": self.image_column, "text": self.text_column}
 
+    def sources(self, scoring: bool) -> dict[str, Source]:
+        return self.table_sources(self.label_type, ImageColumnRules(self.root, self.skip_damaged, optional=True))
+
     def label_columns(self) -> dict[str, Column]:
         return {} if self.label_column is None else super().label_columns()
 
@@ -78,7 +99,7 @@ class ImageTextTable(TableOptions, ImageTextData):
         return _NoLabels() if self.label_column is None else super().labels(train, trained)
 
     def split_type(self) -> type[PairDataset]:
-        return _Unlabelled if self.label_column is None else PairDataset
+        return _PretrainingDataset if self.label_column is None else PairDataset
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         super().setup(seed, trained)
@@ -89,19 +110,19 @@ class ImageTextTable(TableOptions, ImageTextData):
     def collate(self, samples: list[Any]) -> Batch:
         if self.label_column is not None:
             return super().collate(samples)
-        inputs, others = zip(*samples, strict=True)
-        wrong, found, seeds = zip(*others, strict=True)
+        inputs, targets = zip(*samples, strict=True)
+        wrong_texts, has_wrong, seeds = zip(*targets, strict=True)
         extras = {
-            "wrong_text": self._preprocessor.texts.pad(wrong),
-            "has_wrong": torch.tensor(found),
+            "wrong_text": self._preprocessor.texts.pad(wrong_texts),
+            "has_wrong": torch.tensor(has_wrong),
             "seeds": torch.tensor(seeds),
         }
         return self._preprocessor.collate(inputs), extras
 
 
 def _special_tokens(tokenizer: dict[str, Any]) -> dict[str, int]:
+    """Return the ids of a stored tokenizer's special tokens, by their text."""
     if "definition" not in tokenizer:
         return {"<pad>": 0, "<unk>": 1}
-    return {
-        each["content"]: each["id"] for each in json.loads(tokenizer["definition"])["added_tokens"] if each["special"]
-    }
+    added_tokens = json.loads(tokenizer["definition"])["added_tokens"]
+    return {token["content"]: token["id"] for token in added_tokens if token["special"]}

@@ -19,7 +19,15 @@ _COLUMNS = {"image": 0, "text": 1, "label": 2}
 
 @dataclass(kw_only=True, eq=False)
 class UPMCFood101(PublishedPairs):
-    """`split.json` and `class_idx.json` in the root, where present, give the splits and the order of the classes."""
+    """UPMC Food-101: photographs of dishes with the titles of their web pages.
+
+    `split.json` and `class_idx.json` in the root, where present, give the splits and the order of the classes.
+    It also takes the keys of `PublishedPairs`.
+
+    Args:
+        max_length: The most tokens of a title. The rest is cut off.
+        encoding: The text encoding of the tables of titles. None detects it.
+    """
 
     max_length: PositiveInt = 512
     encoding: str | None = None
@@ -30,35 +38,44 @@ class UPMCFood101(PublishedPairs):
 
     def sources(self, scoring: bool) -> dict[str, Source]:
         root = self.folder_with("texts", _LAYOUT)
-        titles = cache(lambda part: list(read_table(_table(root, part), _COLUMNS, encoding=self.encoding)))
+        # A part is a published table with its image folder. The validation split comes from the part `train`.
         parts = [part for part in ("train", "test") if _table(root, part).exists() or (part == "train" and not scoring)]
-        listed = read_splits(root / "split.json") if (root / "split.json").exists() else dict.fromkeys(parts)
+        split_file = root / "split.json"
+        names_by_split = read_splits(split_file) if split_file.exists() else dict.fromkeys(parts)
+
+        @cache
+        def rows_of(part: str) -> list[Row]:
+            return list(read_table(_table(root, part), _COLUMNS, encoding=self.encoding))
 
         def read(split: str) -> Samples:
             part = "test" if split == "test" else "train"
-            return self._samples(root, part, _chosen(titles(part), listed[split], split, root))
+            rows = _select_rows(rows_of(part), names_by_split[split], split, root)
+            return self._samples(root, part, rows)
 
-        return {split: partial(read, split) for split in listed}
+        return {split: partial(read, split) for split in names_by_split}
 
     def _samples(self, root: Path, part: str, rows: list[Row]) -> Samples:
-        found, classes = Collector(_table(root, part), root / "images", self), _classes(root / "class_idx.json")
+        collector = Collector(_table(root, part), root / "images", self)
+        classes = _read_classes(root / "class_idx.json")
         for row in rows:
             name, title, label = (str(row.cells[key]) for key in _COLUMNS)
             label = label or name.rpartition("_")[0]
             if classes and label not in classes:
                 raise InputError(f"{row.place}: {root / 'class_idx.json'} has no class '{label}'.")
-            found.add(label, [f"{part}/{label}/{name}"] if name else [], title, row.place, row.line)
-        return found.finish(classes)
+            collector.add(label, [f"{part}/{label}/{name}"] if name else [], title, row.place, row.line)
+        return collector.finish(classes)
 
 
 def _table(root: Path, part: str) -> Path:
     return root / "texts" / f"{part}_titles.csv"
 
 
-def _chosen(rows: list[Row], names: list[str] | None, split: str, root: Path) -> list[Row]:
+def _select_rows(rows: list[Row], names: list[str] | None, split: str, root: Path) -> list[Row]:
+    """Return the rows of the images in `names`, or all rows if it is None, and report names that have no row."""
     if names is None:
         return rows
-    titled, wanted = {row.cells["image"] for row in rows}, set(names)
+    titled = {row.cells["image"] for row in rows}
+    wanted = set(names)
     if untitled := [name for name in names if name not in titled]:
         message = (
             f"{len(untitled):,} of the {len(names):,} {split} names in {root / 'split.json'} have no row in texts/"
@@ -69,7 +86,8 @@ def _chosen(rows: list[Row], names: list[str] | None, split: str, root: Path) ->
     return [row for row in rows if row.cells["image"] in wanted]
 
 
-def _classes(path: Path) -> list[str] | None:
+def _read_classes(path: Path) -> list[str] | None:
+    """Return the classes in the order of their numbers in the file, or None if there is no such file."""
     if not path.exists():
         return None
     indices = read_json(path)

@@ -14,7 +14,7 @@ IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
     *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),
 )
-_SYSTEM = {
+_SYSTEM_NAMES = {
     *("__macosx", "__pycache__", "@eadir", "$recycle.bin", "#recycle", "system volume information", "lost+found"),
     *("thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"),
 }
@@ -24,39 +24,52 @@ _SPLIT = re.compile(
 
 
 def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _SYSTEM
+    """Return whether a file or folder is hidden, or is one that the operating system or a tool made."""
+    return name.startswith(".") or name.lower() in _SYSTEM_NAMES
 
 
 def split_name(name: str) -> str | None:
-    """`train`, `val`, `test`, `val_NAME` or `test_NAME`, for any usual spelling of them."""
+    """Return `train`, `val`, `test`, `val_NAME` or `test_NAME` for any usual spelling of them, and otherwise None."""
     match = _SPLIT.fullmatch(name.lower())
     if match is None or (match["train"] and match["name"]):
         return None
-    return (match["train"] or match["val"] or match["test"]) + (f"_{match['name']}" if match["name"] else "")
+    kind = match["train"] or match["val"] or match["test"]
+    return f"{kind}_{match['name']}" if match["name"] else kind
 
 
 def subfolders(folder: Path) -> list[Path]:
+    """Return the visible folders in `folder`, sorted by name."""
     return [folder / entry.name for entry in _entries(str(folder)) if entry.is_dir()]
 
 
 def split_folders(root: Path) -> dict[str, Path]:
-    """The splits that `root` has folders for. There are none if those are classes, as `train` may be beside `bus`."""
-    named = [(split, folder) for folder in subfolders(root) if (split := split_name(folder.name))]
-    if not any(subfolders(folder) for _, folder in named) and len(named) < len(subfolders(root)):
+    """Return the folders of `root` that are splits, by split name: training, then validation, then test.
+
+    There are none if those folders are classes, as `train` may be beside `bus`.
+    """
+    folders = subfolders(root)
+    candidates = []
+    for folder in folders:
+        if split := split_name(folder.name):
+            candidates.append((split, folder))
+    if not any(subfolders(folder) for _, folder in candidates) and len(candidates) < len(folders):
         return {}
-    found: dict[str, Path] = {}
-    for split, folder in sorted(named, key=lambda each: (each[0] != "train", each[0].startswith("test"))):
-        if split in found:
-            raise InputError(f"{root} has both {found[split].name}/ and {folder.name}/. Rename or remove one.")
-        found[split] = folder
-    return found
+    splits: dict[str, Path] = {}
+    for split, folder in sorted(candidates, key=lambda pair: (pair[0] != "train", pair[0].startswith("test"))):
+        if split in splits:
+            raise InputError(f"{root} has both {splits[split].name}/ and {folder.name}/. Rename or remove one.")
+        splits[split] = folder
+    return splits
 
 
 def find_files(folder: str | os.PathLike[str], suffixes: tuple[str, ...] = IMAGE_SUFFIXES) -> tuple[list[str], int]:
-    """The images at any depth, in order, and the number of other files. Hidden and system files are neither."""
+    """Return the paths of the files with these suffixes at any depth, in order, and the number of other files.
+
+    Hidden and system files count as neither.
+    """
     others: Counter[str] = Counter()
-    images = list(_walk(os.fspath(folder), suffixes, others))
-    return images, others.total()
+    paths = list(_walk(os.fspath(folder), suffixes, others))
+    return paths, others.total()
 
 
 def class_files(folder: Path, suffixes: tuple[str, ...], noun: str) -> Iterator[tuple[str, str]]:
@@ -104,24 +117,28 @@ def class_files(folder: Path, suffixes: tuple[str, ...], noun: str) -> Iterator[
 
 
 class NoClassFolders(InputError):
-    """The folder may hold images, but none that has a class."""
+    """The error for a folder that has no sample inside a class folder, though it may have some outside."""
 
 
 def scan_classes(folder: Path) -> dict[str, list[str]]:
-    """Image paths by class name."""
-    found: dict[str, list[str]] = {}
+    """Return the image paths in `folder`'s class folders, by class name."""
+    paths_by_class: dict[str, list[str]] = {}
     for name, path in class_files(folder, IMAGE_SUFFIXES, "image"):
-        found.setdefault(name, []).append(path)
-    return found
+        paths_by_class.setdefault(name, []).append(path)
+    return paths_by_class
 
 
-def _walk(folder: str, suffixes: tuple[str, ...], others: Counter[str], above: tuple[str, ...] = ()) -> Iterator[str]:
-    """Links are followed, except back to a folder that is being read."""
-    if (real := os.path.realpath(folder)) in above:
+def _walk(folder: str, suffixes: tuple[str, ...], others: Counter[str], parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """Yield the paths of the files with these suffixes, and count the other files by suffix in `others`.
+
+    Links are followed, except back to one of `parents`, the folders that are being read.
+    """
+    real_path = os.path.realpath(folder)
+    if real_path in parents:
         return
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _walk(entry.path, suffixes, others, (*above, real))
+            yield from _walk(entry.path, suffixes, others, (*parents, real_path))
         elif entry.name.lower().endswith(suffixes):
             yield entry.path
         else:
@@ -129,6 +146,7 @@ def _walk(folder: str, suffixes: tuple[str, ...], others: Counter[str], above: t
 
 
 def _entries(folder: str) -> list[os.DirEntry[str]]:
+    """Return a folder's visible entries, in an order that is the same on every system."""
     try:
         with os.scandir(folder) as entries:
             visible = [entry for entry in entries if not is_hidden(entry.name)]

@@ -23,12 +23,15 @@ from trainctl.data.io.tables import place
 T = TypeVar("T")
 RawLabel = str | tuple[str, ...]
 
-_PROBES = 9
+_PROBE_COUNT = 9
 
 
 class Blobs:
+    """An append-only list of byte strings, stored in one buffer."""
+
     def __init__(self) -> None:
-        self._data, self._ends = bytearray(), array("q", [0])
+        self._data = bytearray()
+        self._ends = array("q", [0])
 
     def __len__(self) -> int:
         return len(self._ends) - 1
@@ -41,6 +44,7 @@ class Blobs:
 
     @property
     def sizes(self) -> np.ndarray:
+        """The length of each item, in bytes."""
         return np.diff(self._ends)
 
     def append(self, value: bytes) -> None:
@@ -49,6 +53,8 @@ class Blobs:
 
 
 class Strings:
+    """An append-only list of strings, stored in one buffer."""
+
     def __init__(self) -> None:
         self._blobs = Blobs()
 
@@ -63,7 +69,7 @@ class Strings:
 
     @property
     def sizes(self) -> np.ndarray:
-        """In bytes."""
+        """The length of each string, in UTF-8 bytes."""
         return self._blobs.sizes
 
     def append(self, value: str) -> None:
@@ -71,7 +77,7 @@ class Strings:
 
 
 class Coded(Generic[T]):
-    """A column whose values repeat: each is kept once, and numbered in the order of first sight."""
+    """A categorical column: each distinct value is stored once, and numbered in order of first occurrence."""
 
     def __init__(self) -> None:
         self.values: dict[T, int] = {}
@@ -82,45 +88,72 @@ class Coded(Generic[T]):
 
     @property
     def codes(self) -> np.ndarray:
+        """The number of each row's value, of shape (rows,)."""
         return np.array(self._codes, dtype=np.int64)
 
     def first(self, value: T) -> int:
+        """Return the index of the first row with this value."""
         return self._codes.index(self.values[value])
 
 
-class Images(Protocol):
+class Files(Protocol):
+    """Each sample's file, as its path or its contents."""
+
     def __getitem__(self, index: int) -> str | bytes: ...
 
 
-class Files:
+class FolderFiles:
+    """Files on disk, named relative to one folder."""
+
     def __init__(self, folder: str, names: Strings) -> None:
-        self._folder, self._names = folder, names
+        self._folder = folder
+        self._names = names
 
     def __getitem__(self, index: int) -> str:
         return os.path.join(self._folder, self._names[index])  # noqa: PTH118  (once per sample)
 
     def paths(self) -> list[str]:
+        """Return the path of every file."""
         prefix = os.path.join(self._folder, "")  # noqa: PTH118
         return [name if name.startswith("/") else prefix + name for name in self._names]
 
 
 class Samples:
-    """What one folder or table holds, before its labels are understood."""
+    """The samples of one folder or table, with their labels as written.
+
+    Args:
+        source: The folder or table, or a description of it for messages.
+        file_field: The name of the input field that the files are.
+
+    Attributes:
+        names: Each file's name, relative to its folder.
+        files: Each sample's file, if the input has one.
+        texts: Each sample's text, if the input has one.
+        labels: Each sample's label, before it is parsed.
+        groups: Each sample's group, if the source gives one.
+        lines: Each sample's line, if the source is a table.
+        label_columns: The label columns' names, which name the outputs if there are several or the label is a number.
+        classes: The classes, if the source gives them an order of its own.
+        only_for_training: Whether the source marks these as its training split. They are then not evaluated whole
+            while it has other splits.
+        text_pairs: Whether each text is two, joined by `join_pair`.
+        embedded: The hashes of the files that the source itself contains.
+    """
 
     def __init__(self, source: Path | str, file_field: str = "image") -> None:
         self.source = source
-        self._file_field = file_field  # the name of the input that the files are
-        self.names = Strings()  # of the images, relative to their folder
-        self.images: Images | None = None
+        self._file_field = file_field
+        self.names = Strings()
+        self.files: Files | None = None
         self.texts: Strings | None = None
         self.labels: Coded[RawLabel] = Coded()
         self.groups: Coded[str] = Coded()
-        self.lines = array("q")  # in a table
-        self.label_columns: list[str] = []  # if there are several, or the label is a number
-        self.classes: list[str] | None = None  # if the source gives them an order of its own
+        self.lines = array("q")
+        self.label_columns: list[str] = []
+        self.classes: list[str] | None = None
         self.only_for_training = False
-        self.text_pairs = False  # whether each text is two, joined by `tokens.join_pair`
-        self.embedded = array("Q")  # the hashes of images that the source holds itself
+        self.text_pairs = False
+        self.embedded = array("Q")
         self._count = 0
 
     def __len__(self) -> int:
@@ -129,10 +162,11 @@ class Samples:
     @property
     def fields(self) -> tuple[str, ...]:
         """The names of the inputs that each sample has."""
-        columns = {self._file_field: self.images, "text": self.texts}
+        columns = {self._file_field: self.files, "text": self.texts}
         return tuple(name for name, column in columns.items() if column is not None)
 
     def add(self, label: RawLabel, name: str | None = None, text: str | None = None, line: int | None = None) -> None:
+        """Append a sample: its label, and its file's name, its text and its line where it has them."""
         self._count += 1
         self.labels.append(label)
         if name is not None:
@@ -144,6 +178,7 @@ class Samples:
             self.lines.append(line)
 
     def place(self, index: int) -> str:
+        """Return where a sample is, for a message: its path, or its table and line."""
         if not self.lines:
             return f"{self.source}/{self.names[index]}"
         line = self.lines[index]
@@ -151,20 +186,23 @@ class Samples:
 
     @cached_property
     def input_hashes(self) -> np.ndarray:
-        """The same for samples whose image files have the same bytes, and whose texts are the same."""
-        columns = [] if self.images is None else [self._image_hashes()]
+        """A hash of each sample's input: the bytes of its file, and its text."""
+        columns = [] if self.files is None else [self._file_hashes()]
         if self.texts is not None:
             columns.append(hash_texts(self.texts))
         return combine(*columns)
 
     @cached_property
     def hashes(self) -> np.ndarray:
-        """Of inputs and labels. Names have no part in them, so they survive a move."""
-        labels = hash_texts(map(ascii, self.labels.values))[self.labels.codes]
-        return combine(self.input_hashes, labels, *([] if self.texts is None else [self.texts.sizes]))
+        """A hash of each sample's input and label. File names are not hashed, so files may be moved."""
+        label_hashes = hash_texts(map(ascii, self.labels.values))[self.labels.codes]
+        columns = [self.input_hashes, label_hashes]
+        if self.texts is not None:
+            columns.append(self.texts.sizes)
+        return combine(*columns)
 
     def format_1_fingerprint(self) -> str:
-        """What a run in format 1 recorded: a digest of relative names, texts and labels."""
+        """Return the fingerprint that a run in format 1 recorded: a digest of relative names, texts and labels."""
         names = self.names if len(self.names) else repeat(None)
         labels = list(self.labels.values)
         digest = b""
@@ -174,34 +212,35 @@ class Samples:
         return digest.hex()
 
     def probes(self) -> list[int]:
-        """A few samples spread over the whole."""
-        return sorted({index * len(self) // _PROBES for index in range(_PROBES)})
+        """Return the indices of a few evenly spaced samples."""
+        return sorted({index * len(self) // _PROBE_COUNT for index in range(_PROBE_COUNT)})
 
     def image_checksums(self) -> list[int]:
-        """What a run in format 1 recorded of a few images."""
-        return [] if self.images is None else [_checksum(self.images[index]) for index in self.probes()]
+        """Return the checksums of a few files, as a run in format 1 recorded them."""
+        return [] if self.files is None else [_checksum(self.files[index]) for index in self.probes()]
 
-    def _image_hashes(self) -> np.ndarray:
-        assert self.images is not None
+    def _file_hashes(self) -> np.ndarray:
+        assert self.files is not None
         if len(self.embedded) == len(self):
             return np.array(self.embedded, np.uint64)
-        if isinstance(self.images, Files):
-            hashes = hash_files(self.images.paths(), str(self.source))
+        if isinstance(self.files, FolderFiles):
+            hashes = hash_files(self.files.paths(), str(self.source))
             return np.where(self.names.sizes > 0, hashes, 0)  # a pair's image may be missing
-        if isinstance(self.images, Blobs):
-            return np.fromiter((hash_bytes(image) if image else 0 for image in self.images), np.uint64)
-        return hash_files([str(self.images[index]) for index in range(len(self))], str(self.source))
+        if isinstance(self.files, Blobs):
+            return np.fromiter((hash_bytes(contents) if contents else 0 for contents in self.files), np.uint64)
+        return hash_files([str(self.files[index]) for index in range(len(self))], str(self.source))
 
 
 Source = Callable[[], Samples | None]
-"""Reads a split. None stands for one without labels."""
+"""A function that reads a split. It returns None if the split has no labels."""
 
 
-def _checksum(image: str | bytes) -> int:
+def _checksum(file: str | bytes) -> int:
+    """Return the CRC of the given contents, or of the first MiB at the given path. An unreadable file gives 0."""
     try:
-        if isinstance(image, bytes):
-            return zlib.crc32(image)
-        with Path(image).open("rb") as file:
-            return zlib.crc32(file.read(1 << 20))
+        if isinstance(file, bytes):
+            return zlib.crc32(file)
+        with Path(file).open("rb") as stream:
+            return zlib.crc32(stream.read(1 << 20))
     except OSError:
         return 0
