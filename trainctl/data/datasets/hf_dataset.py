@@ -71,9 +71,9 @@ class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
         configured_kinds = ("train", *(key.partition("_")[0] for key in configured))
         detected = {}
         for name in self._splits:
-            key = split_name(name)
-            if key and name not in configured.values() and not key.startswith(configured_kinds):
-                detected[key] = name
+            split = split_name(name)
+            if split and name not in configured.values() and not split.startswith(configured_kinds):
+                detected[split] = name
         return {key: partial(self._read, key, name) for key, name in (configured | detected).items()}
 
     def columns(self) -> dict[str, Any]:
