@@ -156,7 +156,7 @@ def test_the_vocabulary_comes_from_training_rows_only_and_travels():
     rebuilt = bundled_preprocessor(json.loads(json.dumps(data.info.preprocessing)))
     samples = [rebuilt.encode(text=text) for text in ("secret secret great", "", "Dull!")]
     runs.assert_close(rebuilt.to_model(rebuilt.collate(samples)), inputs)
-    assert (rebuilt.fields, rebuilt.columns) == (("text",), {"text": "text"})
+    assert [(field.name, field.column) for field in rebuilt.fields] == [("text", "text")]
 
 
 def test_words_of_several_scripts():

@@ -244,5 +244,6 @@ def test_images_in_parquet_may_be_null():
     parquet.write_table(arrow.table(columns), "t.parquet")
     data = ready(ImageTextTable, train="t.parquet")
     inputs = whole(data)[0]
-    assert inputs["missing"].tolist() == [2, 0, 2, 0, 2] and data.damaged_images() == []
+    assert inputs["missing"].tolist() == [2, 0, 2, 0, 2]
+    data.require_readable()
     assert torch.equal(inputs["pixel_values"][1], inputs["pixel_values"][3])
