@@ -1,4 +1,4 @@
-"""Predictions for samples that may have no labels."""
+"""The data module behind `Trainer.predict`."""
 
 import copy
 from typing import Any
@@ -12,12 +12,22 @@ from trainctl.data.datasets.torch_dataset import TorchDataset
 
 
 class Unlabelled(DataModule):
-    """Gives bare inputs the form of a training batch of `width` parts, with None for each that is missing."""
+    """A data module that gives inputs without labels the form of a training batch. Its one split is `test`.
+
+    Args:
+        inputs: The samples to predict on. They may have labels.
+        trained: The trainer's data module, if it has one.
+        classes: The class names, used if there is no such module.
+        batch_parts: How many parts a training batch has, or None if it is not a tuple. Missing parts become None.
+    """
 
     collate_only_stacks = True
 
-    def __init__(self, inputs: Any, trained: DataModule | None, classes: list[str] | None, width: int | None) -> None:
-        self.datasets, self._width = {"test": as_dataset(inputs, "inputs")}, width
+    def __init__(
+        self, inputs: Any, trained: DataModule | None, classes: list[str] | None, batch_parts: int | None
+    ) -> None:
+        self.datasets = {"test": as_dataset(inputs, "inputs")}
+        self._batch_parts = batch_parts
         self.info = copy.deepcopy(trained.info) if trained else DataInfo(classes)
         self._collate = trained.collate if isinstance(trained, TorchDataset) else super().collate
 
@@ -28,7 +38,9 @@ class Unlabelled(DataModule):
         return self._collate([(sample, 0) for sample in samples])[0]  # as a pair, to be converted as in training
 
     def transform(self, batch: Batch, draws: Draws | None) -> Batch:
+        """Pad the batch with None to the number of parts that the task expects."""
         parts = tuple(batch) if isinstance(batch, tuple | list) else (batch,)
-        if self._width is None:
+        if self._batch_parts is None:
             return parts[0] if len(parts) == 1 else batch
-        return batch if len(parts) >= self._width else (*parts, *[None] * (self._width - len(parts)))
+        missing = self._batch_parts - len(parts)
+        return (*parts, *[None] * missing) if missing > 0 else batch

@@ -1,4 +1,4 @@
-"""`trainctl.Trainer`."""
+"""`trainctl.Trainer`, the Python interface to the engine."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from trainctl.api import data as given_data
+from trainctl.api import data as api_data
 from trainctl.api import parts, snapshot
 from trainctl.api.data import Data, Splits
 from trainctl.api.global_state import interruptible, preserve_global_state
@@ -51,12 +51,26 @@ Split = Literal["val", "test"]
 
 
 class Trainer:
-    """Trains `model` in place with the engine of `trainctl fit`, and writes the same run folder.
+    """The engine of `trainctl fit`, for objects built in Python.
 
-    `model` is a `Task`, or a plain module: a classifier, unless `loss` is something other than cross-entropy. Data is
-    a Dataset, a DataLoader or a tuple of tensors; `train_data` may be a `DataModule` with all the splits. `optimizer`
-    is a class, a `functools.partial` of one, or ready built. What is left out has the command line's default, and
-    `options` are its config keys.
+    It trains `model` in path and writes the same run folder. An omitted argument has the command line's default.
+
+    Args:
+        model: A `Task`, or a plain module. A plain module is a classifier, unless `loss` is something other than
+            cross-entropy or NLL.
+        train_data: A Dataset, a DataLoader, a tuple of tensors or arrays, or a `DataModule` with all the splits.
+        eval_data: The validation data: the same except a `DataModule`, or a dict of several by name.
+        test_data: The test data, in the same forms as `eval_data`.
+        classes: The class names, by index.
+        loss: Called as `loss(outputs, targets)`. Only for a plain module.
+        metrics: Torchmetrics, or short names for a classifier, in a list or a dict by name. Only for a plain module.
+        optimizer: An optimizer class, a `functools.partial` of one, or a built optimizer. A task with several takes a
+            dict of built ones, by the names of its parameter sets.
+        scheduler: The learning-rate schedule.
+        algorithms: A list, or a dict by name.
+        callbacks: A list, or a dict by name.
+        loggers: A list, or a dict by name. It replaces the default CSV and TensorBoard loggers.
+        **options: Config keys of the command line, such as `max_duration="10ep"`. A group of keys is a dict.
     """
 
     def __init__(
@@ -76,7 +90,7 @@ class Trainer:
         loggers: Iterable[Logger] | Mapping[str, Logger] | None = None,
         **options: Unpack[Options],
     ) -> None:
-        self._data = given_data.as_module(train_data, eval_data, test_data, classes)
+        self._data = api_data.as_module(train_data, eval_data, test_data, classes)
         self._classes = None if classes is None else [str(name) for name in classes]
         schedule = parts.as_schedule(scheduler)
         self._spec = TrainerSpec(
@@ -89,84 +103,126 @@ class Trainer:
             parts.named(parts.default_loggers() if loggers is None else loggers, Logger, "logger"),
             options,
         )
-        self._data_seed: int | None = None  # that the data was set up with
-        self._last: tuple[RunContext, int | None] | None = None  # the newest fit's run, and its step if it ended well
-        self._begun_in: Path | None = None  # the folder of the newest fit that got as far as the model
-        self._busy = False
+        self._data_seed: int | None = None  # the seed that the data was set up with
+        # The latest fit's run, and its last step if it succeeded.
+        self._last_fit: tuple[RunContext, int | None] | None = None
+        self._started_folder: Path | None = None  # of the latest fit that got far enough to change the model
+        self._is_running = False
 
     @property
     def task(self) -> Task:
+        """The task that was passed as `model`, or the one that wraps a plain module."""
         return self._spec.task
 
     @property
     def model(self) -> nn.Module:
+        """The task's model."""
         return self._spec.task.model
 
     @property
     def output_dir(self) -> Path | None:
-        """The run's folder. Unless it was named, `fit` makes it."""
+        """The run's folder. If none was given, it is None until `fit` creates one."""
         return self._spec.settings.output_dir
 
     def fit(self, *, resume_from: str | os.PathLike[str] | None = None, **options: Unpack[Options]) -> dict[str, Any]:
-        """Train, on from where `output_dir` stands, and return the run's summary. `options` change the trainer's.
+        """Train the model, resuming the run in `output_dir` if there is one.
 
-        `resume_from` is a checkpoint of another run, for a new `output_dir` to go on from. The model is left with
-        the last step's weights, averaged if an algorithm averages them.
+        The model is left with the last step's weights, averaged if an algorithm averages them.
+
+        Args:
+            resume_from: Another run, or a checkpoint of one, for a new `output_dir` to continue from.
+            **options: Config keys that change the trainer's, for this call and later ones.
+
+        Returns:
+            The run's summary, as in its `summary.json`.
         """
-        before, self._spec = self._spec, self._spec.changed(options)
-        if self._begun_in not in (None, self.output_dir) and resume_from is None and "load_weights" not in options:
-            self._spec = self._spec.changed({"load_weights": None})  # a new run starts from the model as it stands
+        previous_spec = self._spec
+        self._spec = self._spec.changed(options)
+        if (
+            self._started_folder not in (None, self.output_dir)
+            and resume_from is None
+            and "load_weights" not in options
+        ):
+            self._spec = self._spec.changed({"load_weights": None})  # a new run starts from the current weights
         try:
-            with self._working() as strategy, interruptible(quiet=strategy.rank > 0):
+            with self._running() as strategy, interruptible(quiet=strategy.rank > 0):
                 return self._fit(strategy, None if resume_from is None else _full_checkpoint(resume_from))
         except InputError:
-            # Refused options are not kept. A folder is, if the run has begun in it.
-            self._spec = before.changed({"output_dir": self._begun_in} if self._begun_in else {})
+            # Roll back the refused options, but keep the folder if a run has started in it.
+            self._spec = previous_spec.changed({"output_dir": self._started_folder} if self._started_folder else {})
             raise
 
     def evaluate(self, data: Data | DataModule | Split = "val") -> dict[str, float]:
-        """Score the model as it stands: on the trainer's own splits of that kind, or on `data`, which counts as val."""
-        with self._working() as strategy:
+        """Evaluate the model with its current weights.
+
+        Args:
+            data: "val" or "test" for the trainer's own splits of that kind, a `DataModule` for all its splits but
+                `train`, or other data, which is reported as `val`.
+
+        Returns:
+            The metrics by name, such as `val/loss`.
+        """
+        with self._running() as strategy:
             settings = self._spec.settings
             if isinstance(data, str):
-                module, splits = self._own_splits(data)
+                module, splits = self._splits_of_kind(data)
             else:
-                given = data if isinstance(data, DataModule) else given_data.as_module(None, data, None, self._classes)
-                if given is None:
-                    raise InputError("'data' must be val, test or the data to score, not None.")
-                given_data.set_up(module := given, settings.seed, strategy, self._data.info if self._data else None)
+                new_data = data if isinstance(data, DataModule) else api_data.as_module(None, data, None, self._classes)
+                if new_data is None:
+                    raise InputError("'data' must be val, test or the data to evaluate on, not None.")
+                module = new_data
+                api_data.set_up(module, settings.seed, strategy, self._data.info if self._data else None)
                 splits = [name for name in module.datasets if name != "train"]
             if not splits:
-                raise InputError("The data module has no val or test split to score.")
-            with self._spec.job(module, not self._begun_in, debug=Debug()) as job:
+                raise InputError("The data module has no val or test split to evaluate on.")
+            with self._spec.job(module, not self._started_folder, debug=Debug()) as job:
                 return evaluate(job, strategy, splits)
 
     def predict(self, inputs: Data | torch.Tensor | Split, top_k: int = 1) -> list[dict[str, Any]]:
-        """A row for each sample, in order. Labels may be missing; inputs are as the model takes them."""
+        """Predict with the model's current weights.
+
+        Args:
+            inputs: A tensor of shape (samples, ...), a Dataset or a DataLoader, with inputs as the model takes them
+                and with or without labels. "val" or "test" selects the trainer's own splits of that kind.
+            top_k: How many of the likeliest classes to give for each sample.
+
+        Returns:
+            A dict for each sample, in order, as from the task's `predict`.
+        """
         top_k = coerce(top_k, PositiveInt, "top_k")
-        with self._working() as strategy:
+        with self._running() as strategy:
             settings = self._spec.settings
             if isinstance(inputs, str):
-                module, splits = self._own_splits(inputs)
+                module, splits = self._splits_of_kind(inputs)
             else:
-                module, splits = Unlabelled(inputs, self._data, self._classes, self._batch_width(strategy)), ["test"]
+                module = Unlabelled(inputs, self._data, self._classes, self._batch_parts(strategy))
+                splits = ["test"]
                 if size_of(module.datasets["test"]) == 0:
                     return []
             size = settings.microbatch_size if isinstance(settings.microbatch_size, int) else None
             changes: dict[str, Any] = {"debug": Debug(), "eval_batch_size": settings.eval_batch_size or size}
             with (
-                self._spec.job(module, not self._begun_in, **changes) as job,
+                self._spec.job(module, not self._started_folder, **changes) as job,
                 prepare_job(job, strategy, splits[0]) as prepared,
             ):
                 return [row for split in splits for row in predict_split(prepared, split, top_k)]
 
     def save_checkpoint(self, path: str | os.PathLike[str]) -> Path:
-        """Write the model as it stands to a checkpoint folder. Straight after `fit`, training can go on from it."""
+        """Write the model's current weights to a checkpoint folder.
+
+        If they are still the weights that `fit` left, the checkpoint holds the training state too and can be resumed.
+
+        Args:
+            path: The local folder to write.
+
+        Returns:
+            The folder's absolute path.
+        """
         if "://" in str(path):
             raise InputError("save_checkpoint writes to a local folder. For a URL, set checkpoint={'dir': URL}.")
         folder = absolute(path).resolve()
-        with self._working() as strategy:
-            last = self._last and self._last[0].store.newest()
+        with self._running() as strategy:
+            last = self._last_fit[0].store.newest() if self._last_fit else None
             if last and snapshot.holds(self.task, last):
                 snapshot.save_copy(last, folder, strategy)
             elif self._data is None:
@@ -174,23 +230,25 @@ class Trainer:
             else:
                 split = next(iter(self._data.datasets))
                 with (
-                    self._spec.job(self._data, not self._begun_in) as job,
+                    self._spec.job(self._data, not self._started_folder) as job,
                     prepare_job(job, strategy, split) as prepared,
                 ):
                     snapshot.save_weights(prepared, folder)
         return folder
 
     def _fit(self, strategy: Strategy, branch_from: str | None) -> dict[str, Any]:
+        """Open the run, train for whatever duration is left, load the final weights, and return the summary."""
         data = self._data
         if data is None or "train" not in data.datasets:
             raise InputError("There is nothing to train on. Give the trainer 'train_data'.")
-        given_data.refuse_idle_settings(data, self._spec.settings)
+        api_data.refuse_ignored_settings(data, self._spec.settings)
         if type(self.task) is Classification and self.task.criterion is None:
-            given_data.refuse_regression(self._example(strategy))
+            api_data.refuse_regression(self._example(strategy))
         with opened(self._spec.config(), strategy, branch_from) as context:
-            spec = self._spec = self._spec.changed({"output_dir": context.folder})
+            self._spec = self._spec.changed({"output_dir": context.folder})
+            spec = self._spec
             checkpoint = context.resume_point()
-            work_left = checkpoint is None or self._review(context, checkpoint, data)
+            work_left = checkpoint is None or self._review_resume(context, checkpoint, data)
             if work_left:
                 review_data(checkpoint.info if checkpoint else None, data.info)
             try:
@@ -198,25 +256,31 @@ class Trainer:
                     if work_left:
                         add_observers(job, strategy)
                         fit(job, context, checkpoint)
-                        strategy.all_gather_scalars()  # rank 0 has published the last checkpoint
+                        strategy.all_gather_scalars()  # a barrier: wait for rank 0 to publish the last checkpoint
                         checkpoint = context.store.newest()
                     else:
                         with prepare_job(job, strategy, fresh=False):
-                            pass  # for the surgery that the saved weights need
+                            pass  # this applies the model surgery that the saved weights need
             finally:
                 if context.begun:
-                    self._begun_in, self._last = context.folder, (context, None)
+                    self._started_folder = context.folder
+                    self._last_fit = (context, None)
             if checkpoint:
                 load_trained(self.task, checkpoint)
-                self._begun_in, self._last = context.folder, (context, checkpoint.step)
+                self._started_folder = context.folder
+                self._last_fit = (context, checkpoint.step)
         return strategy.run_on_rank_zero(lambda: read_summary(context.folder) or {})
 
-    def _review(self, context: RunContext, checkpoint: Checkpoint, data: DataModule) -> bool:
-        left_here = self._last and (self._last[0].run_id, self._last[1]) == (checkpoint.run_id, checkpoint.step)
-        if left_here and not snapshot.holds(self.task, checkpoint):
+    def _review_resume(self, context: RunContext, checkpoint: Checkpoint, data: DataModule) -> bool:
+        """Check that the run can resume from `checkpoint`, and return whether any training is left."""
+        is_from_last_fit = False
+        if self._last_fit is not None:
+            last_context, last_step = self._last_fit
+            is_from_last_fit = last_context.run_id == checkpoint.run_id and last_step == checkpoint.step
+        if is_from_last_fit and not snapshot.holds(self.task, checkpoint):
             raise InputError(
-                "The model's weights have changed since the last fit, and going on with its run would undo that. "
-                "To train on from these weights, start a new run: fit(output_dir=...)."
+                "The model's weights have changed since the last fit, and resuming its run would undo that. "
+                "To train from these weights, start a new run: fit(output_dir=...)."
             )
         if checkpoint.info.split_by != data.split_by:  # a run from format 1 keeps its hold-out and its preprocessing
             data.resumed = checkpoint.info
@@ -225,59 +289,66 @@ class Trainer:
         return review(self._spec.config(), self._spec.settings, context, checkpoint, stored, lambda: data.info)
 
     @contextmanager
-    def _working(self) -> Iterator[Strategy]:
-        """With the ranks joined and the data set up. The caller's random generators are left as they were."""
-        if self._busy:
+    def _running(self) -> Iterator[Strategy]:
+        """Join the ranks and set up the data for one public call, and restore the caller's RNG state afterwards."""
+        if self._is_running:
             raise InputError(
-                "The trainer is at work. From a callback, use state.request_save() or state.try_forward()."
+                "The trainer is already running. From a callback, use state.request_save() or state.try_forward()."
             )
-        self._busy, settings = True, self._spec.settings
+        self._is_running = True
+        settings = self._spec.settings
         try:
             with join_ranks(settings) as strategy, preserve_global_state(self.task, strategy.device):
                 if self._data is not None and self._data_seed != settings.seed:
                     self._set_up_data(strategy)
-                if size := given_data.loader_batch_size(self._data):
+                if size := api_data.loader_batch_size(self._data):
                     self._spec = self._spec.changed({"batch_size": self._spec.options.get("batch_size", size)})
                 if hook := self._spec.options.get("distributed", {}).get("comm_hook"):
                     strategy.use_comm_hook(hook if callable(hook) else targets.bind(hook, "distributed.comm_hook"))
                 yield strategy
         finally:
-            self._busy = False
+            self._is_running = False
 
     def _set_up_data(self, strategy: Strategy) -> None:
+        """Set up the data with the current seed, adapt it to the model, and fingerprint its splits."""
         assert self._data is not None
         seed = self._spec.settings.seed
-        given_data.set_up(self._data, seed, strategy)
+        api_data.set_up(self._data, seed, strategy)
         if "mean" in self._data.info.preprocessing:
             attach_preprocessing(self.model, {})
         self._data.adapt(self.model)
         describe_contents(self._data)
         self._data_seed = seed
 
-    def _own_splits(self, kind: str) -> tuple[DataModule, list[str]]:
+    def _splits_of_kind(self, kind: str) -> tuple[DataModule, list[str]]:
+        """Return the trainer's data module, and the names of its "val" or "test" splits."""
         if kind not in ("val", "test"):
             raise InputError(f"'{kind}' is not val or test. For files and text, use trainctl.load(RUN).predict.")
-        splits = [name for name in (self._data.datasets if self._data else ()) if name.startswith(kind)]
+        datasets = self._data.datasets if self._data else {}
+        splits = [name for name in datasets if name.startswith(kind)]
         if self._data is None or not splits:
             key = "eval_data" if kind == "val" else "test_data"
             raise InputError(f"The trainer has no {kind} data. Give it '{key}', or pass the data here.")
         return self._data, splits
 
     def _example(self, strategy: Strategy) -> Any:
+        """Return an example batch of the first split, after the data module's `transform`."""
         assert self._data is not None
         with closing(DataLoaders(self._data, replace(self._spec.settings, debug=Debug()), strategy)) as loaders:
             return self._data.transform(loaders.example(next(iter(self._data.datasets))).batch, None)
 
-    def _batch_width(self, strategy: Strategy) -> int | None:
-        """How many parts the task's batches have, or None if they are not tuples."""
+    def _batch_parts(self, strategy: Strategy) -> int | None:
+        """Return how many parts the task's batches have, or None if they are not tuples."""
         if isinstance(self.task, Supervised) or self._data is None:
             return 2
-        return len(example) if isinstance(example := self._example(strategy), tuple | list) else None
+        example = self._example(strategy)
+        return len(example) if isinstance(example, tuple | list) else None
 
 
-def _full_checkpoint(place: str | os.PathLike[str]) -> str:
-    found = find(os.fspath(place))
-    checkpoint = found if isinstance(found, Checkpoint) else found.newest(lambda checkpoint: checkpoint.full)
+def _full_checkpoint(path: str | os.PathLike[str]) -> str:
+    """Return the location of the checkpoint at `path`, or of a run's newest one. It must hold the training state."""
+    source = find(os.fspath(path))
+    checkpoint = source if isinstance(source, Checkpoint) else source.newest(lambda checkpoint: checkpoint.full)
     if checkpoint is None or not checkpoint.full:
-        raise InputError(f"{place} holds no training state. To start from its weights, use load_weights.")
+        raise InputError(f"{path} holds no training state. To start from its weights, use load_weights.")
     return checkpoint.location

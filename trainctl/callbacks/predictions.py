@@ -1,4 +1,4 @@
-"""What the model makes of a few validation samples, at each evaluation."""
+"""Logging of the predictions for a few validation samples."""
 
 from typing import Annotated, Any
 
@@ -15,20 +15,25 @@ _NAME = "predictions"
 
 
 class Predictions(Callback):
-    """Logs `count` samples beside their predictions and labels: the same ones each time, spread over the split.
+    """A callback that logs a few validation samples with their predictions and labels, at each evaluation.
 
-    It looks at the outputs that evaluation computes anyway. Only a language model makes further passes, to write.
+    The samples are the same each time, and spread over the split. It reuses the outputs that evaluation computes. Only
+    a language model runs further forward passes, to generate text.
+
+    Args:
+        count: How many samples to log.
     """
 
     def __init__(self, count: Annotated[int, Range(1, 64)] = 8) -> None:
         self.count = count
-        self._kept: list[Any] | None = None  # None outside validation, so sanity and test batches are passed over
+        self._kept: list[Any] | None = None  # None outside validation, so sanity and test batches are skipped
 
     def on_fit_start(self, state: State) -> None:
+        """Raise `InputError` if the task's predictions cannot be shown."""
         task = state.task
-        self._writer = task if isinstance(task, GenerativeTask) and task.codec.size else None
-        refusal = f"The predictions callback cannot show what the task {type(task).__name__} makes of a sample"
-        if self._writer:
+        self._generative_task = task if isinstance(task, GenerativeTask) and task.codec.size else None
+        refusal = f"The predictions callback cannot show the predictions of the task {type(task).__name__}"
+        if self._generative_task:
             return
         if not state.stacked_batches:
             raise InputError(f"{refusal}. It needs batches in which each entry has one row for each sample.")
@@ -37,59 +42,77 @@ class Predictions(Callback):
         self._display = SampleDisplay(state.info)
         outputs = state.try_forward(state.example)
         try:
-            self._show(state, state.example, outputs, 0)
+            self._describe_sample(state, state.example, outputs, 0)
         except (AttributeError, TypeError, IndexError, InputError) as error:
             raise InputError(f"{refusal} ({describe(error)}). It needs a predict() that takes its outputs.") from None
 
     def on_eval_start(self, state: State) -> None:
-        self._kept, self._split = [], ""
-        self._seen, self._stride = 0, 1
+        self._kept = []
+        self._split = ""
+        self._seen = 0
+        self._stride = 1
 
     def on_eval_batch(self, state: State, split: str, batch: Batch, outputs: Any) -> None:
-        """How many samples will come is not known, so every other one is let go whenever there are too many."""
-        if self._kept is None or state.ranks.rank or split != (self._split or split):
+        """Keep evenly spaced samples of the first validation split, on rank 0.
+
+        The split's length is not known, so whenever too many are kept, every second one is dropped.
+        """
+        if self._kept is None or state.ranks.rank or self._split not in ("", split):
             return
-        first, self._seen, self._split = self._seen, self._seen + length(batch), split
+        self._split = split
+        first = self._seen
+        self._seen += length(batch)
         while self._seen > 4 * self.count * self._stride:
-            self._kept, self._stride = self._kept[::2], self._stride * 2
+            self._kept = self._kept[::2]
+            self._stride *= 2
         for row in range(-first % self._stride, length(batch), self._stride):
-            self._kept.append(self._show(state, batch, outputs, row))
+            self._kept.append(self._describe_sample(state, batch, outputs, row))
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
-        kept, self._kept = self._kept or [], None
+        """Log `count` of the kept samples, or of the example batch if there is no validation data."""
+        kept = self._kept or []
+        self._kept = None
         count = min(self.count, len(kept))
-        kept = [kept[int((place + 0.5) * len(kept) / count)] for place in range(count)]
+        kept = [kept[int((index + 0.5) * len(kept) / count)] for index in range(count)]
         if not state.ranks.gather(count)[0]:  # there is no validation data
-            outputs = None if self._writer else state.try_forward(state.example)
+            outputs = None if self._generative_task else state.try_forward(state.example)
             samples = range(min(self.count, length(state.example)))
-            kept = [self._show(state, state.example, outputs, row) for row in samples]
-        if self._writer:
-            _log_completions(state, self._writer, state.ranks.gather(kept)[0])
+            kept = [self._describe_sample(state, state.example, outputs, row) for row in samples]
+        if self._generative_task:
+            _log_completions(state, self._generative_task, state.ranks.gather(kept)[0])
         else:
             _log_samples(state, kept)
 
-    def _show(self, state: State, batch: Batch, outputs: Any, row: int) -> Any:
+    def _describe_sample(self, state: State, batch: Batch, outputs: Any, row: int) -> Any:
+        """Return one row of the batch as a `ShownSample`, or as its prompt and reference for a generative task."""
         sample = rows(batch, row, row + 1)
-        if self._writer:
-            return self._writer.prompt_and_reference(sample)
+        if self._generative_task:
+            return self._generative_task.prompt_and_reference(sample)
         return self._display(sample, state.task.predict(rows(outputs, row, row + 1))[0])
 
 
 def _log_samples(state: State, samples: list[ShownSample]) -> None:
-    if pictured := [(each.image, each.lines) for each in samples if each.image is not None]:
-        captions = ["\n".join(_lines(lines)).removeprefix("predicted: ") for _, lines in pictured]
-        state.log_images(_NAME, [image for image, _ in pictured], captions)
-    state.log_text(_NAME, "\n\n".join("\n".join(_lines(each.lines)) for each in samples))
+    images = []
+    captions = []
+    for sample in samples:
+        if sample.image is not None:
+            images.append(sample.image)
+            captions.append(_as_text(sample).removeprefix("predicted: "))
+    if images:
+        state.log_images(_NAME, images, captions)
+    state.log_text(_NAME, "\n\n".join(map(_as_text, samples)))
 
 
-def _lines(lines: dict[str, str]) -> list[str]:
-    return [f"{name}: {text}" for name, text in lines.items()]
+def _as_text(sample: ShownSample) -> str:
+    return "\n".join(f"{name}: {text}" for name, text in sample.lines.items())
 
 
 def _log_completions(state: State, task: GenerativeTask, pairs: list[tuple[list[int], list[int]]]) -> None:
+    """Generate a completion of each prompt, and log it with its reference. Every rank must call this."""
     codec = task.codec
-    texts = [
-        f"prompt: {codec.decode(prompt)}\npredicted: {written}\nexpected: {codec.after(prompt, sequel)}"
-        for (prompt, sequel), written in zip(pairs, completions(state, [prompt for prompt, _ in pairs]), strict=True)
-    ]
+    generated = completions(state, [prompt for prompt, _ in pairs])
+    texts = []
+    for (prompt, reference), completion in zip(pairs, generated, strict=True):
+        expected = codec.after(prompt, reference)
+        texts.append(f"prompt: {codec.decode(prompt)}\npredicted: {completion}\nexpected: {expected}")
     state.log_text(_NAME, BETWEEN_TEXTS.join(texts))

@@ -1,4 +1,4 @@
-"""Text from a language model in the middle of its run."""
+"""Text generation during a training run."""
 
 from functools import partial
 
@@ -10,7 +10,10 @@ BETWEEN_TEXTS = "\n\n-----\n\n"
 
 
 def completions(state: State, prompts: list[list[int]]) -> list[str]:
-    """What the task's `generate` makes of each prompt. Every rank must ask, with the same prompts."""
+    """Return the text that the task generates after each prompt, without affecting training.
+
+    Every rank must call this, with the same prompts.
+    """
     task = state.task
     assert isinstance(task, GenerativeTask)
     with isolated_evaluation(task, state.device, state.autocast):

@@ -1,4 +1,4 @@
-"""What to compute from a batch: the loss, the metrics and the prediction."""
+"""The built-in tasks. A task computes the loss, the metrics and the predictions of a batch."""
 
 from trainctl.utils.lazy import exports
 

@@ -16,12 +16,18 @@ from trainctl.core.state import State
 
 
 class CutMix(Algorithm):
-    """Pastes a box from another image of the batch into each image, and mixes the labels by the box's area."""
+    """An augmentation that pastes a box from another image of the batch into each image, and mixes labels by area.
+
+    Args:
+        alpha: The box's fraction of the area is sampled from Beta(alpha, alpha). 0 is off.
+        uniform_sampling: Whether to cover pixels at the edge as often as those in the middle.
+    """
 
     rank = 610
 
     def __init__(self, alpha: NonNegative = 1.0, uniform_sampling: bool = False) -> None:
-        self.alpha, self.uniform_sampling = alpha, uniform_sampling
+        self.alpha = alpha
+        self.uniform_sampling = uniform_sampling
 
     def start(self, state: State) -> None:
         require_images(state, "cutmix")
@@ -31,12 +37,18 @@ class CutMix(Algorithm):
         require_movable(state, "cutmix")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
+        """Return mixed images of shape (batch, channels, height, width) and their soft targets.
+
+        Per-pixel targets are not blended: the same box is pasted into them.
+        """
         if not self.alpha:
             return batch
-        images, rng = batch[0], draws.shared
+        images = batch[0]
+        rng = draws.shared
         height, width = images.shape[2:]
         scale = math.sqrt(1 - rng.beta(self.alpha, self.alpha))
-        rows, columns = (draw_span(rng, size, int(size * scale), self.uniform_sampling) for size in (height, width))
+        rows = draw_span(rng, height, int(height * scale), self.uniform_sampling)
+        columns = draw_span(rng, width, int(width * scale), self.uniform_sampling)
         partners = to_device_of(images, rng.permutation(len(images)))
 
         def paste(pixels: torch.Tensor) -> torch.Tensor:
@@ -47,5 +59,5 @@ class CutMix(Algorithm):
         if is_aligned(batch[1], images):
             return paste(images), paste(batch[1])
         targets = state.task.soft_targets(batch[1])
-        share = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
-        return paste(images), targets.lerp(targets[partners], share)
+        area_fraction = (rows.stop - rows.start) * (columns.stop - columns.start) / (height * width)
+        return paste(images), targets.lerp(targets[partners], area_fraction)

@@ -10,7 +10,11 @@ from trainctl.core.state import State
 
 
 class MixUp(Algorithm):
-    """Blends each sample and its label with another of the batch, by one share drawn from Beta(alpha, alpha)."""
+    """An augmentation that blends each sample and its label with another of the batch.
+
+    Args:
+        alpha: Each batch's mixing weight is sampled from Beta(alpha, alpha). Larger values mix more, and 0 is off.
+    """
 
     rank = 600
 
@@ -23,10 +27,12 @@ class MixUp(Algorithm):
         require_soft_targets(state, "mixup")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
+        """Return blended inputs of shape (batch, ...) and their soft targets."""
         if not self.alpha:
             return batch
-        inputs, targets = batch[0], state.task.soft_targets(batch[1])
-        drawn = float(draws.shared.beta(self.alpha, self.alpha))
-        share = min(drawn, 1 - drawn)
+        inputs = batch[0]
+        targets = state.task.soft_targets(batch[1])
+        sampled = float(draws.shared.beta(self.alpha, self.alpha))
+        weight = min(sampled, 1 - sampled)
         partners = to_device_of(inputs, draws.shared.permutation(len(inputs)))
-        return inputs.lerp(inputs[partners], share), targets.lerp(targets[partners], share)
+        return inputs.lerp(inputs[partners], weight), targets.lerp(targets[partners], weight)

@@ -21,14 +21,19 @@ from trainctl.tasks.language_modeling.generation import continuation, is_hugging
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
-_OWN_PROMPT = 16  # tokens
+_DEFAULT_PROMPT_TOKENS = 16
 
 
 class LanguageModeling(NextTokenTask):
-    """The model maps tokens (batch, time) to logits (batch, time, vocabulary), and must not look ahead.
+    """Next-token prediction by a causal model.
 
-    A batch is `(tokens, targets)`, where a target of -100 does not count. The tokens may come as `input_ids` with an
-    `attention_mask`. Padding is on the right, where a causal model never sees it.
+    A batch is `(tokens, targets)`, where a target of -100 is ignored. The tokens may come as `input_ids` with an
+    `attention_mask`. Padding is on the right, where a causal model never attends to it.
+
+    Args:
+        model: Maps tokens of shape (batch, time) to logits of shape (batch, time, vocabulary). It must be causal.
+        prompts: Texts to continue at each evaluation. None uses the start of the training data, and `[]` logs nothing.
+        generation: The sampling settings, for those texts and for `predict`.
     """
 
     compiles_with_loss = True
@@ -41,14 +46,23 @@ class LanguageModeling(NextTokenTask):
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
         super().setup(info, outputs)
-        self._context = self._positions() or (info.input_shape or [1024])[0]
+        self._context_length = self._max_positions() or (info.input_shape or [1024])[0]
 
     def check_model(self, example: Batch, forward: Callable[[Batch], Any]) -> None:
         require_causal(self.model, tokens_in(example)[:1], forward)
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        """Compute the logits of each next token.
+
+        Args:
+            batch: `(tokens, targets)`, with integer tokens of shape (batch, time).
+
+        Returns:
+            Logits of shape (batch, time, vocabulary).
+        """
         tokens = tokens_in(batch)
-        if tokens.shape[1] > (limit := self._positions() or math.inf):
+        limit = self._max_positions() or math.inf
+        if tokens.shape[1] > limit:
             raise InputError(
                 f"A sample has {tokens.shape[1]} tokens, and the model {limit} positions. Lower data.sequence_length."
             )
@@ -63,35 +77,39 @@ class LanguageModeling(NextTokenTask):
         return logits
 
     def stream(self, prompt: list[int], settings: Generation) -> Iterator[int]:
-        return continuation(self.model, prompt, settings, self.codec, self._context)
+        return continuation(self.model, prompt, settings, self.codec, self._context_length)
 
     def callbacks(self) -> dict[str, Callback]:
-        return {"samples": _Samples(self)}
+        return {"samples": _SampleLogger(self)}
 
-    def _positions(self) -> int | None:
+    def _max_positions(self) -> int | None:
         return getattr(getattr(self.model, "config", None), "max_position_embeddings", None)
 
 
-class _Samples(Callback):
-    """What the model makes of a few prompts, shown and logged at each evaluation."""
+class _SampleLogger(Callback):
+    """A callback that logs the completions of a few prompts at each evaluation, and prints the first."""
 
     def __init__(self, task: LanguageModeling) -> None:
         self._task = task
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
-        task, codec = self._task, self._task.codec
+        task = self._task
+        codec = task.codec
         if not codec.size or task.prompts == []:
             return
-        prompts = [codec.encode(text) + codec.separator for text in task.prompts or ()] or [
-            _first_prompt(state.example)
-        ]
-        shown = list(zip(map(codec.decode, prompts), completions(state, prompts), strict=True))
-        state.log_text("samples", BETWEEN_TEXTS.join(map("".join, shown)))
+        if task.prompts:
+            prompts = [codec.encode(text) + codec.separator for text in task.prompts]
+        else:
+            prompts = [_first_prompt(state.example)]
+        samples = list(zip(map(codec.decode, prompts), completions(state, prompts), strict=True))
+        state.log_text("samples", BETWEEN_TEXTS.join(prompt + completion for prompt, completion in samples))
         if state.ranks.rank == 0 and state.settings.display != "none":
-            log.info(f"  {shown[0][0][-60:]!r} -> {shown[0][1][:200]!r}")
+            prompt, completion = samples[0]
+            log.info(f"  {prompt[-60:]!r} -> {completion[:200]!r}")
 
 
 def _first_prompt(example: Batch) -> list[int]:
-    """The first training sample up to its response, or else its start."""
+    """Return the first training sample's tokens up to its response, or its first few tokens if it is plain text."""
     first_target = int((example[1][0] != IGNORE_INDEX).int().argmax())
-    return tokens_in(example)[0, : first_target + 1 if first_target else _OWN_PROMPT].tolist()
+    length = first_target + 1 if first_target else _DEFAULT_PROMPT_TOKENS
+    return tokens_in(example)[0, :length].tolist()

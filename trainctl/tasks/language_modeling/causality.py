@@ -1,4 +1,4 @@
-"""Testing that a language model's output at a position does not depend on the tokens after it."""
+"""A check that a language model's output at a position does not depend on the tokens after it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from torch import nn
 from trainctl.core.batch import Batch
 from trainctl.utils.errors import InputError
 
-# Shares of the change at the altered positions. A causal model's earlier logits move only by rounding, if at all.
+# Relative to the change at the altered positions. A causal model's earlier logits move only by rounding, if at all.
 _TOLERANCE = 1e-4
 _HALF_PRECISION_TOLERANCE = 3e-2
 
@@ -20,17 +20,17 @@ def require_causal(model: nn.Module, tokens: torch.Tensor, forward: Callable[[Ba
     Args:
         model: The language model.
         tokens: A real sample, of shape (1, time).
-        forward: Gives the logits of a batch, in evaluation mode.
+        forward: Returns the logits of a batch, in evaluation mode.
     """
     time = tokens.shape[1]
     if tokens.is_meta or time < 2:
         return
-    others = (tokens + 1) % max(2, int(tokens.max()) + 1)
+    other_tokens = (tokens + 1) % max(2, int(tokens.max()) + 1)
     with _without_zero_matrices(model):
         logits = forward((tokens, tokens))
         tolerance = _TOLERANCE if logits.element_size() >= 4 else _HALF_PRECISION_TOLERANCE
         for position in sorted({1, time // 2, time - 1}):
-            altered = torch.cat([tokens[:, :position], others[:, position:]], dim=1)
+            altered = torch.cat([tokens[:, :position], other_tokens[:, position:]], dim=1)
             change = (forward((altered, altered)).float() - logits.float()).nan_to_num(0, 0, 0).abs()
             if change[:, :position].max() > tolerance * change.max():
                 raise InputError(
@@ -42,9 +42,12 @@ def require_causal(model: nn.Module, tokens: torch.Tensor, forward: Callable[[Ba
 
 @contextmanager
 def _without_zero_matrices(model: nn.Module) -> Iterator[None]:
-    """A layer that starts at zero would hide a leak until the first step, so it is random for the test."""
-    matrices = [each for each in model.parameters() if type(each) is nn.Parameter and each.ndim > 1]
-    zeros = [each.data for each in matrices if not each.data[0].any() and not each.data.any()]
+    """Fill all-zero weight matrices with random values for the duration of the block.
+
+    A layer that is initialised to zero would hide a leak until the first step.
+    """
+    matrices = [weight.data for weight in model.parameters() if type(weight) is nn.Parameter and weight.ndim > 1]
+    zeros = [matrix for matrix in matrices if not matrix[0].any() and not matrix.any()]
     for matrix in zeros:
         matrix.normal_(std=matrix[0].numel() ** -0.5)
     try:

@@ -1,4 +1,4 @@
-"""What the tasks with one input and one target share."""
+"""The base class and helpers of the tasks with one input and one target."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -21,9 +21,15 @@ _BROADCASTING_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss
 
 
 class Supervised(Task):
-    """A batch is `(inputs, targets)`. Inputs in a dict reach the model as keyword arguments.
+    """A task whose batch is `(inputs, targets)`.
 
-    By itself it takes any `loss`, assumes nothing about shapes, and predicts the model's raw outputs.
+    Used directly, it takes any `loss`, assumes nothing about shapes, and predicts the model's raw outputs.
+
+    Args:
+        model: The network. Inputs in a dict reach it as keyword arguments.
+        loss: Called as `loss(outputs, targets)`, with any reduction. Required, unless a subclass has a default.
+        metrics: Short names from `named_metrics`, or a dict from a name to a short name, a torchmetric or its factory.
+        train_metrics: Whether to compute the metrics on training batches too.
     """
 
     takes_bare_inputs = True
@@ -40,19 +46,29 @@ class Supervised(Task):
         super().__init__(model)
         if loss is not None and not callable(loss):
             raise InputError("'task.loss' needs a _target_, such as torch.nn.CrossEntropyLoss.")
-        self.criterion, self.train_metrics = loss, train_metrics
-        if loss is not None and self.loss_decomposes:  # that was said of the task's own loss
+        self.criterion = loss
+        self.train_metrics = train_metrics
+        if loss is not None and self.loss_decomposes:  # the class declares it only for its default loss
             self.loss_decomposes = None
         self._loss_smoothing = 0.0
-        metrics = [metrics] if isinstance(metrics, str) else metrics or {}
-        self._metrics: dict[str, Any] = (
-            dict(metrics) if isinstance(metrics, Mapping) else {name: name for name in metrics}
-        )
+        if isinstance(metrics, str):
+            metrics = [metrics]
+        if not isinstance(metrics, Mapping):
+            metrics = {name: name for name in metrics or ()}
+        self._metrics: dict[str, Any] = dict(metrics)
         for spec in self._metrics.values():
             if isinstance(spec, str) and spec not in self.named_metrics:
                 raise InputError(f"'task.metrics' has no short name '{spec}'. {suggest(spec, self.named_metrics)}")
 
     def forward(self, batch: Batch) -> Any:
+        """Run the model on the batch's inputs.
+
+        Args:
+            batch: `(inputs, targets)`. The inputs are a tensor of shape (batch, ...), or a dict of them.
+
+        Returns:
+            The model's outputs, usually of shape (batch, ...), or their `logits` attribute if they have one.
+        """
         if not isinstance(batch, tuple | list) or len(batch) != 2:
             raise InputError(f"{type(self).__name__} needs each sample to be a pair (input, label).")
         inputs = batch[0]
@@ -60,42 +76,49 @@ class Supervised(Task):
         return getattr(outputs, "logits", outputs)  # as Hugging Face models and torchvision's Inception return them
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
+        """Apply `task.loss` to the outputs and the batch's targets."""
         if self.criterion is None:
             raise InputError("'task.loss' is required. Give the _target_ of one, such as torch.nn.MSELoss.")
-        return self.custom_loss(outputs, self._labels(outputs, batch[1]))
+        return self.custom_loss(outputs, self._match_shape(outputs, batch[1]))
 
     def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Any]) -> None:
         for metric in metrics.values():
-            metric.update(outputs, self._labels(outputs, batch[1]))
+            metric.update(outputs, self._match_shape(outputs, batch[1]))
 
     def count_tokens(self, batch: Batch) -> int:
+        """Count the tokens under `attention_mask`, or return 0 for inputs without one."""
         inputs = batch[0]
         return int(inputs["attention_mask"].sum()) if isinstance(inputs, Mapping) and "attention_mask" in inputs else 0
 
     @property
     def weighs_classes(self) -> bool:
-        """Whether some classes count for more in the loss."""
+        """Whether the loss has class weights."""
         return False
 
     @property
     def label_smoothing(self) -> float:
-        """The smoothing that the loss itself must apply now. It is 0 unless the task trains and `weighs_classes`."""
+        """The label smoothing that the loss itself must apply. It is 0 except in training with class weights."""
         return self._loss_smoothing if self.training else 0.0
 
     @property
     def differs_from_format_1(self) -> str | None:
+        """How this task's results differ from those of a run in format 1, or None if they do not."""
         if self._loss_smoothing:
             return "Smoothing gave every sample a share of each class's weight. It now counts by its own class."
         return None
 
     def smooth_targets(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
-        """With class weights the loss smooths instead, or every sample would take on a rare class's weight."""
+        """Apply label smoothing to soft targets of shape (batch, classes, ...).
+
+        With class weights the targets are returned unchanged and the loss smooths instead. Otherwise every sample
+        would take on part of a rare class's weight.
+        """
         if not self.weighs_classes:
-            return self._spread(targets, smoothing)
+            return self._smooth_evenly(targets, smoothing)
         self._loss_smoothing = smoothing
         return targets
 
-    def _spread(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
+    def _smooth_evenly(self, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
         return super().smooth_targets(targets, smoothing)
 
     def _refuse_hard_loss(self) -> None:
@@ -107,7 +130,16 @@ class Supervised(Task):
             )
 
     def custom_loss(self, outputs: torch.Tensor, targets: torch.Tensor, count: Any = None) -> Loss:
-        """`task.loss` as a sum, whichever reduction it has. `count` is what its mean divides by, if not the samples."""
+        """Call `task.loss` and convert its result to a sum, whichever reduction it has.
+
+        Args:
+            outputs: The model's outputs, of shape (batch, ...).
+            targets: The targets, as `task.loss` takes them.
+            count: What the loss's mean divides by. The default is the number of samples.
+
+        Returns:
+            The summed loss and its count.
+        """
         assert self.criterion is not None
         value = self.criterion(map_tensors(at_least_float32, outputs), targets)
         count = len(outputs) if count is None else count
@@ -125,25 +157,32 @@ class Supervised(Task):
         if isinstance(criterion, partial):
             return criterion.keywords.get(name)
         holders = criterion.modules() if isinstance(criterion, nn.Module) else [criterion]
-        return next((value for holder in holders if (value := getattr(holder, name, None)) is not None), None)
+        for holder in holders:
+            value = getattr(holder, name, None)
+            if value is not None:
+                return value
+        return None
 
     def metric_offers(self) -> dict[str, Any]:
-        """Arguments for the torchmetrics that take them, such as `task` and `num_classes`."""
+        """Return arguments for the torchmetrics that accept them, such as `task` and `num_classes`."""
         return {}
 
     def metrics(self) -> dict[str, Any]:
-        return {name: self._metric(spec) for name, spec in self._metrics.items() if spec is not None}
+        return {name: self._build_metric(spec) for name, spec in self._metrics.items() if spec is not None}
 
-    def _labels(self, outputs: Any, labels: Any) -> Any:
-        """These losses broadcast (batch,) against (batch, 1), and so would compare every output with every label."""
+    def _match_shape(self, outputs: Any, labels: Any) -> Any:
+        """Reshape the labels like the outputs, if `task.loss` would broadcast them.
+
+        Broadcasting (batch,) against (batch, 1) would compare every output with every label.
+        """
         loss = getattr(self.criterion, "func", self.criterion)
         broadcasts = isinstance(loss, _BROADCASTING) or loss in _BROADCASTING_FUNCTIONS
         if broadcasts and torch.is_tensor(outputs) and torch.is_tensor(labels) and labels.numel() == outputs.numel():
             return labels.reshape(outputs.shape) if labels.ndim != outputs.ndim else labels
         return labels
 
-    def _metric(self, spec: Any) -> Any:
-        import torchmetrics  # two seconds, so only when a job names a metric
+    def _build_metric(self, spec: Any) -> Any:
+        import torchmetrics  # takes two seconds, so it is imported only when a job names a metric
 
         if isinstance(spec, str):
             name, arguments = self.named_metrics[spec]
@@ -155,7 +194,7 @@ class Supervised(Task):
         return call_with_offers(spec, **self.metric_offers())
 
 
-_TASKS = {
+_LABELS_AND_TASK = {
     "single": ("one class per sample", "classification"),
     "multi": ("any number of classes per sample", "multilabel"),
     "number": ("numbers", "regression"),
@@ -164,24 +203,33 @@ _TASKS = {
 
 
 def require_labels(info: DataInfo, wanted: str) -> None:
-    if (kind := info.extra.get("label_type", wanted)) != wanted:
-        labels, task = _TASKS[kind]
-        raise InputError(f"The task is {_TASKS[wanted][1]}, but the data's labels are {labels}. Use task={task}.")
+    """Raise `InputError` if the data declares a label type other than `wanted`."""
+    label_type = info.extra.get("label_type", wanted)
+    if label_type != wanted:
+        _, current_task = _LABELS_AND_TASK[wanted]
+        labels, matching_task = _LABELS_AND_TASK[label_type]
+        raise InputError(f"The task is {current_task}, but the data's labels are {labels}. Use task={matching_task}.")
 
 
 def require_outputs(outputs: Any, what: str, dimensions: int = 2) -> None:
+    """Raise `InputError` unless `outputs` is a tensor with at least `dimensions` dimensions, as `what` describes."""
     if not isinstance(outputs, torch.Tensor) or outputs.ndim < dimensions:
         got = f"shape {list(outputs.shape)}" if isinstance(outputs, torch.Tensor) else f"a {type(outputs).__name__}"
         raise InputError(f"The model must return {what}, but returned {got}.")
 
 
 class Constant:
-    """Numbers that follow from the config and the data, so that no checkpoint holds them, on any device."""
+    """A float32 vector with a cached copy on each device.
+
+    Its values follow from the config and the data, so it is not a buffer and no checkpoint holds it.
+    """
 
     def __init__(self, values: list[float]) -> None:
-        self._values, self._copies = values, dict[torch.device, torch.Tensor]()
+        self._values = values
+        self._copies: dict[torch.device, torch.Tensor] = {}
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the values on the device of `tensor`."""
         if tensor.device not in self._copies:
             with torch.inference_mode(False):
                 self._copies[tensor.device] = torch.tensor(self._values, dtype=torch.float32, device=tensor.device)

@@ -1,4 +1,4 @@
-"""One class per sample."""
+"""Classification with one class per sample."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -15,17 +15,27 @@ from trainctl.core.task import IGNORE_INDEX, Loss
 from trainctl.distributed.shards import is_sharded
 from trainctl.runtime.precision import at_least_float32
 from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs
-from trainctl.tasks.supervised.class_weights import ClassWeights, refuse_with_own_loss, resolve
-from trainctl.tasks.supervised.tta import Views, over_views
+from trainctl.tasks.supervised.class_weights import ClassWeights, refuse_weights_with_custom_loss, resolve_class_weights
+from trainctl.tasks.supervised.tta import Views, average_over_views
 from trainctl.utils.calling import Deferred
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 
 class Classification(Supervised):
-    """Cross-entropy and accuracy. Targets are class indices, or probabilities once an algorithm has mixed them.
+    """Single-label classification, with cross-entropy and accuracy.
 
-    Logits of shape (batch, classes, ...) are scored position by position, and a target of -100 is left out.
+    Targets are class indices, or probabilities once an algorithm has mixed them. Logits of shape
+    (batch, classes, ...) are evaluated position by position, and a target of -100 is ignored.
+
+    Args:
+        model: Maps inputs to logits of shape (batch, classes, ...).
+        loss: Replaces cross-entropy. It is called as `loss(logits, targets)`.
+        metrics: Metrics besides accuracy: short names from `named_metrics`, or a dict of torchmetrics by name.
+        train_metrics: Whether to compute the metrics on training batches too.
+        class_weights: Weights in the default loss: a list by class index, a dict by class name, or "balanced".
+        tta: Test-time augmentation of images: "mirror" (2 forward passes) or "mirror_shift" (6).
+        tta_below: Augment only the images whose top probability without augmentation is below this.
     """
 
     monitor = ("val/accuracy", "max")
@@ -41,7 +51,7 @@ class Classification(Supervised):
         "recall": ("Recall", {"average": "macro"}),
         "auroc": ("AUROC", {}),
     }
-    check_config = staticmethod(refuse_with_own_loss)
+    check_config = staticmethod(refuse_weights_with_custom_loss)
 
     def __init__(
         self,
@@ -53,11 +63,12 @@ class Classification(Supervised):
         tta: Views | None = None,
         tta_below: Fraction | None = None,
     ) -> None:
-        refuse_with_own_loss(loss=loss, class_weights=class_weights)
+        refuse_weights_with_custom_loss(loss=loss, class_weights=class_weights)
         super().__init__(model, loss, metrics, train_metrics)
         if loss is not None or class_weights is not None:
             self.compiles_with_loss = False
-        self.class_weights, self.tta = class_weights, tta
+        self.class_weights = class_weights
+        self.tta = tta
         self.tta_below = tta_below
         self._weights: Constant | None = None
         self.num_classes = 0  # the width of the logits
@@ -66,25 +77,31 @@ class Classification(Supervised):
         self._checked_soft_loss = False
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
+        """Check the logits against the data's classes, and set the class names and weights."""
         require_labels(info, "single")
         if outputs is not None:
             require_outputs(outputs, "logits of shape (batch, classes)")
             self._logits_ndim = outputs.ndim
-            width, wanted = outputs.shape[1], len(info.classes or ()) or info.num_classes or 0
+            width = outputs.shape[1]
+            wanted = len(info.classes or ()) or info.num_classes or 0
             if width < max(wanted, 2):
                 raise InputError(f"The model has {width} outputs, but the data has {max(wanted, 2)} classes.")
             if width > wanted > 0 and info.num_classes != width:
                 log.warning(f"The model has {width} outputs, but the data has only {wanted} classes.")
-            info.num_classes, info.classes = width, info.classes or [str(index) for index in range(width)]
-        self.num_classes, names = info.num_classes or 0, info.classes or []
+            info.num_classes = width
+            info.classes = info.classes or [str(index) for index in range(width)]
+        self.num_classes = info.num_classes or 0
+        names = info.classes or []
         self.classes = [*names, *(f"unused_{index}" for index in range(len(names), self.num_classes))]
         if self.class_weights is not None:
             counts = [count for count in info.extra.get("class_counts", ()) if count]
-            self._weights = resolve(self.class_weights, self.classes, info, lambda n: sum(counts) / (len(counts) * n))
+            self._weights = resolve_class_weights(
+                self.class_weights, self.classes, info, lambda count: sum(counts) / (len(counts) * count)
+            )
 
     @property
     def weighs_classes(self) -> bool:
-        """Whether some classes count for more, by `class_weights` or by the `weight` of `task.loss`."""
+        """Whether the loss has class weights, from `class_weights` or from the `weight` of `task.loss`."""
         return self._weights is not None or self._loss_weights() is not None
 
     @property
@@ -94,16 +111,36 @@ class Classification(Supervised):
         return "Its metrics counted the labels that its loss ignores. They are now left out."
 
     def forward(self, batch: Batch) -> Any:
-        """Evaluation, prediction and export all come through here, so they agree on test-time augmentation."""
+        """Compute the logits, with test-time augmentation outside training.
+
+        Evaluation, prediction and export all call this, so they agree on the augmentation.
+
+        Args:
+            batch: `(inputs, targets)`, with inputs of shape (batch, ...). `tta` needs (batch, channels, height, width).
+
+        Returns:
+            Logits of shape (batch, classes, ...).
+        """
         outputs = super().forward(batch)
         if self.tta is None or self.training:
             return outputs
-        single = super().forward
+        plain_forward = super().forward
         may_skip = self.tta_below is not None and not any(map(is_sharded, self.parameters()))
-        return over_views(self.tta, batch[0], outputs, lambda view: single((view, None)), self.tta_below, may_skip)
+        return average_over_views(
+            self.tta, batch[0], outputs, lambda view: plain_forward((view, None)), self.tta_below, may_skip
+        )
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
-        targets = _targets(outputs, batch[1])
+        """Compute the cross-entropy, or `task.loss`.
+
+        Args:
+            outputs: Logits of shape (batch, classes, ...).
+            batch: Its targets are class indices of shape (batch, ...), or probabilities of the logits' shape.
+
+        Returns:
+            The summed loss. With the default loss, the count is the number or total weight of the targets not ignored.
+        """
+        targets = _prepare_targets(outputs, batch[1])
         hard = not targets.is_floating_point()
         if self.label_smoothing and not hard:
             targets = self._smoothed(targets)
@@ -117,9 +154,10 @@ class Classification(Supervised):
             if hard:
                 self._require_known_classes(targets)
             raise
-        return Loss(total, _scored(targets) if hard else targets.sum().round())
+        return Loss(total, _count_targets(targets) if hard else targets.sum().round())
 
     def sample_losses(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor | None:
+        """Return each sample's cross-entropy, or None for a custom loss, soft targets or targets by position."""
         if self.criterion is not None or outputs.ndim != 2 or batch[1].ndim != 1:
             return None
         return F.cross_entropy(outputs.float(), batch[1].long(), reduction="none")
@@ -141,32 +179,35 @@ class Classification(Supervised):
         return torch.zeros(shape, device=targets.device).scatter_(1, indices * kept, kept.float())
 
     def vary_targets(self, batch: Batch) -> Batch:
+        """Return the batch with random class indices as its targets. Other kinds of target are left unchanged."""
         targets = batch[1]
         if not isinstance(targets, torch.Tensor) or targets.is_floating_point() or not self.num_classes:
             return batch
         return batch[0], torch.randint(self.num_classes, targets.shape, device=targets.device)
 
     def scored_targets(self, outputs: torch.Tensor, batch: Batch) -> torch.Tensor:
-        """Return the class of each sample or position, and `IGNORE_INDEX` wherever the loss leaves one out."""
-        targets = _targets(outputs, batch[1])
+        """Return the class of each sample or position, with `IGNORE_INDEX` wherever the loss ignores one."""
+        targets = _prepare_targets(outputs, batch[1])
         if targets.is_floating_point():
             return targets.argmax(1).masked_fill(targets.sum(1) == 0, IGNORE_INDEX)
         if self.criterion is None:
             return targets
-        # A label that is no class can only be one that the loss ignores.
+        # A label outside the range of classes can only be one that the loss ignores.
         ignored = (targets < 0) | (targets >= outputs.shape[1])
-        if isinstance(index := self.loss_option("ignore_index"), int):
-            ignored |= targets == index
+        ignore_index = self.loss_option("ignore_index")
+        if isinstance(ignore_index, int):
+            ignored |= targets == ignore_index
         return targets.masked_fill(ignored, IGNORE_INDEX)
 
     def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
+        """Log the accuracy, and update the metrics with the class probabilities."""
         targets = self.scored_targets(outputs, batch)
         if "accuracy" not in metrics:
             self.log("accuracy", (outputs.argmax(1) == targets).sum(), (targets != IGNORE_INDEX).sum())
         # torchmetrics guesses batch by batch whether it got logits, so it is given probabilities.
         probabilities = outputs.float().softmax(1) if metrics else outputs
         for metric in metrics.values():
-            _update(metric, probabilities, targets)
+            _update_metric(metric, probabilities, targets)
 
     def metric_offers(self) -> dict[str, Any]:
         return {
@@ -177,13 +218,14 @@ class Classification(Supervised):
         }
 
     def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
+        """Return each sample's `top_k` likeliest classes, as `prediction`, `confidence`, `prediction_2` and so on."""
         top = outputs.float().softmax(1).topk(min(top_k, outputs.shape[1]), dim=1)
         rows = []
         for confidences, indices in zip(top.values.tolist(), top.indices.tolist(), strict=True):
             row: dict[str, Any] = {}
             for place, (confidence, index) in enumerate(zip(confidences, indices, strict=True), start=1):
                 suffix = "" if place == 1 else f"_{place}"
-                row |= {f"prediction{suffix}": self._named(index), f"confidence{suffix}": confidence}
+                row |= {f"prediction{suffix}": self._class_names(index), f"confidence{suffix}": confidence}
             rows.append(row)
         return rows
 
@@ -196,21 +238,23 @@ class Classification(Supervised):
         return ConfusionCounter(self.classes, self.scored_targets)
 
     def _require_known_classes(self, indices: torch.Tensor) -> None:
-        strays = indices[(indices >= self.num_classes) | ((indices < 0) & (indices != IGNORE_INDEX))]
-        if len(strays):
+        invalid = indices[(indices >= self.num_classes) | ((indices < 0) & (indices != IGNORE_INDEX))]
+        if len(invalid):
             raise InputError(
-                f"A sample has the label {int(strays[0])}, but the {self.num_classes} classes are numbered from 0."
+                f"A sample has the label {int(invalid[0])}, but the {self.num_classes} classes are numbered from 0."
             ) from None
 
-    def _named(self, index: int | list[Any]) -> str | list[Any]:
-        return self.classes[index] if isinstance(index, int) else [self._named(each) for each in index]
+    def _class_names(self, index: int | list[Any]) -> str | list[Any]:
+        """Return the name of a class index, or the names of a nested list of them."""
+        return self.classes[index] if isinstance(index, int) else [self._class_names(item) for item in index]
 
     def _loss_weights(self) -> torch.Tensor | None:
+        """Return the class weights of `task.loss`, if it has any."""
         weights = self.loss_option("weight")
         return weights if isinstance(weights, torch.Tensor) and weights.shape == (self.num_classes,) else None
 
     def _smoothed(self, targets: torch.Tensor) -> torch.Tensor:
-        """Smooth probabilities so that a loss which weighs each class of a target weighs a sample by its own class."""
+        """Apply label smoothing such that a class-weighted loss still weights each sample by its own class."""
         weights = self._loss_weights() if self._weights is None else self._weights.like(targets)
         assert weights is not None
         weights = weights.view(-1, *[1] * (targets.ndim - 2))
@@ -220,36 +264,42 @@ class Classification(Supervised):
         return (1 - self.label_smoothing) * targets + self.label_smoothing * even
 
     def _mean_count(self, targets: torch.Tensor) -> torch.Tensor | None:
-        """What torch's own losses divide by: the weights of the targets that are not ignored."""
+        """Return what the mean of torch's own losses divides by: the total weight of the targets not ignored."""
         if not isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss):
             return None
-        kept, weight = targets != self.criterion.ignore_index, self.criterion.weight
+        kept = targets != self.criterion.ignore_index
+        weight = self.criterion.weight
         return kept.sum() if weight is None else (weight[targets * kept] * kept).sum()
 
 
-def _update(metric: Any, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
-    """A metric of the user's own may mark ignored targets by another number, or know of none."""
-    own_index = getattr(metric, "ignore_index", None)
-    if own_index is None and not targets.is_meta and (targets == IGNORE_INDEX).any():
+def _update_metric(metric: Any, probabilities: torch.Tensor, targets: torch.Tensor) -> None:
+    """Update a metric, translating ignored targets for it.
+
+    A user's metric may have another `ignore_index`, or none.
+    """
+    ignore_index = getattr(metric, "ignore_index", None)
+    if ignore_index is None and not targets.is_meta and (targets == IGNORE_INDEX).any():
         kept = targets != IGNORE_INDEX
         if not kept.any():
             return
         probabilities = probabilities.movedim(1, -1)[kept]
         targets = targets[kept]
-    elif own_index not in (None, IGNORE_INDEX):
-        targets = targets.masked_fill(targets == IGNORE_INDEX, own_index)
+    elif ignore_index not in (None, IGNORE_INDEX):
+        targets = targets.masked_fill(targets == IGNORE_INDEX, ignore_index)
     metric.update(probabilities[:, 1] if type(metric).__name__.startswith("Binary") else probabilities, targets)
 
 
-def _scored(targets: torch.Tensor) -> torch.Tensor | int:
-    """How many are not ignored. For a short list, Python counts faster than two kernels start."""
-    if targets.is_cpu and targets.ndim == 1 and not torch.compiler.is_compiling() and (size := len(targets)) <= 1024:
-        return size - targets.tolist().count(IGNORE_INDEX)
+def _count_targets(targets: torch.Tensor) -> torch.Tensor | int:
+    """Count the targets that are not ignored."""
+    if targets.is_cpu and targets.ndim == 1 and not torch.compiler.is_compiling():
+        size = len(targets)
+        if size <= 1024:  # Python counts a short list in less time than two kernels take to launch
+            return size - targets.tolist().count(IGNORE_INDEX)
     return (targets != IGNORE_INDEX).sum()
 
 
 def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.Tensor) -> Loss:
-    """The count is the targets' weight, as in torch's weighted mean."""
+    """Compute class-weighted cross-entropy. The count is the targets' total weight, as in torch's weighted mean."""
     total = F.cross_entropy(outputs.float(), targets, weights, reduction="sum")
     if targets.is_floating_point():
         return Loss(total, (targets.movedim(1, -1) * weights).sum())
@@ -257,8 +307,8 @@ def _weighted_loss(outputs: torch.Tensor, targets: torch.Tensor, weights: torch.
     return Loss(total, (weights[targets * kept] * kept).sum())
 
 
-def _targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:
-    """Probabilities as they are; indices as int64, whatever type the dataset gave them."""
+def _prepare_targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:
+    """Return probabilities as floats and class indices as int64, whatever dtype the dataset gave them."""
     if not isinstance(targets, torch.Tensor):
         raise InputError(f"Labels must be class numbers, not {targets[0]!r}. Name the classes in 'data.classes'.")
     if targets.shape == outputs.shape:

@@ -1,4 +1,4 @@
-"""Counting, during an evaluation, which classes are taken for which."""
+"""The counters that fill the per-class report during an evaluation."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -15,7 +15,7 @@ class ConfusionCounter:
 
     Args:
         classes: The names, by index.
-        true_classes: Gives each sample's or position's class, and a negative number where it is ignored.
+        true_classes: Returns each sample's or position's class, and a negative number where it is ignored.
     """
 
     def __init__(self, classes: list[str], true_classes: Callable[[torch.Tensor, Batch], torch.Tensor]) -> None:
@@ -35,7 +35,12 @@ class ConfusionCounter:
 
 
 class LabelCounter:
-    """The evaluation report of multi-label classification: how often each label is true, is predicted, and both."""
+    """The evaluation report of multi-label classification: how often each label is true, is predicted, and both.
+
+    Args:
+        classes: The names, by index.
+        threshold: The probability above which a label is predicted.
+    """
 
     def __init__(self, classes: list[str], threshold: float) -> None:
         self._classes = classes

@@ -1,4 +1,4 @@
-"""One or several numbers per sample."""
+"""Regression on one or several numbers per sample."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
@@ -16,10 +16,18 @@ from trainctl.utils.errors import InputError
 
 
 class Regression(Supervised):
-    """Mean squared error, and the mean absolute error as the score.
+    """Regression with the mean squared error as the loss and the mean absolute error as the metric.
 
-    Where the data gives its targets' mean and deviation, the model learns standardised values, so that one learning
-    rate suits prices and fractions alike. `forward`, the metrics and the predictions are in the labels' own units.
+    Given the targets' mean and standard deviation, the model learns standardised values, so that one learning rate
+    suits targets of any scale. `forward`, the metrics and the predictions are in the labels' own units.
+
+    Args:
+        model: Maps inputs to values of shape (batch, targets), or (batch,) for one target.
+        loss: Replaces the mean squared error. It is called as `loss(outputs, targets)` on standardised values.
+        metrics: Metrics besides `mae`: short names from `named_metrics`, or a dict of torchmetrics by name.
+        train_metrics: Whether to compute the metrics on training batches too.
+        target_mean: Each target's mean. The data supplies it where it can.
+        target_std: Each target's standard deviation, supplied likewise.
     """
 
     label_type = "number"
@@ -43,12 +51,14 @@ class Regression(Supervised):
         target_std: list[float] | None = None,
     ) -> None:
         super().__init__(model, loss, metrics, train_metrics)
-        self._mean, self._std = Constant(target_mean or [0.0]), Constant(target_std or [1.0])
+        self._mean = Constant(target_mean or [0.0])
+        self._std = Constant(target_std or [1.0])
         self._width = len(target_mean or ())
         self._is_standardised = bool(target_std)
         self._target_names: list[str] | None = None
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
+        """Check that the model has one output for each target."""
         require_labels(info, self.label_type)
         self._target_names = info.extra.get("targets")
         if outputs is not None:
@@ -58,6 +68,14 @@ class Regression(Supervised):
         self._width = info.num_classes or 1
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        """Run the model and undo the standardisation.
+
+        Args:
+            batch: `(inputs, targets)`, with inputs of shape (batch, ...).
+
+        Returns:
+            Float32 values of shape (batch, targets), in the labels' units.
+        """
         outputs = super().forward(batch)
         require_outputs(outputs, "numbers of shape (batch, targets)", 1)
         outputs = (outputs[:, None] if outputs.ndim == 1 else outputs).float()
@@ -65,14 +83,18 @@ class Regression(Supervised):
         return outputs * self._std.like(outputs) + self._mean.like(outputs)
 
     def loss(self, outputs: torch.Tensor, batch: Batch) -> Loss:
-        mean, std = self._mean.like(outputs), self._std.like(outputs)
-        outputs, targets = (outputs - mean) / std, (_targets(outputs, batch[1]) - mean) / std
+        """Compute the mean squared error, or `task.loss`, on standardised values of shape (batch, targets)."""
+        mean = self._mean.like(outputs)
+        std = self._std.like(outputs)
+        outputs = (outputs - mean) / std
+        targets = (_prepare_targets(outputs, batch[1]) - mean) / std
         if self.criterion is not None:
             return self.custom_loss(outputs, targets)
         return Loss((outputs - targets).square().flatten(1).mean(1).sum(), len(outputs))
 
     def measure(self, outputs: torch.Tensor, batch: Batch, metrics: Mapping[str, Any]) -> None:
-        targets = _targets(outputs, batch[1])
+        """Log the mean absolute error, and update the metrics."""
+        targets = _prepare_targets(outputs, batch[1])
         self.log("mae", (outputs - targets).abs().sum(), targets.numel())
         for metric in metrics.values():
             metric.update(outputs.squeeze(1), targets.squeeze(1))
@@ -81,6 +103,7 @@ class Regression(Supervised):
         return {"num_outputs": self._width}
 
     def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
+        """Return each sample's `prediction`: a number for one target, else a list."""
         return super().predict(outputs.squeeze(1))
 
     def output_spec(self) -> OutputSpec:
@@ -97,8 +120,8 @@ class Regression(Supervised):
             raise InputError(f"The model has {outputs.shape[1]} outputs, but a label has {self._width} numbers.")
 
 
-def _targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:
-    """In the outputs' shape. Broadcasting would compare every output with every target."""
+def _prepare_targets(outputs: torch.Tensor, targets: Any) -> torch.Tensor:
+    """Return the targets as floats of the outputs' shape. Broadcasting would compare every output with every target."""
     if not isinstance(targets, torch.Tensor) or targets.numel() != outputs.numel():
         raise InputError(f"The task is regression, so each label must be {outputs[0].numel()} numbers, as the outputs.")
     return targets.reshape(outputs.shape).float()

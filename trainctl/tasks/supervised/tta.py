@@ -12,19 +12,22 @@ Views = Literal["mirror", "mirror_shift"]
 Logits = Callable[[torch.Tensor], torch.Tensor]
 
 
-def over_views(
+def average_over_views(
     views: Views, images: Any, plain: Any, logits: Logits, below: float | None = None, may_skip: bool = True
 ) -> torch.Tensor:
     """Average the logits over the views of each image.
 
     Args:
         views: Which views to take.
-        images: The batch.
-        plain: `logits(images)`.
-        logits: Runs the model.
-        below: If given, an image whose plain answer has at least this probability keeps it. That depends on the image
-            alone, and not on the others in its batch.
-        may_skip: Whether passes may be left out. With a sharded model every rank must make the same ones.
+        images: The inputs, of shape (batch, channels, height, width).
+        plain: `logits(images)`, of shape (batch, classes).
+        logits: Runs the model on a batch of images.
+        below: If given, an image whose top probability in `plain` is at least this keeps those logits. That depends
+            on the image alone, and not on the others in its batch.
+        may_skip: Whether forward passes may be skipped. With a sharded model every rank must run the same ones.
+
+    Returns:
+        Float32 logits of shape (batch, classes).
     """
     if not (isinstance(images, torch.Tensor) and images.ndim == 4):
         raise InputError("'task.tta' needs each input to be one image, [channels, height, width]. Set it to null.")
@@ -41,14 +44,14 @@ def over_views(
     count = int(unsure.sum())
     if not count:
         return plain
-    # cuDNN tunes its kernels anew for each batch size, so the count is filled up to a power of two.
+    # cuDNN tunes its kernels anew for each batch size, so the count is rounded up to a power of two.
     chosen = confidence.argsort()[: 1 << (count - 1).bit_length()]
     averaged = _averaged(views, images[chosen], plain[chosen], logits)
     return plain.index_copy(0, chosen[:count], averaged[:count])
 
 
 def _averaged(views: Views, images: torch.Tensor, plain: torch.Tensor, logits: Logits) -> torch.Tensor:
-    """The two diagonal shifts by a pixel together count as much as the image itself."""
+    """Average the logits over all the views. The two one-pixel diagonal shifts together weigh as much as the image."""
     centre = (plain + logits(images.flip(3))) / 2
     if views == "mirror":
         return centre
