@@ -118,9 +118,9 @@ def test_a_gan_logs_its_own_picture_and_has_no_predictions():
 
 def test_a_task_whose_outputs_cannot_be_read_is_refused(project):
     (project / "own.py").write_text(
-        "import toys\nclass Task(toys.Tokens):\n"
-        "    def forward(self, batch): return {'logits': super().forward(batch)}\n"
-        "    def loss(self, outputs, batch): return super().loss(outputs['logits'], batch)\n"
+        "import toys, types\nclass Task(toys.Tokens):\n"
+        "    def forward(self, batch): return types.SimpleNamespace(logits=super().forward(batch))\n"
+        "    def loss(self, outputs, batch): return super().loss(outputs.logits, batch)\n"
     )
     assert "needs a predict()" in refused("fit", *job("sequences", "Tagger"), "task._target_=own.Task", *SHOWN)
 
