@@ -1,4 +1,4 @@
-"""`trainctl eval`."""
+"""The `trainctl eval` command."""
 
 import json
 import math
@@ -16,10 +16,11 @@ _EXAMPLES = """\
 
 
 def run(arguments: list[str]) -> int:
-    parser = Parser("eval", "Score a run's best checkpoint, on its own data or on other data.", _EXAMPLES)
+    """Evaluate a run's best checkpoint, print the results, and return the exit status."""
+    parser = Parser("eval", "Evaluate a run's best checkpoint, on its own data or on other data.", _EXAMPLES)
     parser.add_run()
     parser.add_overrides()
-    parser.add_argument("--split", metavar="val|test", help="what to score, or one set by name (default: val)")
+    parser.add_argument("--split", metavar="val|test", help="what to evaluate, or one set by name (default: val)")
     parser.add_argument("--json", action="store_true", help="print the metrics as one flat JSON object")
     parser.add_argument("-o", "--output", metavar="FILE", help="write every class's scores and confusions as CSV")
     options = parser.parse(arguments)
@@ -28,8 +29,8 @@ def run(arguments: list[str]) -> int:
     from trainctl.storage.files import reachable
     from trainctl.utils.tables import aligned
 
-    output = options.output and reachable(options.output)
-    form = choose_format(output)
+    output = reachable(options.output) if options.output else None
+    output_format = choose_format(output)
 
     from trainctl.runner.evaluate import score
     from trainctl.runtime import signals
@@ -41,11 +42,13 @@ def run(arguments: list[str]) -> int:
     else:
         print(*aligned([[name, f"{value:.4f}"] for name, value in scores.metrics.items()]), sep="\n")
         for split, report in scores.reports.items():
-            print(*(["", f"{split}:"] if len(scores.reports) > 1 else [""]), sep="\n")
+            print()
+            if len(scores.reports) > 1:
+                print(f"{split}:")
             print(*report.lines(shutil.get_terminal_size((160, 24)).columns), sep="\n")
     if output:
         if not scores.reports:
             raise InputError("--output writes scores by class, and this task has no classes.")
         rows = ({"split": split} | row for split, report in scores.reports.items() for row in report.rows())
-        write_rows(rows, output, form)
+        write_rows(rows, output, output_format)
     return 0

@@ -1,4 +1,4 @@
-"""`trainctl export`."""
+"""The `trainctl export` command."""
 
 from pathlib import Path
 
@@ -12,12 +12,13 @@ _EXAMPLES = """\
 
 
 def run(arguments: list[str]) -> int:
+    """Export a run's best checkpoint, and return the exit status."""
     parser = Parser("export", "Write a run's best model as a file that runs without trainctl.", _EXAMPLES)
     parser.add_run()
     parser.add_argument("--format", choices=list(_SUFFIXES), help="hf is a folder for from_pretrained")
     parser.add_argument("-o", "--output", metavar="PATH", help="a file or a folder (default: RUN/export/)")
     options = parser.parse(arguments)
-    form = _format(options.format, options.output)
+    export_format = _choose_format(options.format, options.output)
 
     from trainctl.inference.export.command import export
     from trainctl.inference.protected import refuse_overwriting
@@ -25,38 +26,53 @@ def run(arguments: list[str]) -> int:
     from trainctl.runtime import signals
     from trainctl.storage.locate import best_checkpoint, origin_of
 
-    checkpoint, origin = best_checkpoint(options.run), origin_of(options.run)
-    target = _target(options.output, form, options.run, origin, checkpoint.step)
+    checkpoint = best_checkpoint(options.run)
+    origin = origin_of(options.run)
+    target = _choose_target(options.output, export_format, options.run, origin, checkpoint.step)
     for written in (target, target.with_name(f"{target.name}.json")):
         refuse_overwriting(written, [checkpoint.config])
     trained = restore(checkpoint, origin, trust=options.trust)
     with signals.watching(quiet=True):
-        export(trained, checkpoint, form, target)
+        export(trained, checkpoint, export_format, target)
     print(target)
     return 0
 
 
-def _format(asked: str | None, output: str | None) -> str:
-    suffix = Path(output or "").suffix.lower()
-    implied = next((form for form, own in _SUFFIXES.items() if own and own == suffix), None)
-    if asked and implied and asked != implied:
-        raise InputError(f"--format is {asked}, but {output} is named as a {implied} file.")
-    if not (form := asked or implied):
+def _choose_format(requested: str | None, output: str | None) -> str:
+    """Return the format that `--format` names or that the suffix of `--output` implies. The two must agree."""
+    formats_by_suffix = {suffix: name for name, suffix in _SUFFIXES.items() if suffix}
+    implied = formats_by_suffix.get(Path(output or "").suffix.lower())
+    if requested and implied and requested != implied:
+        raise InputError(f"--format is {requested}, but {output} is named as a {implied} file.")
+    export_format = requested or implied
+    if not export_format:
         raise InputError(f"Choose a --format: {', '.join(_SUFFIXES)}.")
-    return form
+    return export_format
 
 
-def _target(output: str | None, form: str, run: str, origin: Path | None, step: int) -> Path:
-    """A checkpoint is never written in: its export goes to its run's folder or, if it has none, to this one."""
+def _choose_target(output: str | None, export_format: str, run: str, origin: Path | None, step: int) -> Path:
+    """Return the path to write.
+
+    Nothing is written inside a checkpoint. By default its export goes to its run's folder or, if it has none, to the
+    working directory.
+    """
     from trainctl.core.schema import absolute
     from trainctl.storage.files import reachable
     from trainctl.storage.run import is_run
 
-    name = ("model" if origin == absolute(run) and is_run(origin) else f"step-{step:06}") + _SUFFIXES[form]
+    is_whole_run = origin == absolute(run) and is_run(absolute(run))
+    stem = "model" if is_whole_run else f"step-{step:06}"
+    name = stem + _SUFFIXES[export_format]
     if output is None:
         folder = origin / "export" if origin and is_run(origin) else Path.cwd() / "export"
-        return (folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder) / name
+        if folder.is_relative_to(Path.cwd()):
+            folder = folder.relative_to(Path.cwd())
+        return folder / name
     path = reachable(output)
-    if path.exists() and not path.is_dir() and (form == "hf" or not path.is_file()):
-        raise InputError(f"--output must be a {'folder' if form == 'hf' else 'file or a folder'}, and {path} is not.")
-    return path / name if form != "hf" and (path.is_dir() or output.endswith("/")) else path
+    if export_format == "hf":
+        if path.exists() and not path.is_dir():
+            raise InputError(f"--output must be a folder, and {path} is not.")
+        return path
+    if path.exists() and not path.is_dir() and not path.is_file():
+        raise InputError(f"--output must be a file or a folder, and {path} is not.")
+    return path / name if path.is_dir() or output.endswith("/") else path

@@ -17,6 +17,7 @@ from trainctl.utils.messages import log
 
 
 def checked_config(overrides: list[str], composed: Composed | None = None) -> Config:
+    """Return the validated config for a command line's overrides. Pass `composed` if they are already composed."""
     composed = composed or compose(overrides)
     if "run.dir" in flatten(composed.hydra):
         raise InputError("Unknown key 'hydra.run.dir'. Did you mean 'output_dir'?")
@@ -31,6 +32,7 @@ def checked_config(overrides: list[str], composed: Composed | None = None) -> Co
 
 
 def train_and_report(config: Config, branch_from: str | None = None) -> int:
+    """Train, print the closing table, and return the exit status."""
     from trainctl.cli.closing import print_closing
     from trainctl.runner.launch import train
 
@@ -41,7 +43,10 @@ def train_and_report(config: Config, branch_from: str | None = None) -> int:
 
 @contextmanager
 def exit_on_signals() -> Iterator[None]:
-    """Until a run has its folder there is nothing to save, and an exception would only tangle an import."""
+    """Make a stop signal exit the process at once, inside the block.
+
+    Until a run has its folder there is nothing to save, and an exception could leave an import half done.
+    """
     handlers = {signum: signal.signal(signum, lambda signum, _: os._exit(128 + signum)) for signum in heeded()}
     try:
         yield

@@ -1,4 +1,4 @@
-"""`trainctl serve`."""
+"""The `trainctl serve` command."""
 
 from trainctl.cli.arguments import Parser
 from trainctl.utils.errors import InputError
@@ -8,10 +8,11 @@ _EXAMPLES = """\
   trainctl serve RUN --port 8000 --max-new-tokens 1000
   TRAINCTL_PASSWORD=... trainctl serve RUN --host 0.0.0.0      for other machines too
   trainctl fit '+callback=[serve]'                             the same page, while the model trains"""
-_LIMITS = ("port", "max_queue", "max_upload_mb", "max_new_tokens")
+_NUMERIC_OPTIONS = ("port", "max_queue", "max_upload_mb", "max_new_tokens")
 
 
 def run(arguments: list[str]) -> int:
+    """Serve a run's best checkpoint on a web page, until the process is stopped."""
     parser = Parser("serve", "Try a run's best checkpoint on a web page.", _EXAMPLES)
     parser.add_run()
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
@@ -24,26 +25,31 @@ def run(arguments: list[str]) -> int:
     parser.add_argument("--max-upload-mb", type=float, metavar="MB", help="the largest file (default: 20)")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="the longest reply (default: 256)")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
-    given = parser.parse(arguments)
+    parsed = parser.parse(arguments)
 
     from trainctl.core.schema import load
     from trainctl.serving.model_side.server_process import listen
     from trainctl.serving.options import Options
     from trainctl.storage.locate import best_checkpoint, origin_of
 
-    options = Options(host=given.host, share=given.share, require_password=not given.no_password)
-    for name in _LIMITS:
-        if (value := getattr(given, name)) is not None:
-            try:
-                setattr(options, name, getattr(load(Options, {name: value}), name))
-            except InputError as error:
-                raise InputError(str(error).replace(f"'{name}'", f"--{name.replace('_', '-')}")) from None
+    options = Options(host=parsed.host, share=parsed.share, require_password=not parsed.no_password)
+    for name in _NUMERIC_OPTIONS:
+        value = getattr(parsed, name)
+        if value is None:
+            continue
+        try:
+            validated = load(Options, {name: value})
+        except InputError as error:
+            flag = f"--{name.replace('_', '-')}"
+            raise InputError(str(error).replace(f"'{name}'", flag)) from None
+        setattr(options, name, getattr(validated, name))
     options.check("--no-password")
-    checkpoint, origin = best_checkpoint(given.run), origin_of(given.run)
+    checkpoint = best_checkpoint(parsed.run)
+    origin = origin_of(parsed.run)
 
     with listen(options.host, options.port, exact=options.port is not None) as listener:
         from trainctl.runner.restore import restore
         from trainctl.serving.model_side.standalone import serve
 
-        trained = restore(checkpoint, origin, device=given.device, trust=given.trust)
+        trained = restore(checkpoint, origin, device=parsed.device, trust=parsed.trust)
         serve(trained, checkpoint, origin, listener, options)

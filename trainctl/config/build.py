@@ -1,4 +1,4 @@
-"""From a validated config to a `Job`. The order is seed, data, model, task, and then the rest."""
+"""Building a `Job` from a validated config. The order is seed, data, model, task, and then the rest."""
 
 import dataclasses
 from pathlib import Path
@@ -25,9 +25,17 @@ from trainctl.utils.errors import InputError
 
 
 def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: DataInfo | None = None) -> Job:
-    """For training. `resumed` is the data's description in the checkpoint that will supply the weights."""
+    """Build a training job.
+
+    Args:
+        config: A validated config.
+        settings: Its checked settings.
+        strategy: This rank's strategy.
+        resumed: The data's description in the checkpoint that will supply the weights, if there is one.
+    """
     algorithms = build_entries(config, "algorithm", Algorithm)
-    callbacks, loggers = build_entries(config, "callback", Callback), build_entries(config, "logger", Logger)
+    callbacks = build_entries(config, "callback", Callback)
+    loggers = build_entries(config, "logger", Logger)
     optimizers, extra_algorithms, initialise = optimization(config, fresh=resumed is None)
     if settings.distributed.comm_hook:
         strategy.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
@@ -37,7 +45,8 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
         data.info.num_classes = data.count_classes()
     data.info.architecture = resumed.architecture if resumed else None
     model = build_model(config, settings.seed, data.info, restored=resumed is not None)
-    if isinstance(architecture := getattr(model, "architecture", None), dict):
+    architecture = getattr(model, "architecture", None)
+    if isinstance(architecture, dict):
         data.info.architecture = architecture
     if resumed is None and "mean" in data.info.preprocessing:
         attach_preprocessing(model, config["model"])
@@ -52,9 +61,18 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
 def build_data(
     config: Config, seed: int, strategy: Strategy, trained: DataInfo | None = None, resumed: DataInfo | None = None
 ) -> DataModule:
+    """Build the data module and set it up.
+
+    Args:
+        config: A validated config.
+        seed: The run's seed.
+        strategy: This rank's strategy.
+        trained: The description of the training data, when a trained model is to be evaluated.
+        resumed: The data's description in the checkpoint, when a run is resumed.
+    """
     seed_cpu(seed)
-    task = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
-    data = targets.build(config["data"], "data", label_type=getattr(task, "label_type", None))
+    task_class = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
+    data = targets.build(config["data"], "data", label_type=getattr(task_class, "label_type", None))
     _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
     data.resumed = resumed
     if config.get("output_dir"):
@@ -64,22 +82,27 @@ def build_data(
 
 
 def set_up(data: DataModule, seed: int, strategy: Strategy, trained: DataInfo | None = None) -> None:
-    """Prepare and set up the data. `trained` describes the data of a model that is to be scored."""
-    if known := trained or data.resumed:
-        data.split_by = known.split_by
+    """Prepare and set up the data. `trained` describes the data of a model that is to be evaluated."""
+    if stored_info := trained or data.resumed:
+        data.split_by = stored_info.split_by
     data.copies = {}
     strategy.once_per_node(data.prepare)
     seed_cpu(seed)
     data.setup(seed, trained)
     # A user's module may have passed on `trained`, whose fingerprints are of the run's data and not of this.
-    own = {} if trained and data.info.fingerprints is trained.fingerprints else data.info.fingerprints
-    data.info = dataclasses.replace(data.info, split_by=data.split_by, fingerprints=dict(own))
-    if strays := [name for name in data.datasets if name != "train" and not name.startswith(("val", "test"))]:
-        raise InputError(f"The data has a split '{strays[0]}'. A split is 'train', or starts with 'val' or 'test'.")
+    is_passed_on = trained is not None and data.info.fingerprints is trained.fingerprints
+    fingerprints = {} if is_passed_on else dict(data.info.fingerprints)
+    data.info = dataclasses.replace(data.info, split_by=data.split_by, fingerprints=fingerprints)
+    for name in data.datasets:
+        if name != "train" and not name.startswith(("val", "test")):
+            raise InputError(f"The data has a split '{name}'. A split is 'train', or starts with 'val' or 'test'.")
 
 
 def build_model(config: Config, seed: int, info: DataInfo, restored: bool = False) -> nn.Module:
-    """A model that a checkpoint will fill is told that it is `restored`, so that it downloads no weights."""
+    """Seed the RNG and build the model, with those facts about the data that its constructor takes.
+
+    A model whose weights will come from a checkpoint is told that it is `restored`, so that it downloads none.
+    """
     node = config["model"]
     takes_images = targets.needs(node, "model", "in_channels") and not targets.needs(node, "model", "vocab_size")
     if takes_images and info.preprocessing.get("type") == "text":
@@ -87,16 +110,19 @@ def build_model(config: Config, seed: int, info: DataInfo, restored: bool = Fals
     if restored and node.get("pretrained") and node["_target_"].startswith("timm."):
         node = {**node, "pretrained": False}
     seed_cpu(seed)
-    offers = info.offers() | {"restored": restored, "data_info": info}
-    offers |= {"architecture": info.architecture} if info.architecture else {}
-    return _expect(targets.build(node, "model", **offers), nn.Module, "model")
+    injected = info.offers() | {"restored": restored, "data_info": info}
+    if info.architecture:
+        injected["architecture"] = info.architecture
+    return _expect(targets.build(node, "model", **injected), nn.Module, "model")
 
 
 def build_task(config: Config, model: nn.Module, info: DataInfo) -> Task:
+    """Build the task around `model`, with those facts about the data that its constructor takes."""
     return _expect(targets.build(config["task"], "task", model=model, **info.offers()), Task, "task")
 
 
 def build_entries(config: Config, group: str, kind: type) -> dict[str, Any]:
+    """Build each entry of a list group, such as `callback`, by name. Each must be an instance of `kind`."""
     return {
         name: _expect(targets.build(node, f"{group}.{name}"), kind, f"{group}.{name}")
         for name, node in config[group].items()
@@ -104,6 +130,7 @@ def build_entries(config: Config, group: str, kind: type) -> dict[str, Any]:
 
 
 def _expect(built: Any, kind: type, key: str, hint: str = "") -> Any:
+    """Return `built`, or raise `InputError` if it is not an instance of `kind`."""
     if not isinstance(built, kind):
         wanted = "torch.nn.Module" if kind is nn.Module else f"trainctl.{kind.__name__}"
         raise InputError(f"'{key}._target_' must make a {wanted}, but made a {type(built).__name__}.{hint}")

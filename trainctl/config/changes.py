@@ -1,4 +1,7 @@
-"""What may change when a run is continued. A difference is applied or refused, never ignored."""
+"""The differences between two configs, and which of them a resumed run allows.
+
+A difference is applied or refused, never ignored.
+"""
 
 import os
 import sys
@@ -12,9 +15,9 @@ from trainctl.utils.calling import parameters
 from trainctl.utils.errors import InputError
 
 _ABSENT = "(not set)"
-_PLACES = ("output_dir", "project_dir")  # a run may be moved
+_LOCATION_KEYS = ("output_dir", "project_dir")  # a run may be moved
 _FIXED = {
-    "seed": "it decides the order of the data and every random draw",
+    "seed": "it decides the order of the data and all other randomness",
     "model": "the saved weights are the old model's",
     "data": "the position in the epoch is the old data's",
     "task._target_": "the saved state is the old task's",
@@ -28,18 +31,20 @@ _FIXED = {
     "loader.shuffle": "the position in the epoch is the old order's",
     "checkpoint.dir": "the run's checkpoints are in the old folder",
 }
-# Whether a file still reads the same is told by its fingerprint.
+# These may change under `data`. The fingerprint shows whether a file still reads the same.
 _FREE_WITHIN_FIXED = ("data.augment", "data.cache", "data.encoding", "data.delimiter")
 HARMLESS = (
     *("name", "display", "accelerator", "devices", "num_nodes", "strategy", "max_restarts", "distributed", "sweep"),
     *("loader.num_workers", "loader.pin_memory", "microbatch_size", "eval_batch_size", "compile", "checkpoint.retries"),
     "data.cache",
 )
-"""These change the speed and not the result, so a finished run has no quarrel with them."""
+"""Keys that may change on a finished run, since they affect the speed and not the result."""
 
 
 @dataclass(frozen=True)
 class Change:
+    """One dotted key whose value differs between two configs."""
+
     key: str
     old: Any
     new: Any
@@ -48,28 +53,44 @@ class Change:
         return f"{self.key}: {_shown(self.old)} -> {_shown(self.new)}"
 
     def under(self, *keys: str) -> bool:
+        """Return whether the changed key is one of `keys`, or is nested below one."""
         return any(self.key == key or self.key.startswith(f"{key}.") for key in keys)
 
 
 def differences(old: Config, new: Config) -> list[Change]:
-    before, after = ({key: value for key, value in flatten(config).items() if value != {}} for config in (old, new))
-    changes = [Change(key, before.get(key, _ABSENT), after.get(key, _ABSENT)) for key in {**before, **after}]
-    return [each for each in changes if each.old != each.new and not each.under(*_PLACES) and _is_real(each, old, new)]
+    """List the keys whose values differ, except for the run's location and for differences only in spelling."""
+    before = _flat_values(old)
+    after = _flat_values(new)
+    changes = []
+    for key in before | after:
+        change = Change(key, before.get(key, _ABSENT), after.get(key, _ABSENT))
+        if change.old != change.new and not change.under(*_LOCATION_KEYS) and _is_real(change, old, new):
+            changes.append(change)
+    return changes
 
 
 def refuse_fixed(changes: list[Change], old: Config, new: Config, branch: bool = False) -> None:
-    """A `branch` is a new run from another's checkpoint, so it keeps its own checkpoints and ranks them anew."""
-    fixed = {key: why for key, why in _FIXED.items() if not (branch and key in ("monitor", "checkpoint.dir"))}
+    """Raise `InputError` for the changes that a resumed run cannot take, with the reason for each.
+
+    Args:
+        changes: The differences between `old` and `new`.
+        old: The run's stored config.
+        new: The config to continue with.
+        branch: Whether this is a new run from another's checkpoint, which keeps its own checkpoints and ranks
+            them anew.
+    """
+    fixed = dict(_FIXED)
+    if branch:
+        del fixed["monitor"]
+        del fixed["checkpoint.dir"]
     for config in (old, new):
         for name, entry in (config.get("algorithm") or {}).items():
-            if _operates(entry):
+            if _modifies_model(entry):
                 fixed[f"algorithm.{name}"] = "it changes the model"
-    refused = [
-        f"  {change}  ({why})"
-        for change in changes
-        for key, why in fixed.items()
-        if change.under(key) and not change.under(*_FREE_WITHIN_FIXED) and not _is_move(change)
-    ]
+    refused = []
+    for change in changes:
+        if not change.under(*_FREE_WITHIN_FIXED) and not _is_data_move(change):
+            refused += [f"  {change}  ({reason})" for key, reason in fixed.items() if change.under(key)]
     if refused:
         raise InputError(
             "These settings cannot change when a run is continued:\n" + "\n".join(refused) + "\n"
@@ -77,42 +98,60 @@ def refuse_fixed(changes: list[Change], old: Config, new: Config, branch: bool =
         )
 
 
+def _flat_values(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in flatten(config).items() if value != {}}
+
+
 def _is_real(change: Change, old: Config, new: Config) -> bool:
-    """Some differences are only in the spelling."""
+    """Return False for a difference only in spelling: a default written out, or a path made absolute."""
     if _ABSENT in (change.old, change.new):  # as when an option has gained a key since the run began
         value = change.new if change.old is _ABSENT else change.old
         default = _default(change.key, old, new)
-        return value != (list(default) if isinstance(default, tuple) else default) and value is not None
-    if isinstance(change.old, str) and old.get("project_dir"):  # a path is stored whole only once it exists
+        if isinstance(default, tuple):
+            default = list(default)
+        return value != default and value is not None
+    if isinstance(change.old, str) and old.get("project_dir"):  # a path is made absolute only once it exists
         return os.path.normpath(PurePath(old["project_dir"], change.old)) != change.new
     return True
 
 
 def _default(key: str, old: Config, new: Config) -> Any:
-    """What the part that holds `key` takes when the key is left out, if both configs have that part."""
+    """Return the constructor's default for `key`, if both configs have the same `_target_` above it."""
     target = None
-    below: list[str] = []
+    path: list[str] = []  # from the innermost `_target_` down to the key
+    old_node: Any = old
+    new_node: Any = new
     for name in key.split("."):
-        if isinstance(new, dict) and TARGET in new:
-            target, below = new[TARGET] if isinstance(old, dict) and old.get(TARGET) == new[TARGET] else None, []
-        below.append(name)
-        old, new = (node.get(name) if isinstance(node, dict) else None for node in (old, new))  # type: ignore[assignment]
-    found = _loaded(target)
-    if found is None or (parameter := parameters(found).get(below[0])) is None:
+        if isinstance(new_node, dict) and TARGET in new_node:
+            is_same_target = isinstance(old_node, dict) and old_node.get(TARGET) == new_node[TARGET]
+            target = new_node[TARGET] if is_same_target else None
+            path = []
+        path.append(name)
+        old_node = old_node.get(name) if isinstance(old_node, dict) else None
+        new_node = new_node.get(name) if isinstance(new_node, dict) else None
+    constructor = _locate_safely(target)
+    if constructor is None:
+        return _ABSENT
+    parameter = parameters(constructor).get(path[0])
+    if parameter is None:
         return _ABSENT
     value = parameter.default
-    for name in below[1:]:
+    for name in path[1:]:
         value = getattr(value, name, _ABSENT)
     return value if isinstance(value, str | int | float | list | tuple | None) else _ABSENT
 
 
-def _loaded(target: object) -> Any:
-    """What a target names, unless that takes importing others' code. A checkpoint's config has not been admitted."""
+def _locate_safely(target: object) -> Any:
+    """Return what a `_target_` names, or None if finding it would import code other than trainctl's.
+
+    A checkpoint's config has not passed the trust check.
+    """
     if not isinstance(target, str):
         return None
     parts = target.split(".")
-    ours = len(parts) == 3 and parts[0] == "trainctl" and not any(part.startswith("_") for part in parts)
-    if not ours and not callable(getattr(sys.modules.get(".".join(parts[:-1])), parts[-1], None)):
+    is_bundled = len(parts) == 3 and parts[0] == "trainctl" and not any(part.startswith("_") for part in parts)
+    imported_module = sys.modules.get(".".join(parts[:-1]))
+    if not is_bundled and not callable(getattr(imported_module, parts[-1], None)):
         return None
     try:
         return locate(target, TARGET)
@@ -120,18 +159,23 @@ def _loaded(target: object) -> Any:
         return None
 
 
-def _is_move(change: Change) -> bool:
-    """Data may move. Its fingerprint shows whether it is still the same."""
-    paths = all(isinstance(value, str) and PurePath(value).is_absolute() for value in (change.old, change.new))
-    return change.under("data") and (paths or change.key == "data.root")
+def _is_data_move(change: Change) -> bool:
+    """Return whether only the data's path has changed. Its fingerprint shows whether it is still the same data."""
+    are_paths = all(isinstance(value, str) and PurePath(value).is_absolute() for value in (change.old, change.new))
+    return change.under("data") and (are_paths or change.key == "data.root")
 
 
-def _operates(entry: object) -> bool:
+def _modifies_model(entry: object) -> bool:
     from trainctl.core.hooks import Algorithm
 
-    target = _loaded(entry.get(TARGET)) if isinstance(entry, dict) else None
+    target = _locate_safely(entry.get(TARGET)) if isinstance(entry, dict) else None
     return getattr(target, "modify_model", Algorithm.modify_model) is not Algorithm.modify_model
 
 
 def _shown(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+    """Spell a value as the command line does."""
+    if value is None:
+        return "null"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value)

@@ -13,17 +13,20 @@ _VARIES = object()  # the options' files give different defaults, so the key cou
 
 @dataclass(frozen=True)
 class _Rule:
+    """Some keys, and the condition on other keys under which they have an effect."""
+
     group: str
     """Where the keys are: under a group, under each entry of a list group, or at the top if empty."""
     keys: dict[str, Any]
-    """With their defaults."""
+    """The dependent keys, with their defaults."""
     switches: tuple[str, ...]
     """The keys that they depend on."""
-    acts: Callable[..., object]
+    has_effect: Callable[..., object]
     """From the switches' values, whether the keys have an effect."""
     needs: str
+    """The condition in words, for the message. `{}` stands for the keys' prefix."""
     displaced: bool = False
-    """The switch takes their place. Otherwise it turns them off, and typing it shows that this is meant."""
+    """Whether the switch takes the keys' place. Otherwise it turns them off, and typing it shows that this is meant."""
 
 
 def _any_ratio(*ratios: float | None) -> bool:
@@ -37,7 +40,7 @@ _RULES = (
         "",
         {"distributed.wrap": "auto"},
         ("strategy", "distributed.activation_checkpointing"),
-        lambda strategy, recomputes: strategy == "fsdp" or recomputes,
+        lambda strategy, checkpointing: strategy == "fsdp" or checkpointing,
         "strategy=fsdp or distributed.activation_checkpointing=true",
     ),
     _Rule("model", {"lora.alpha": None, "lora.dropout": 0, "lora.modules": None}, ("lora.rank",), bool, "{}lora.rank"),
@@ -115,26 +118,35 @@ def refuse_idle_keys(config: Config, typed: Collection[str], stored: bool) -> No
     """Refuse a key of trainctl's own that has been given a value and would do nothing.
 
     Args:
-        config: The job's.
+        config: The job's config.
         typed: The keys that the command line sets, spelled out in full.
-        stored: Whether the config is that of an existing run, in which only what is typed now is judged.
+        stored: Whether the config is that of an existing run, in which only what is typed now is checked.
     """
     for rule in _RULES:
         for prefix, node in _nodes(config, rule.group):
-            switches = [_value(node, switch) for switch in rule.switches]
-            turned_off = not rule.displaced and any(prefix + switch in typed for switch in rule.switches)
-            if turned_off or switches[0] is _ABSENT or rule.acts(*(None if it is _ABSENT else it for it in switches)):
+            if not _is_inactive(rule, node, prefix, typed):
                 continue
             for key, default in rule.keys.items():
                 value = _value(node, key)
                 if value is _ABSENT or value == default or (default is _VARIES and not value):
                     continue
-                if prefix + key in typed or not (stored or rule.displaced or default is _VARIES):
+                only_if_typed = stored or rule.displaced or default is _VARIES
+                if prefix + key in typed or not only_if_typed:
                     raise InputError(f"'{prefix}{key}' would do nothing. It needs {rule.needs.format(prefix)}.")
 
 
+def _is_inactive(rule: _Rule, node: Config, prefix: str, typed: Collection[str]) -> bool:
+    """Return whether the rule's keys have no effect in `node`, other than by a switch typed to turn them off."""
+    if not rule.displaced and any(prefix + switch in typed for switch in rule.switches):
+        return False
+    values = [_value(node, switch) for switch in rule.switches]
+    if values[0] is _ABSENT:  # this part has no such switch
+        return False
+    return not rule.has_effect(*(None if value is _ABSENT else value for value in values))
+
+
 def _nodes(config: Config, group: str) -> Iterator[tuple[str, Config]]:
-    """The bundled parts in a group, each with the start of its keys."""
+    """Yield the prefix and the config node of each bundled part in a group."""
     if not group:
         yield "", config
         return

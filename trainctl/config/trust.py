@@ -1,4 +1,7 @@
-"""What a stored config may build. It can come from a stranger, and a `_target_` can name any function."""
+"""The trust check, which limits what a stored config may build.
+
+A stored config can come from a stranger, and a `_target_` can name any function.
+"""
 
 import os
 import sys
@@ -37,50 +40,63 @@ LOOPBACK = ("127.0.0.1", "::1", "localhost")
 def admit(stored: Config, origin: Path | None, trust: bool) -> None:
     """Make the config's targets importable, or refuse and list those that need `--trust`.
 
-    `origin` is the folder that the config came in. Code inside it is the sender's, even below the working directory.
+    Args:
+        stored: A stored config, or the groups of it that will be built.
+        origin: The folder that the config came in. Code inside it is the sender's, even below the working directory.
+        trust: Whether the config may name any code.
     """
-    here, project = Path.cwd(), stored.get("project_dir")
+    cwd = Path.cwd()
+    project = stored.get("project_dir")
     if trust:
-        use_project(here)
+        use_project(cwd)
         if isinstance(project, str) and Path(project).is_dir():
             use_project(Path(project))  # first, since another project may have a module of the same name
         return
-    if needs := untrusted(stored, origin):
-        elsewhere = isinstance(project, str) and project != str(here)
+    if reasons := untrusted(stored, origin):
+        elsewhere = isinstance(project, str) and project != str(cwd)
         advice = f"Run this from its project folder, {printable(project)}, or" if elsewhere else "To run it,"
-        listed = "".join(f"\n  {printable(need)}" for need in needs)
+        listed = "".join(f"\n  {printable(reason)}" for reason in reasons)
         raise InputError(
             "This run names code outside trainctl, the known libraries and the working directory, or settings that "
             f"could expose this machine:{listed}\n"
             f"{advice} add --trust if you trust whoever made it."
         )
-    if origin is None or not here.resolve().is_relative_to(origin.resolve()):
-        use_project(here)
+    if origin is None or not cwd.resolve().is_relative_to(origin.resolve()):
+        use_project(cwd)
 
 
 def untrusted(config: Config, origin: Path | None) -> list[str]:
-    """To find out, only trainctl and the known libraries are imported."""
-    needs, project = [], Project(Path.cwd(), _senders_folder(config, origin))
-    if origin and origin.resolve().parent == Path.cwd() and (origin / "__init__.py").exists():
-        needs.append(f"{origin.name}/__init__.py: would be imported in place of any library called {origin.name}")
-    if origin and Path.cwd().resolve().is_relative_to(origin.resolve()):  # child processes import from here
-        came = (path for path in sorted(Path.cwd().iterdir()) if path.name == "configs" or _is_importable(path))
-        needs += [f"{path.name}: came with the run, and the working directory is searched for code" for path in came]
-    needs += _exposures(config, "", project)
+    """List the reasons why a config needs `--trust`, one line each. The list is empty if it does not.
+
+    To find out, only trainctl and the known libraries are imported.
+    """
+    cwd = Path.cwd()
+    project = Project(cwd, _senders_folder(config, origin))
+    reasons = []
+    if origin and origin.resolve().parent == cwd and (origin / "__init__.py").exists():
+        reasons.append(f"{origin.name}/__init__.py: would be imported in place of any library called {origin.name}")
+    if origin and cwd.resolve().is_relative_to(origin.resolve()):  # child processes import from here
+        for path in sorted(cwd.iterdir()):
+            if path.name == "configs" or _is_importable(path):
+                reasons.append(f"{path.name}: came with the run, and the working directory is searched for code")
+    reasons += _exposing_settings(config, "", project)
     for key, value in _leaves(config, ""):
         name = key.rpartition(".")[2]
-        if name == TARGET and not _allowed(value, project):
-            needs.append(f"{key}: {value}")
+        if name == TARGET and not _is_allowed(value, project):
+            reasons.append(f"{key}: {value}")
         elif name in _RISKY_KEYS and value:
-            needs.append(f"{key}: {_RISKY_KEYS[name]}")
+            reasons.append(f"{key}: {_RISKY_KEYS[name]}")
         elif isinstance(value, str):
             text = value if value.isascii() else resolve(escape({key: value}))[key]  # as a part would get it
-            needs += [f"{key}: reads the secret {secret}" for secret in secrets_in(text) if _is_at_hand(secret)]
-    return needs
+            reasons += [f"{key}: reads the secret {secret}" for secret in secrets_in(text) if _is_readable(secret)]
+    return reasons
 
 
-def _is_at_hand(secret: str) -> bool:
-    """A secret that was typed is not stored. Unless its variable is set, the run can get only what is typed again."""
+def _is_readable(secret: str) -> bool:
+    """Return whether the run could read this secret from the environment.
+
+    A secret that was typed is not stored. Unless its variable is set, the run can get only what is typed again.
+    """
     return secret in os.environ or not secret.startswith(OWN_PREFIX)
 
 
@@ -89,43 +105,64 @@ def _is_importable(path: Path) -> bool:
     return any(file.suffix in (".py", ".pyc", ".so") for file in files)
 
 
-def _exposures(node: Any, key: str, project: Project) -> Iterator[str]:
-    """The settings that would show the page, and so the model, to other machines."""
-    if isinstance(node, dict) and isinstance(target := node.get(TARGET), str):
-        # A class derived from ours is known only by this key. Without it, the page asks for the user's own password.
+def _exposing_settings(node: Any, key: str, project: Project) -> Iterator[str]:
+    """Yield a line for each setting that would expose the served page, and so the model, to other machines."""
+    target = node.get(TARGET) if isinstance(node, dict) else None
+    if isinstance(target, str):
+        # A subclass of `Serve` is known only by this key. Without it, the page asks for the user's own password.
         if node.get("require_password", True) is not True:
             yield f"{key}.require_password: serves the model without a password"
-        if node.keys() & {"host", "share"} and _SERVE in (target, _is_dotted(target) and project.source_of(target)):
+        if node.keys() & {"host", "share"} and _is_serve(target, project):
             if node.get("host", LOOPBACK[0]) not in LOOPBACK:
                 yield f"{key}.host: serves the model on {node['host']}"
             if node.get("share", False) is not False:
                 yield f"{key}.share: opens a public link to the model"
-    if isinstance(node, dict | list):
-        for name, item in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _exposures(item, f"{key}.{name}".lstrip("."), project)
+    for child_key, child in _children(node, key):
+        yield from _exposing_settings(child, child_key, project)
+
+
+def _is_serve(target: str, project: Project) -> bool:
+    """Return whether `target` is the `Serve` callback, by its own name or as a project's module imports it."""
+    return target == _SERVE or (_is_dotted(target) and project.source_of(target) == _SERVE)
 
 
 def _senders_folder(config: Config, origin: Path | None) -> Path | None:
-    """A run that was made elsewhere may have been unpacked along with other things, in a folder around it."""
-    here, origin = Path.cwd(), origin and origin.resolve()
-    if origin and here in origin.parents and config.get("project_dir") != str(here):
-        return here / origin.relative_to(here).parts[0]
+    """Return the folder whose code counts as the sender's, and not as the user's.
+
+    A run that was made elsewhere may have been unpacked along with other things, in a folder around it.
+    """
+    if origin is None:
+        return None
+    cwd = Path.cwd()
+    origin = origin.resolve()
+    if cwd in origin.parents and config.get("project_dir") != str(cwd):
+        return cwd / origin.relative_to(cwd).parts[0]
     return origin
 
 
 def _leaves(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield each value below `node` with its dotted key. A `_target_` is yielded whole, whatever its type."""
     if not isinstance(node, dict | list) or key.rpartition(".")[2] == TARGET:
         yield key, node
         return
-    for name, item in node.items() if isinstance(node, dict) else enumerate(node):
-        yield from _leaves(item, f"{key}.{name}".lstrip("."))
+    for child_key, child in _children(node, key):
+        yield from _leaves(child, child_key)
+
+
+def _children(node: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield the items of a dict or a list with their dotted keys. Any other value has none."""
+    if isinstance(node, dict | list):
+        items = node.items() if isinstance(node, dict) else enumerate(node)
+        for name, child in items:
+            yield f"{key}.{name}".lstrip("."), child
 
 
 def _is_dotted(target: str) -> bool:
     return all(part.isidentifier() and not part.startswith("__") for part in target.split("."))
 
 
-def _allowed(target: object, project: Project) -> bool:
+def _is_allowed(target: object, project: Project) -> bool:
+    """Return whether a `_target_` may be built without `--trust`."""
     if not isinstance(target, str) or not _is_dotted(target):
         return False
     if not target.startswith(tuple(f"{name}." for name in ("trainctl", *_LIBRARIES))):
@@ -145,28 +182,32 @@ def _allowed(target: object, project: Project) -> bool:
 
 
 def _is_library_part(parts: list[str]) -> bool:
-    """A model, layer, loss, metric, optimizer, dataset or transform, reached by way of its own library's modules."""
+    """Return whether a dotted name is a library's model, layer, loss, metric, optimizer, dataset or transform.
+
+    It must be reached by way of its own library's modules.
+    """
     import torch
 
     path = ".".join(parts[:-1])
     if not f"{path}.".startswith((*_PART_MODULES, "torch.utils.data.")):
         return False
     try:
-        holder: Any = sys.modules.get(path) or import_module(path)
+        parent: Any = sys.modules.get(path) or import_module(path)
     except ModuleNotFoundError as error:
         if error.name == parts[0]:
             raise InputError(f"This run needs {parts[0]}, which is not installed.") from None
-        holder = getattr(sys.modules.get(".".join(parts[:-2])), parts[-2], None)
-    found = getattr(holder, parts[-1], None) if isinstance(holder, ModuleType) else None
-    module, name = f"{getattr(found, '__module__', '')}.", getattr(found, "__name__", "")
+        parent = getattr(sys.modules.get(".".join(parts[:-2])), parts[-2], None)
+    member = getattr(parent, parts[-1], None) if isinstance(parent, ModuleType) else None
+    module = f"{getattr(member, '__module__', '')}."
+    name = getattr(member, "__name__", "")
     if not module.startswith(_PART_MODULES) or module.startswith(_UNPICKLERS):
         return False
-    if isinstance(found, type):
-        kinds = (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
-        return issubclass(found, kinds) or module.startswith("torchvision.transforms.")
+    if isinstance(member, type):
+        base_classes = (torch.nn.Module, torch.optim.Optimizer, torch.utils.data.Dataset)
+        return issubclass(member, base_classes) or module.startswith("torchvision.transforms.")
     if module.startswith("torchvision.models."):
         return name in import_module("torchvision.models").list_models()
     if module.startswith("timm.models."):
         return import_module("timm").is_model(name)
-    losses = ("torch.nn.functional.", "torchvision.ops.")
-    return module.startswith(losses) and name.endswith(("_loss", "entropy", "entropy_with_logits", "kl_div"))
+    loss_modules = ("torch.nn.functional.", "torchvision.ops.")
+    return module.startswith(loss_modules) and name.endswith(("_loss", "entropy", "entropy_with_logits", "kl_div"))

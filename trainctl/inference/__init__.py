@@ -1,1 +1,1 @@
-"""Using a trained model: predicting, scoring class by class, and exporting."""
+"""Prediction and export with a trained model."""

@@ -1,4 +1,4 @@
-"""Output files that appear whole or not at all, and never in place of something that the user needs."""
+"""Output files that are written atomically, and never replace a file of a run, a checkpoint or a sweep."""
 
 import sys
 import tempfile
@@ -18,29 +18,32 @@ _SWEEP_FILES = (SWEEP, "study.db")  # the others are rewritten from these
 
 @contextmanager
 def opened(output: Path | None) -> Iterator[TextIO]:
-    """A text file to write, or standard output for None."""
+    """Open `output` as a text file that appears only when complete, or yield standard output for None."""
     if output is None:
         yield sys.stdout
     elif output.exists() and not output.is_file():  # a pipe or a device, which must not be replaced
-        with _file(output, output) as file:
+        with _open_text(output, output) as file:
             yield file
     else:
-        with staged(output) as aside, _file(aside, output) as file:
+        with staged(output) as temporary, _open_text(temporary, output) as file:
             yield file
 
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yields a path to write, in a hidden folder. If the block succeeds, all in that folder moves beside `target`."""
+    """Yield a temporary path to write in place of `target`, in a hidden folder beside it.
+
+    If the block succeeds, every file in that folder moves to `target`'s folder. Otherwise nothing is left behind.
+    """
     target = target.resolve()
     refuse_run_file(target)
-    made = [folder for folder in target.parents if not folder.exists()]
+    new_folders = [folder for folder in target.parents if not folder.exists()]
     try:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent)
         except OSError as error:
-            raise InputError(f"Cannot write in {target.parent}: {cause(error)}. Choose another place.") from None
+            raise InputError(f"Cannot write in {target.parent}: {cause(error)}. Choose another location.") from None
         with scratch as folder:
             yield Path(folder, target.name)
             for path in Path(folder).iterdir():
@@ -51,7 +54,7 @@ def staged(target: Path) -> Iterator[Path]:
                     sync(path)
                     path.replace(target.with_name(path.name))
     except BaseException:
-        for parent in made:
+        for parent in new_folders:
             with suppress(OSError):
                 parent.rmdir()
         raise
@@ -59,7 +62,7 @@ def staged(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(target: object) -> Iterator[None]:
-    """A full disk is reported in a line."""
+    """Turn an `OSError` from writing `target`, such as a full disk, into a one-line `RunError`."""
     try:
         yield
     except BrokenPipeError:
@@ -69,7 +72,8 @@ def writing(target: object) -> Iterator[None]:
 
 
 @contextmanager
-def _file(path: Path, name: Path) -> Iterator[TextIO]:
+def _open_text(path: Path, name: Path) -> Iterator[TextIO]:
+    """Open `path` for writing. Errors call it `name`."""
     with writing(name):
         file = path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
     try:
@@ -82,8 +86,9 @@ def _file(path: Path, name: Path) -> Iterator[TextIO]:
 
 
 def refuse_run_file(target: Path) -> None:
+    """Raise `InputError` if `target` is inside a checkpoint, or is one of a run's or a sweep's own files."""
     if (target.parent / MANIFEST).exists() and (target.parent / "progress.json").exists():
-        raise InputError(f"{target.parent} is a checkpoint, which must stay as it is. Choose another place.")
+        raise InputError(f"{target.parent} is a checkpoint, which must stay as it is. Choose another location.")
     if target.name in _RUN_FILES and is_run(target.parent):
         raise InputError(f"{target} belongs to a run. Choose another name.")
     if target.name in _SWEEP_FILES and (target.parent / SWEEP).exists():

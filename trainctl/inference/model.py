@@ -1,4 +1,4 @@
-"""A trained model, with what it takes to go from raw inputs to labels."""
+"""`TrainedModel`, which predicts on raw inputs or preprocessed tensors."""
 
 import math
 import os
@@ -29,20 +29,31 @@ from trainctl.runtime.hugging_face import use_torch_kernels
 from trainctl.utils.errors import InputError, RunError, describe
 
 BATCH_SIZE = 32
-_IN_PYTHON = {"image": "a path, a PIL image or a file's bytes", "text": "a str", "file": "a path"}
+_ACCEPTED_TYPES = {"image": "a path, a PIL image or a file's bytes", "text": "a str", "file": "a path"}
 
 
 class TrainedModel:
-    """What `trainctl.load` returns. Calling it runs the model on tensors that are already preprocessed."""
+    """A trained model in evaluation mode, with its preprocessing. `trainctl.load` returns one.
+
+    Use `predict` for raw inputs, or call it on tensors that are already preprocessed.
+
+    Args:
+        task: The task, with its trained weights. It is moved to `device`.
+        info: The description of the training data, from the checkpoint.
+        device: Where the model runs.
+        surgery: The names of the algorithms that changed the model after it was built.
+    """
 
     def __init__(self, task: Task, info: DataInfo, device: torch.device, surgery: Iterable[str] = ()) -> None:
         use_torch_kernels(task)
-        self.task, self.info, self.device = task.to(device).eval(), info, device
+        self.task = task.to(device).eval()
+        self.info = info
+        self.device = device
         self.surgery = list(surgery)
-        """The algorithms that changed the model after it was built."""
 
     @property
     def model(self) -> nn.Module:
+        """The module that was trained, without the task around it."""
         return self.task.model
 
     @property
@@ -56,39 +67,66 @@ class TrainedModel:
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, **named: Any) -> Any:
-        """The outputs that an exported file gives: logits, or a regression's values in the labels' own units."""
-        inputs, named = to_device(inputs, self.device), to_device(named, self.device)
+        """Run a forward pass on preprocessed tensors, without gradients.
+
+        Args:
+            *inputs: The model's positional inputs, each of shape (batch, ...). They are moved to the device.
+            **named: Its inputs by name, such as `input_ids` and `attention_mask`.
+
+        Returns:
+            What an exported file gives, on the device: logits, of shape (batch, classes) for a classifier, or a
+            regression's values in the labels' own units.
+        """
+        inputs = to_device(inputs, self.device)
+        named = to_device(named, self.device)
         is_one_input = len(inputs) == (0 if named else 1)
         if self.task.takes_bare_inputs and is_one_input:
             return self.task((named or inputs[0], None))
         return self.model(*inputs, **named)
 
     def predict(self, inputs: Any, top_k: int = 1, batch_size: int = BATCH_SIZE) -> list[Row]:
-        """One row per input, with `prediction` and, where it has a meaning, `confidence`.
+        """Predict on one input or several.
 
-        `inputs` is a preprocessed batch (a tensor, an array or a dict of them), or one raw input or several: a path
-        to a file, folder or table, a PIL image, a file's bytes, a text, or a dict of `image` and `text`. To a model
-        that takes text a `str` is always text, so give it paths as `Path`s.
+        Args:
+            inputs: A preprocessed batch, which is a tensor or an array of shape (batch, ...) or a dict of them. Or
+                one raw input or several: a path to a file, folder or table, a PIL image, a file's bytes, a text, or
+                a dict of the preprocessor's fields, such as `image` and `text`. A model that takes text reads every
+                `str` as text, so give it paths as `Path`s.
+            top_k: How many classes to give for each input.
+            batch_size: How many inputs go into one forward pass.
+
+        Returns:
+            One dict per input, in order, with `prediction` and, where it has a meaning, `confidence`. The row of a
+            raw input also names it, under `input`.
+
+        Raises:
+            InputError: If an input cannot be read, or is not of a kind that the model takes.
         """
         if top_k < 1 or batch_size < 1:
             raise InputError("top_k and batch_size must be at least 1.")
-        if _is_ready(inputs):
-            batch = self._ready(inputs)
-            parts = (rows(batch, start, start + batch_size) for start in range(0, length(batch), batch_size))
-            return [row for part in parts for row in self._predict(part, top_k)]
-        single = isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable)
-        single = single or (isinstance(inputs, tuple) and self._is_pair(inputs))
-        items = (item for index, each in enumerate([inputs] if single else inputs) for item in self._items(each, index))
+        if _is_preprocessed(inputs):
+            batch = self._as_batch(inputs)
+            predictions = []
+            for start in range(0, length(batch), batch_size):
+                predictions += self._predict(rows(batch, start, start + batch_size), top_k)
+            return predictions
+        if self._is_single_input(inputs):
+            inputs = [inputs]
+        items = (item for index, raw in enumerate(inputs) for item in self._items(raw, index))
         return list(self.stream(items, top_k, batch_size))
 
     @cached_property
     def optional_preprocessor(self) -> Preprocessor | None:
-        """What turns raw inputs into the model's, or None if the run's data does not say."""
+        """The run's preprocessor, or None if its data has none."""
         return preprocessor_for(self.info)
 
     @property
     def preprocessor(self) -> Preprocessor:
-        """What turns raw inputs into the model's. Raises `InputError` if the model cannot predict on such inputs."""
+        """The preprocessor, which turns raw inputs into the model's.
+
+        Raises:
+            InputError: If the model cannot predict on raw inputs.
+        """
         self.task.require_predictions()
         if self.optional_preprocessor is None:
             raise InputError(
@@ -104,14 +142,24 @@ class TrainedModel:
         batch_size: int = BATCH_SIZE,
         skip: Callable[[InputError], None] | None = None,
     ) -> Iterator[Row]:
-        """Rows in the order of `items`, a batch in memory at a time. With `skip`, that is told of each bad input."""
+        """Predict on a stream of inputs, with one batch in memory at a time.
+
+        Args:
+            items: The raw inputs, as `InputReader` gives them.
+            top_k: How many classes to give for each input.
+            batch_size: How many inputs go into one forward pass.
+            skip: Called with the error of each bad input, which is then left out. Without it, the error is raised.
+
+        Returns:
+            An iterator over the rows, as from `predict`, in the order of `items`.
+        """
         preprocessor = self.preprocessor
         items = iter(items)
-        # Pillow decodes without the interpreter's lock. A user's own code need not be safe on threads.
+        # Only images are decoded on threads: Pillow releases the GIL, and a user's own code need not be thread-safe.
         decodes_images = field_of_kind(preprocessor, "image") is not None
         with ThreadPoolExecutor(min(8, cores())) as pool:
             while chunk := list(islice(items, batch_size)):
-                samples = (pool.map if decodes_images else map)(self._encode, chunk)
+                samples = pool.map(self._encode, chunk) if decodes_images else map(self._encode, chunk)
                 kept = []
                 for item, sample in zip(chunk, samples, strict=True):
                     if not isinstance(sample, InputError):
@@ -123,8 +171,8 @@ class TrainedModel:
                 if not kept:
                     continue
                 batch = to_device(preprocessor.collate([sample for _, sample in kept]), self.device)
-                rows = self._predict(preprocessor.to_model(batch), top_k)
-                for (item, _), row in zip(kept, rows, strict=True):
+                predictions = self._predict(preprocessor.to_model(batch), top_k)
+                for (item, _), row in zip(kept, predictions, strict=True):
                     yield joined_row(item.shown, row, item.place)
 
     def _encode(self, item: Item) -> Any:
@@ -154,7 +202,8 @@ class TrainedModel:
                 raise RunError(f"Out of memory on {length(inputs)} inputs at once. Lower the batch size.") from error
             raise
 
-    def _ready(self, inputs: Any) -> Any:
+    def _as_batch(self, inputs: Any) -> Any:
+        """Convert preprocessed inputs to tensors. A single sample gets a batch dimension."""
         if isinstance(inputs, Mapping):
             return {name: torch.as_tensor(part) for name, part in inputs.items()}
         batch = torch.as_tensor(inputs)
@@ -163,12 +212,18 @@ class TrainedModel:
             return batch
         return self.preprocessor.accept(batch[None] if list(batch.shape) == shape else batch)
 
+    def _is_single_input(self, inputs: Any) -> bool:
+        if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+            return True
+        return isinstance(inputs, tuple) and self._is_pair(inputs)
+
     def _is_pair(self, raw: Any) -> bool:
+        """Return whether `raw` is two texts, and the model takes pairs of texts."""
         two_texts = isinstance(raw, tuple | list) and len(raw) == 2 and all(isinstance(text, str) for text in raw)
         return two_texts and any(field.pair for field in self.preprocessor.fields)
 
     def _items(self, raw: Any, index: int) -> Iterable[Item]:
-        """Read one of the inputs given in Python. What has no name is shown by its place among them."""
+        """Read one of the inputs given in Python. One that has no name is shown by its index."""
         fields = self.preprocessor.fields
         names = [field.name for field in fields]
         kinds = [field.kind for field in fields]
@@ -183,29 +238,37 @@ class TrainedModel:
             values = {field.name: None for field in fields if field.optional} | dict(raw)
             if values.keys() == set(names):
                 first = values[names[0]]
-                return [Item({"input": os.fspath(first) if isinstance(first, str | os.PathLike) else index}, values)]
+                shown = os.fspath(first) if isinstance(first, str | os.PathLike) else index
+                return [Item({"input": shown}, values)]
         if kinds == ["array"] or (kinds == ["image"] and isinstance(raw, bytes | Image.Image)):
             return [Item({"input": index}, {names[0]: raw}, f"Input {index}")]
-        wanted = _IN_PYTHON[kinds[0]] if len(fields) == 1 else f"a dict of {' and '.join(map(repr, names))}"
+        wanted = _ACCEPTED_TYPES[kinds[0]] if len(fields) == 1 else f"a dict of {' and '.join(map(repr, names))}"
         raise InputError(f"Input {index} is a {type(raw).__name__}, but the model takes {wanted}.")
 
 
 def joined_row(shown: Row, row: Row, place: str = "") -> Row:
     """Put the columns that name an input before its prediction, and refuse a prediction that is NaN."""
-    checked = [row[name] for name in ("confidence", "prediction") if name in row][:1] or list(row.values())
+    if "confidence" in row:
+        checked = row["confidence"]
+    elif "prediction" in row:
+        checked = row["prediction"]
+    else:
+        checked = list(row.values())
     if _has_nan(checked):
         raise InputError(f"The model gives NaN for {place or shown['input']}.")
     return shown | row
 
 
 class BadInput(InputError):
-    """One input among many cannot be used."""
+    """The error for one input that cannot be used, which a caller may skip."""
 
 
 def _has_nan(value: Any) -> bool:
-    return any(map(_has_nan, value)) if isinstance(value, list) else isinstance(value, float) and math.isnan(value)
+    if isinstance(value, list):
+        return any(map(_has_nan, value))
+    return isinstance(value, float) and math.isnan(value)
 
 
-def _is_ready(inputs: Any) -> bool:
+def _is_preprocessed(inputs: Any) -> bool:
     parts = inputs.values() if isinstance(inputs, Mapping) and inputs else [inputs]
     return all(isinstance(part, torch.Tensor | np.ndarray) for part in parts)

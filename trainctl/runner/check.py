@@ -1,4 +1,4 @@
-"""Trying a job's parts, short of the model, and scanning its data."""
+"""The work of `trainctl check`: build a job's parts, except for the model, and scan its data."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +19,12 @@ from trainctl.utils.messages import log
 
 
 def check(config: Config, picture: Path | None = None) -> Iterator[str]:
-    """Lines for the user. `config` has been validated."""
+    """Check a job without training it, and yield the lines of the report.
+
+    Args:
+        config: A validated config.
+        picture: Where to write an image of an augmented batch, in place of the default location.
+    """
     settings = check_settings(config)
     for group, kind in (("algorithm", Algorithm), ("callback", Callback), ("logger", Logger)):
         build_entries(config, group, kind)
@@ -30,12 +35,16 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
     data = build_data(config, settings.seed, Strategy(torch.device("cpu")))
     if data.info.input_shape:
         yield "Inputs have shape " + "x".join(map(str, data.info.input_shape)) + "."
-    yield from data.report() or (f"{split}: {size} samples" for split, size in data.info.sizes.items())
+    if report := data.report():
+        yield from report
+    else:
+        for split, size in data.info.sizes.items():
+            yield f"{split}: {size} samples"
     describe_contents(data)
     yield from copies_lines(data.info)
-    if sheet := draw_batch(data, settings.seed):
+    if grid := draw_batch(data, settings.seed):
         try:
-            yield f"An augmented batch is in {save_picture(sheet, picture)}."
+            yield f"An augmented batch is in {save_picture(grid, picture)}."
         except OSError as error:
             log.warning(f"Could not write the picture of a batch: {cause(error)}. Name another place with --picture.")
     data.require_readable()

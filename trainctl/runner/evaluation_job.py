@@ -1,4 +1,4 @@
-"""From a run and a command's keys to the job that evaluates its checkpoint."""
+"""The job that evaluates a run's checkpoint, built from the stored config and a command's overrides."""
 
 import math
 from dataclasses import dataclass, fields, replace
@@ -30,31 +30,31 @@ from trainctl.storage.locate import best_checkpoint, origin_of
 from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.messages import log
 
-_LIMITS = ("debug.limit_val_batches", "debug.limit_test_batches")
-_ACTING = (
+_LIMIT_KEYS = ("debug.limit_val_batches", "debug.limit_test_batches")
+_EVAL_KEYS = (
     *("data", "task", "batch_size", "eval_batch_size", "microbatch_size", "accelerator", "devices", "precision"),
     *("compile", "deterministic", "channels_last", "cudnn_benchmark", "tf32", "loader.num_workers"),
-    *("loader.pin_memory", *_LIMITS),
+    *("loader.pin_memory", *_LIMIT_KEYS),
 )
-_FIXED = ("model", "algorithm")
-_TRAINING_ONLY = ("task.train_metrics",)
+_FIXED_KEYS = ("model", "algorithm")
+_TRAINING_ONLY_KEYS = ("task.train_metrics",)
 
 
 @dataclass
 class EvaluationPlan:
-    """What every rank needs beside the config. It is pickled."""
+    """What every rank needs for an evaluation, besides the config. It is pickled."""
 
     settings: Settings
     checkpoint: Checkpoint
     split: str | None
     keys: list[str]
-    """Those on the command line."""
+    """The keys that the command line overrides."""
 
 
 def plan_evaluation(
     run: str, arguments: list[str], split: str | None, trust: bool, output: Path | None
 ) -> tuple[Config, EvaluationPlan]:
-    """Apply a command's keys to a run's stored config, and check them.
+    """Apply a command's overrides to a run's stored config, and check them.
 
     Args:
         run: The run or checkpoint, as typed.
@@ -62,39 +62,42 @@ def plan_evaluation(
         split: `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
         trust: Whether the run's config may name any code.
         output: A file that the caller means to write, and so must not be among the data.
+
+    Returns:
+        The config, and the plan to pass with it to `build_evaluation_job`.
     """
     keys = [overrides.parse(argument).key for argument in arguments]
-    _refuse_idle(arguments, DataModule.key_roles)
+    _refuse_ineffective(arguments, DataModule.key_roles)
     checkpoint = best_checkpoint(run)
     replaced = [group for group in ("data", "task") if group in keys or f"{group}.{TARGET}" in keys]
     groups = [group for group in ("data", "model", "task", "algorithm") if group not in replaced]
     stored = checkpoint.config | trusted_config(checkpoint, groups, origin_of(run), trust)
     if "data" not in replaced:
-        _refuse_idle(arguments, _key_roles(stored))
+        _refuse_ineffective(arguments, _key_roles(stored))
     stored.update({group: {} for group in replaced})
     composed = recompose(stored, arguments)
     config = composed.config
     roles = _key_roles(config)
-    _refuse_idle(arguments, roles)
+    _refuse_ineffective(arguments, roles)
     config["debug"] |= {"fast_dev_run": False}
     settings = _on_this_machine(check_settings(config), checkpoint, keys)
     settings = _with_limits(settings, keys)
     if lost := made_in_python(config["task"]):
         raise InputError(
             f"This run was made in Python, and its config cannot rebuild 'task.{lost[0]}'. Use Trainer.evaluate, or "
-            f"score without it: task.{lost[0]}=null."
+            f"evaluate without it: task.{lost[0]}=null."
         )
     if "data.root" in composed.invented and "data" not in replaced:
-        raise InputError("The run's data has no 'data.root'. To score class folders, add data=image_folder.")
-    _narrow(config["data"], roles, keys, _typed_splits(keys), split)
+        raise InputError("The run's data has no 'data.root'. To evaluate on class folders, add data=image_folder.")
+    _drop_unused_splits(config["data"], roles, keys, split)
     targets.check(config["task"], "task", None, composed.invented)
     targets.check(config["data"], "data", (), composed.invented)
     if output:
         refuse_overwriting(output, [checkpoint.config, config])
 
     # A fetched checkpoint also holds its temporary folder, which must stay with this process.
-    plain = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
-    return config, EvaluationPlan(settings, plain, split, keys)
+    plain_checkpoint = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
+    return config, EvaluationPlan(settings, plain_checkpoint, split, keys)
 
 
 def build_evaluation_job(config: Config, strategy: Strategy, plan: EvaluationPlan) -> tuple[Job, list[str]]:
@@ -102,7 +105,7 @@ def build_evaluation_job(config: Config, strategy: Strategy, plan: EvaluationPla
     seed = plan.settings.seed
     trained = plan.checkpoint.info
     data = build_data(config, seed, strategy, trained)
-    splits = _choose_splits(data, plan.split, _typed_splits(plan.keys))
+    splits = _choose_splits(data, plan.split, _overridden_splits(plan.keys))
     describe_contents(data)
     _compare_with_training(trained, data.info, splits, plan.keys, _key_roles(config))
     if data.info.classes is None:
@@ -127,97 +130,121 @@ def _under(key: str, *parents: str) -> bool:
     return any(key == parent or key.startswith(f"{parent}.") for parent in parents)
 
 
-def _typed_splits(keys: list[str]) -> list[str]:
+def _overridden_splits(keys: list[str]) -> list[str]:
     return [kind for kind in ("val", "test") if any(_under(key, f"data.{kind}") for key in keys)]
 
 
 def _compare_with_training(
-    trained: DataInfo, now: DataInfo, splits: list[str], keys: list[str], roles: KeyRoles
+    trained: DataInfo, current: DataInfo, splits: list[str], keys: list[str], roles: KeyRoles
 ) -> None:
-    """Another hold-out of the run's own data is refused, since the model has been trained on some of it."""
+    """Warn of splits that have changed since training, or that hold copies of training samples.
+
+    Another hold-out of the run's own data is refused, since the model has been trained on some of it.
+    """
     other_data = any(_under(key, "data") and key not in _in_data(roles.hold_out) for key in keys)
-    same = [split for split in splits if same_split(trained, now, split)]
-    if "val" in splits and "val" not in same and now.holds_out and not other_data:
+    unchanged = [split for split in splits if same_split(trained, current, split)]
+    if "val" in splits and "val" not in unchanged and current.holds_out and not other_data:
         raise InputError(
             "The samples that were held out are not known, as the training data or the hold-out's settings have "
-            "changed since training. Put them back, or name the data to score with data.val=..."
+            "changed since training. Put them back, or name the data to evaluate with data.val=..."
         )
     for split in splits:
-        if split not in same and not other_data:
+        if split not in unchanged and not other_data:
             log.warning(f"The {split} split has changed since training, so its scores are not those of the run.")
-    copies = {split: count for split, count in trained.copies.items() if split in same} | now.copies
-    for line in copies_lines(replace(now, copies={split: copies[split] for split in splits if split in copies})):
+    known_copies = {split: count for split, count in trained.copies.items() if split in unchanged} | current.copies
+    copies = {split: known_copies[split] for split in splits if split in known_copies}
+    for line in copies_lines(replace(current, copies=copies)):
         log.warning(line)
 
 
-def _refuse_idle(arguments: list[str], roles: KeyRoles) -> None:
+def _refuse_ineffective(arguments: list[str], roles: KeyRoles) -> None:
+    """Refuse an override that would change the trained model, or that has no effect on an evaluation."""
     for argument in arguments:
         key = overrides.parse(argument).key
-        if _under(key, *_FIXED, *_in_data(roles.fixed)):
+        if _under(key, *_FIXED_KEYS, *_in_data(roles.fixed)):
             raise InputError(f"'{argument}' cannot change a trained model: it keeps its layers and its preprocessing.")
-        if _under(key, *_TRAINING_ONLY, *_in_data(roles.training_only)):
+        if _under(key, *_TRAINING_ONLY_KEYS, *_in_data(roles.training_only)):
             raise InputError(f"'{argument}' has no effect on eval.")
-        if not _under(key, *_ACTING):
-            closest = suggest(key, _ACTING)
-            hint = closest if closest.startswith("Did") else f"It takes keys under: {', '.join(_ACTING)}."
+        if not _under(key, *_EVAL_KEYS):
+            closest = suggest(key, _EVAL_KEYS)
+            hint = closest if closest.startswith("Did") else f"It takes keys under: {', '.join(_EVAL_KEYS)}."
             raise InputError(f"'{argument}' has no effect on eval. {hint}")
 
 
-def _narrow(node: Config, roles: KeyRoles, keys: list[str], typed: list[str], split: str | None) -> None:
-    """For folders and tables: read only the files that are evaluated, and never the run's in place of others."""
-    main = roles.training_files
-    if main is None:
+def _drop_unused_splits(node: Config, roles: KeyRoles, keys: list[str], split: str | None) -> None:
+    """Unset the splits of a folder or table data module that are not evaluated, so that their files are not read.
+
+    It also refuses overrides with which the run's own files would be evaluated in place of the ones meant.
+    """
+    train_key = roles.training_files
+    if train_key is None:
         return
-    scored = [split.partition("_")[0]] if split else typed or ["val"]
-    named = set(scored) <= set(typed)
-    if f"data.{main}" in keys and node[main] and not absolute(str(node[main])).exists():
-        raise InputError(f"'data.{main}': {node[main]} does not exist.")
-    if not named and f"data.{main}" in keys and node.get(scored[0]):
-        raise InputError(
-            f"The run's {scored[0]} split is data.{scored[0]}, which data.{main} does not change. "
-            f"Name the data to score with data.{scored[0]}=..."
-        )
-    if all(node.get(each) for each in scored) and (named or node.get("fold") is None):
-        node |= {key: None for key in (main, "val", "test") if key not in scored}
+    overridden = _overridden_splits(keys)
+    evaluated = [split.partition("_")[0]] if split else overridden or ["val"]
+    all_overridden = set(evaluated) <= set(overridden)
+    if f"data.{train_key}" in keys:
+        if node[train_key] and not absolute(str(node[train_key])).exists():
+            raise InputError(f"'data.{train_key}': {node[train_key]} does not exist.")
+        first = evaluated[0]
+        if not all_overridden and node.get(first):
+            raise InputError(
+                f"The run's {first} split is data.{first}, which data.{train_key} does not change. "
+                f"Name the data to evaluate with data.{first}=..."
+            )
+    if all(node.get(name) for name in evaluated) and (all_overridden or node.get("fold") is None):
+        node |= {key: None for key in (train_key, "val", "test") if key not in evaluated}
 
 
-def _require_same_inputs(trained: DataInfo, now: DataInfo) -> None:
-    """A dataset of the user's own may give other sizes, which some models take, but no other number of dimensions."""
-    before, after = trained.input_shape, now.input_shape
-    if before and after and (len(before) != len(after) or (before[0] != after[0] and trained.in_channels)):
+def _require_same_inputs(trained: DataInfo, current: DataInfo) -> None:
+    """Refuse inputs with another number of dimensions or channels than in training.
+
+    A user's dataset may give other sizes, since some models take them.
+    """
+    before = trained.input_shape
+    after = current.input_shape
+    if not before or not after:
+        return
+    if len(before) != len(after) or (trained.in_channels and before[0] != after[0]):
         raise InputError(f"The model was trained on inputs of shape {before}, but this data gives {after}.")
 
 
 def _on_this_machine(settings: Settings, checkpoint: Checkpoint, keys: list[str]) -> Settings:
-    """The run's kind of device and its precision where this machine has that kind, so that the numbers repeat."""
-    layout, changes = checkpoint.progress["layout"], dict[str, Any]()
+    """Adapt the run's settings to the local hardware, on one device unless `devices` is overridden.
+
+    The run's accelerator and precision are kept where that accelerator is present, so that the metrics repeat.
+    """
+    layout = checkpoint.progress["layout"]
+    changes: dict[str, Any] = {}
     try:
-        kind = accelerator(settings)
+        device_type = accelerator(settings)
     except InputError:
         if "accelerator" in keys:
             raise
-        kind = accelerator(Settings())
-    if kind != layout["device"] and "precision" not in keys:
+        device_type = accelerator(Settings())
+    if device_type != layout["device"] and "precision" not in keys:
         changes["precision"] = "auto"
     if layout["ranks"] > 1 and settings.microbatch_size is None:  # a whole batch may not fit on one device
         changes["microbatch_size"] = math.ceil(settings.batch_size / layout["ranks"])
-    changes |= {"accelerator": kind, "devices": settings.devices if "devices" in keys else 1}
+    changes["accelerator"] = device_type
+    changes["devices"] = settings.devices if "devices" in keys else 1
     return replace(settings, num_nodes=1, strategy="auto", distributed=Distributed(), **changes)
 
 
 def _with_limits(settings: Settings, keys: list[str]) -> Settings:
-    """The run's limits under `debug` are dropped. Only those on this command line hold."""
-    names = [key.removeprefix("debug.") for key in _LIMITS if key in keys]
+    """Drop the run's `debug` settings, and keep only the limits that this command line sets."""
+    names = [key.removeprefix("debug.") for key in _LIMIT_KEYS if key in keys]
     return replace(settings, debug=Debug(**{name: getattr(settings.debug, name) for name in names}))
 
 
-def _choose_splits(data: DataModule, asked: str | None, typed: list[str]) -> list[str]:
+def _choose_splits(data: DataModule, requested: str | None, overridden: list[str]) -> list[str]:
+    """Return the splits to evaluate: the requested ones, or else the overridden ones, `val` or `test`."""
     names = [name for name, dataset in data.datasets.items() if name != "train" and size_of(dataset) != 0]
-    for wanted in [[asked]] if asked else [typed, ["val"], ["test"]]:
-        if found := [name for name in names if name in wanted or name.partition("_")[0] in wanted]:
-            return found
-    if names and not asked:  # a data module's own names, such as `validation`
+    preferences = [[requested]] if requested else [overridden, ["val"], ["test"]]
+    for wanted in preferences:
+        if matches := [name for name in names if name in wanted or name.partition("_")[0] in wanted]:
+            return matches
+    if names and not requested:  # a data module's own names, such as `validation`
         return names
     if names:
-        raise InputError(f"The data has no split '{asked}' to score. It has: {', '.join(names)}.")
+        raise InputError(f"The data has no split '{requested}' to evaluate. It has: {', '.join(names)}.")
     raise InputError("The data has no validation or test split. Name one, as with data.val=... or data.root=...")

@@ -1,4 +1,7 @@
-"""From RUN to its trained model. Only the checkpoint is read: no training data, starting weights or hub."""
+"""Loading a run's trained model.
+
+Only the checkpoint is read: no training data, starting weights or hub.
+"""
 
 import copy
 from collections.abc import Collection
@@ -35,10 +38,20 @@ def load(
     trust: bool = False,
     model: nn.Module | None = None,
 ) -> TrainedModel:
-    """The model of a run's best checkpoint, or of the checkpoint that `run` is, in evaluation mode.
+    """Load a trained model from a run's best checkpoint, or from one checkpoint.
 
-    `device` is the CPU unless named; "auto" takes the fastest. `trust` lets the run's config name any code.
-    `model` is a newly built module, or a whole `Task`, to fill in place of the one that the config names.
+    Args:
+        run: A run's folder, a checkpoint, or a folder or URL that holds checkpoints.
+        device: Where the model runs, such as "cuda" or "cuda:1". The default is the CPU; "auto" takes the fastest.
+        trust: Whether the run's config may name any code, as with `--trust`.
+        model: A newly built module, or a whole `Task`, to load the weights into in place of the one that the
+            config names.
+
+    Returns:
+        The model in evaluation mode, with its classes and its preprocessing.
+
+    Raises:
+        InputError: If there is no valid checkpoint, or its config needs `trust` or cannot rebuild the model.
     """
     try:
         return restore(best_checkpoint(run), origin_of(run), device=device, trust=trust, model=model)
@@ -55,46 +68,64 @@ def restore(
     trust: bool = False,
     model: nn.Module | None = None,
 ) -> TrainedModel:
-    chosen, info = find_device(device), checkpoint.info
-    supplied = ("model", "task") if isinstance(model, Task) else ("model",) if model is not None else ()
-    groups = [group for group in ("model", "task", "algorithm") if group not in supplied]
+    """Rebuild a checkpoint's task and load its weights.
+
+    `origin` is the folder that the checkpoint came in, for the trust check. The other arguments are those of `load`.
+    """
+    target_device = find_device(device)
+    info = checkpoint.info
+    if isinstance(model, Task):
+        groups = ["algorithm"]
+    elif model is not None:
+        groups = ["task", "algorithm"]
+    else:
+        groups = ["model", "task", "algorithm"]
     config = trusted_config(checkpoint, groups, origin, trust)
     if TARGET in info.preprocessing:  # a user's own preprocessor
         node = {TARGET: info.preprocessing[TARGET]}
         admit({"preprocessor": node, "project_dir": checkpoint.config.get("project_dir")}, origin, trust)
-    seed, source = checkpoint.config.get("seed", 0), checkpoint
+    seed = checkpoint.config.get("seed", 0)
+    weights = checkpoint
     for key in made_in_python(config.get("task") or {}):
         if key not in ("loss", "metrics"):
-            raise _unnamed("task")
+            raise _cannot_rebuild("task")
         config["task"] |= {key: None}  # predicting needs neither
         if key == "loss":
-            source = _WithoutLoss(**{each.name: getattr(checkpoint, each.name) for each in fields(checkpoint)})
-    # Building seeds the global generators, which a program that only opens a model must not notice.
+            weights = _WithoutLoss(**{field.name: getattr(checkpoint, field.name) for field in fields(checkpoint)})
+    # Building seeds the global RNGs, which a program that only loads a model must not notice.
     with generators_kept():
         task = rebuild_task(config, seed, info, model)
         algorithms = in_rank_order(build_entries(config, "algorithm", Algorithm))
-        surgery = {name: each for name, each in algorithms.items() if overriding([each], Algorithm, "modify_model")}
+        surgery = {
+            name: algorithm
+            for name, algorithm in algorithms.items()
+            if overriding([algorithm], Algorithm, "modify_model")
+        }
         apply_model_surgery(task.model, surgery, seed)
         task.setup(info, None)
-    load_trained(task, source)
-    return TrainedModel(task, info, chosen, surgery)
+    load_trained(task, weights)
+    return TrainedModel(task, info, target_device, surgery)
 
 
 def trusted_config(checkpoint: Checkpoint, groups: Collection[str], origin: Path | None, trust: bool) -> Config:
-    """The stored `groups`, safe to build. What a command does not build needs neither trust nor its code."""
+    """Return these groups of the stored config, once they have passed the trust check.
+
+    A group that a command does not build needs neither trust nor its code.
+    """
     stored = copy.deepcopy(checkpoint.config)
     config: Config = {group: stored.get(group) for group in groups}
     for group in ("model", "task", "data"):
-        if group in config and not _is_named(config[group]):
-            raise _unnamed(group)
+        if group in config and not _has_target(config[group]):
+            raise _cannot_rebuild(group)
     if "algorithm" in config:
-        config["algorithm"] = {name: node for name, node in (config["algorithm"] or {}).items() if _is_named(node)}
+        algorithms = config["algorithm"] or {}
+        config["algorithm"] = {name: node for name, node in algorithms.items() if _has_target(node)}
     admit(config | {"project_dir": stored.get("project_dir")}, origin, trust)
     return config
 
 
 def rebuild_task(config: Config, seed: int, info: DataInfo, model: nn.Module | None = None) -> Task:
-    """Before surgery, and without the trained weights."""
+    """Build the task, and its model unless one is given, without surgery or the trained weights."""
     if isinstance(model, Task):
         return model
     if model is None:
@@ -105,14 +136,15 @@ def rebuild_task(config: Config, seed: int, info: DataInfo, model: nn.Module | N
 
 
 def find_device(name: str | torch.device | None) -> torch.device:
+    """Return the device of this name, after checking that it works. None is the CPU, and "auto" the fastest."""
     if name == "auto":
         name = accelerator(Settings())
     try:
         device = torch.device(name or "cpu")
     except RuntimeError:
         raise InputError(f"'{name}' is not a device. Use auto, cpu, cuda, cuda:1 or mps.") from None
-    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    if device.type != "cpu" and (device.index or 0) >= present.get(device.type, 0):
+    device_counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
+    if device.type != "cpu" and (device.index or 0) >= device_counts.get(device.type, 0):
         raise InputError(f"torch finds no device '{name}'. Use auto or cpu.")
     if device.type == "cuda":
         require_driver()
@@ -121,23 +153,25 @@ def find_device(name: str | torch.device | None) -> torch.device:
 
 
 def made_in_python(node: Config) -> list[str]:
-    """The arguments for which a run from the Python API could store only a description."""
+    """Return the arguments for which a run from the Python API could store only a description."""
     return [key for key, value in node.items() if any(path.endswith(".python") for path in flatten(value, "_"))]
 
 
 class _WithoutLoss(Checkpoint):
+    """A checkpoint without the state of its loss, for a task that is rebuilt without that loss."""
+
     def task_state(self) -> dict[str, Any]:
         return {name: value for name, value in super().task_state().items() if not name.startswith("criterion.")}
 
 
-def _is_named(node: object) -> bool:
+def _has_target(node: object) -> bool:
     return isinstance(node, dict) and TARGET in node
 
 
-def _unnamed(group: str) -> InputError:
+def _cannot_rebuild(group: str) -> InputError:
     advice = {
         "model": "Open it in Python: trainctl.load(RUN, model=YourModel()).",
         "task": "Open it in Python: trainctl.load(RUN, model=YourTask(YourModel())).",
-        "data": "Name data to score, as in data=image_folder data.root=DIR, or use Trainer.evaluate.",
+        "data": "Name data to evaluate, as in data=image_folder data.root=DIR, or use Trainer.evaluate.",
     }
     return InputError(f"This run was made in Python, so its config cannot rebuild its {group}. {advice[group]}")

@@ -1,4 +1,4 @@
-"""What goes into a Hugging Face folder beside the weights."""
+"""The parts of a Hugging Face folder other than the weights."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,10 @@ from trainctl.utils.extras import require
 
 
 def name_outputs(trained: TrainedModel, model: Any) -> None:
-    """Unless its config says what the outputs are, `pipeline` puts a softmax or a sigmoid on any of them."""
+    """Set the problem type and the label names in the model's config.
+
+    Without a problem type, `pipeline` applies a softmax or a sigmoid to any output.
+    """
     outputs = trained.task.output_spec()
     if outputs.problem_type is None or not hasattr(getattr(model, "config", None), "num_labels"):
         return
@@ -22,28 +25,33 @@ def name_outputs(trained: TrainedModel, model: Any) -> None:
 
 
 def save_generation_config(info: DataInfo, folder: Path) -> None:
-    """The starting model's stop tokens and sampling settings, which a model that is built from its config lacks."""
+    """Write the starting model's stop tokens and sampling settings, which a model built from its config lacks."""
     if settings := (info.architecture or {}).get("generation_config"):
         (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def save_tokenizer(info: DataInfo, folder: Path) -> None:
-    """The tokenizer that travelled in the checkpoint, so that `AutoTokenizer` and `pipeline` open the folder."""
-    preprocessing, kept = info.preprocessing, info.architecture or {}
+    """Write the tokenizer stored in the checkpoint, if any, so that `AutoTokenizer` and `pipeline` open the folder."""
+    preprocessing = info.preprocessing
+    architecture = info.architecture or {}
     description = preprocessing.get("tokenizer", {})
     if "definition" not in description:
         return
     backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
-    ids = {"pad_token": description["pad_id"], "eos_token": description.get("end_id")}
-    options: dict[str, Any] = {name: backend.id_to_token(at) for name, at in ids.items() if at is not None}
-    options |= {name: token for name, token in kept.get("special_tokens", {}).items() if name.endswith("_token")}
-    options["chat_template"] = kept.get("chat_template")
+    token_ids = {"pad_token": description["pad_id"], "eos_token": description.get("end_id")}
+    options: dict[str, Any] = {}
+    for name, token_id in token_ids.items():
+        if token_id is not None:
+            options[name] = backend.id_to_token(token_id)
+    for name, token in architecture.get("special_tokens", {}).items():
+        if name.endswith("_token"):
+            options[name] = token
+    options["chat_template"] = architecture.get("chat_template")
     if "pairs" not in preprocessing:  # a classifier's texts were cut to this length in training
         options["model_max_length"] = preprocessing["max_length"]
-    names = ["input_ids", "attention_mask"]
+    input_names = ["input_ids", "attention_mask"]
     if preprocessing.get("segments"):
-        names.insert(1, "token_type_ids")
-    library = require("transformers", "hf")
-    library.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=names, **options).save_pretrained(
-        folder
-    )
+        input_names.insert(1, "token_type_ids")
+    transformers = require("transformers", "hf")
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=input_names, **options)
+    tokenizer.save_pretrained(folder)

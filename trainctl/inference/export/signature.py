@@ -164,8 +164,9 @@ def _data_examples(trained: TrainedModel) -> _Examples:
     preprocessor = trained.optional_preprocessor
     spec = trained.info.batch_spec
     name = preprocessor.input_name if preprocessor else "input"
-    knows_best = spec is None or trained.info.preprocessing.get("type") in (*BUNDLED, CUSTOM)
-    if preprocessor and knows_best and (inputs := preprocessor.example(2)) is not None:
+    prefers_examples = spec is None or trained.info.preprocessing.get("type") in (*BUNDLED, CUSTOM)
+    inputs = preprocessor.example(2) if preprocessor and prefers_examples else None
+    if preprocessor and inputs is not None:
         varying = preprocessor.dynamic_axes()
         axes = [{0: BATCH_AXIS} | varying.get(key, {}) for key in named_tensors(inputs, name)]
         return _Examples(lambda count, length: (preprocessor.example(count, length), None), axes, name)

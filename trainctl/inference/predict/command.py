@@ -26,9 +26,14 @@ _PROGRESS_SECONDS = 10
 
 @dataclass
 class PredictRequest:
+    """The arguments of `trainctl predict`."""
+
     inputs: list[str]
+    """Files, folders, tables, literal texts, or `-` for standard input."""
     texts: list[str] = field(default_factory=list)
+    """The values of `--text`."""
     table: Mapping[str, Any] = field(default_factory=dict)
+    """How to read tables: the `data.*` overrides, without their prefix."""
     output: Path | None = None
     top_k: int = 1
     batch_size: int = BATCH_SIZE
@@ -36,21 +41,27 @@ class PredictRequest:
 
 
 def predict_inputs(trained: TrainedModel, request: PredictRequest) -> Iterator[Row]:
-    """A mistake in the arguments is raised at once; one in a file, when the rows reach it."""
-    items = _items(trained, request)
+    """Return an iterator over the predictions for a request's inputs.
+
+    A mistake in the arguments is raised at once. One in a file is raised when the iterator reaches it.
+    """
+    items = _read_items(trained, request)
     _try_channels_last(trained)
-    return _rows(trained, items, request)
+    return _predict_rows(trained, items, request)
 
 
-def _items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item]:
+def _read_items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item]:
+    """Check the request against the model's input fields, and stream its inputs."""
     preprocessor = trained.preprocessor
     fields = preprocessor.fields
     text_field = field_of_kind(preprocessor, "text")
     texts = request.texts
     if texts and text_field is None:
         raise InputError(f"--text does not apply: the model takes {_with_article(fields[0].name)}.")
-    if strays := [key for key in request.table if key.removesuffix("_column") not in (key, *(f.name for f in fields))]:
-        raise InputError(f"'data.{strays[0]}' does not apply: the model takes {_with_article(fields[0].name)}.")
+    column_keys = [f"{input_field.name}_column" for input_field in fields]
+    for key in request.table:
+        if key.endswith("_column") and key not in column_keys:
+            raise InputError(f"'data.{key}' does not apply: the model takes {_with_article(fields[0].name)}.")
     has_file = len(fields) > 1
     if has_file and request.inputs and len(texts) > 1:
         raise InputError(
@@ -60,10 +71,10 @@ def _items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item]:
         texts = [join_pair(*texts)]
     caption = texts[0] if texts and has_file else None
     reader = InputReader(preprocessor, request.table, caption, request.output)
-    named = reader.read(request.inputs)
+    items = reader.read(request.inputs)
     if has_file and (request.inputs or not fields[0].optional):
-        return named
-    return chain(named, map(reader.text_item, texts))
+        return items
+    return chain(items, map(reader.text_item, texts))
 
 
 def with_target_columns(row: Row, outputs: OutputSpec) -> Row:
@@ -79,10 +90,13 @@ def _with_article(noun: str) -> str:
     return f"an {noun}" if noun[0] in "aeiou" else f"a {noun}"
 
 
-def _rows(trained: TrainedModel, items: Iterable[Item], request: PredictRequest) -> Iterator[Row]:
-    count, skipped, told = 0, 0, time.monotonic()
+def _predict_rows(trained: TrainedModel, items: Iterable[Item], request: PredictRequest) -> Iterator[Row]:
+    """Yield the predictions, and log the progress and the inputs that are skipped."""
+    count = 0
+    skipped = 0
+    last_logged = time.monotonic()
     outputs = trained.task.output_spec()
-    watched = request.output is None and sys.stdout.isatty()
+    prints_to_terminal = request.output is None and sys.stdout.isatty()
 
     def skip(error: InputError) -> None:
         nonlocal skipped
@@ -93,11 +107,11 @@ def _rows(trained: TrainedModel, items: Iterable[Item], request: PredictRequest)
         for row in trained.stream(items, request.top_k, request.batch_size, skip if request.skip_damaged else None):
             yield with_target_columns(row, outputs)
             count += 1
-            if not watched and time.monotonic() - told > _PROGRESS_SECONDS:
+            if not prints_to_terminal and time.monotonic() - last_logged > _PROGRESS_SECONDS:
                 log.info(f"{count:,} labelled")
-                told = time.monotonic()
+                last_logged = time.monotonic()
     except BadInput as error:
-        raise InputError(f"{error}\nTo pass over such inputs, add --skip-damaged.") from None
+        raise InputError(f"{error}\nTo skip such inputs, add --skip-damaged.") from None
     if not count:
         raise InputError(f"None of the {skipped:,} inputs could be read." if skipped else "There is nothing to label.")
     if skipped:
@@ -106,11 +120,14 @@ def _rows(trained: TrainedModel, items: Iterable[Item], request: PredictRequest)
 
 @torch.no_grad()
 def _try_channels_last(trained: TrainedModel) -> None:
-    """As in training, convolutions get the faster layout unless the model calls .view() on a feature map."""
+    """Use the faster channels-last layout, as training does, unless the model fails on it.
+
+    A model fails if it calls `.view()` on a feature map.
+    """
     if trained.device.type != "mps" and set_layout(trained.model, torch.channels_last):
         try:
             trained.task.answer(to_device(_example_inputs(trained), trained.device))
-        except Exception:  # the plain layout is always right, and a real fault will show on the real inputs
+        except Exception:  # the contiguous layout always works, and a real error will show on the real inputs
             set_layout(trained.model, torch.contiguous_format)
 
 

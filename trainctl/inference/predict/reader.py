@@ -125,7 +125,7 @@ class InputReader:
             return self._read_table(Path(path))
         if self._file:
             return [self._file_item(path)]
-        raise InputError(f"The model takes text, but {path} is no table ({' '.join(TABLE_SUFFIXES)}).")
+        raise InputError(f"The model takes text, but {path} is not a table ({' '.join(TABLE_SUFFIXES)}).")
 
     def _file_item(self, name: str, path: str | None = None, place: str = "") -> Item:
         assert self._file is not None
@@ -292,7 +292,7 @@ def field_of_kind(preprocessor: Preprocessor, *kinds: str) -> InputField | None:
 
 
 def _key(field: InputField) -> str:
-    """The field's key among a row's cells. The readers of tables know a text by the key `text`."""
+    """Return the field's key among a row's cells. The readers of tables know a text by the key `text`."""
     return "text" if field.kind == "text" else field.name
 
 
@@ -304,10 +304,11 @@ def _standard_input() -> Iterator[str]:
 
 
 def _is_meant_as_path(text: str) -> bool:
-    """`reviews.csv` and `data/new` are; `10/10`, `and/or` and a sentence are not."""
+    """Return whether a text looks like a path: `reviews.csv` and `data/new` do, `10/10` and `and/or` do not."""
     if "\n" in text or len(text) > 1000 or "://" in text:
         return False
-    folder, one_word = text.rstrip("/").rpartition("/")[0], not re.search(r"\s", text)
+    folder = text.rstrip("/").rpartition("/")[0]
+    one_word = not re.search(r"\s", text)
     if text.lower().endswith(_FILE_SUFFIXES):
         return len(text.rpartition("/")[2].split()) <= 4
     if one_word and re.search(r"^(\.{0,2}|~)/[\w.]|\w/$", text):
@@ -316,6 +317,7 @@ def _is_meant_as_path(text: str) -> bool:
 
 
 def _nearest(path: str) -> str:
+    """Return a sentence that suggests a similar name in the same folder, or an empty string."""
     folder, slash, name = path.rstrip("/").rpartition("/")
     try:
         names = os.listdir(folder or slash or ".")[:10_000]  # noqa: PTH208

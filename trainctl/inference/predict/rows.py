@@ -1,4 +1,4 @@
-"""Writing rows as they come, as CSV, TSV or JSON Lines."""
+"""The streaming writer of rows, as CSV, TSV or JSON Lines."""
 
 import json
 import math
@@ -16,6 +16,7 @@ _BY_SUFFIX = {".csv": "csv", ".txt": "csv", "": "csv", ".tsv": "tsv", ".jsonl": 
 
 
 def choose_format(output: Path | None, asked: str | None = None) -> str:
+    """Return `csv`, `tsv` or `jsonl`: the format that was asked for, or else the one that `output`'s suffix implies."""
     if output is not None and output.is_dir():
         raise InputError(f"--output must be a file, but {output} is a folder.")
     if asked or output is None:
@@ -26,8 +27,12 @@ def choose_format(output: Path | None, asked: str | None = None) -> str:
 
 
 def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
-    """To standard output if `output` is None. The first row gives the columns. Returns how many there were."""
-    count, names = 0, list[str]()
+    """Write rows to `output`, or to standard output if it is None, and return their number.
+
+    In CSV and TSV, the first row gives the columns.
+    """
+    count = 0
+    names: list[str] = []
     with opened(output) as file:
         for count, row in enumerate(rows, start=1):
             with writing(output or "the output"):
@@ -45,18 +50,20 @@ def write_rows(rows: Iterable[Row], output: Path | None, form: str) -> int:
 
 def _write_cells(file: TextIO, values: list[Any], form: str) -> None:
     values = to_json_types(values, _rounded)
-    if all(_joins(value) for value in values if isinstance(value, list)) and any(map(_is_names, values)):
+    lists = [value for value in values if isinstance(value, list)]
+    # Several labels are written `a|b`, as a training table has them. Any other list is written as JSON.
+    if any(map(_is_label_list, lists)) and all(map(_can_join, lists)):
         values = ["|".join(map(str, value)) if isinstance(value, list) else value for value in values]
     cells = (_json(value) if isinstance(value, list | dict) else value for value in values)
     file.write(_encodable(csv_line(cells, "\t" if form == "tsv" else ",")))
 
 
-def _is_names(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+def _is_label_list(items: list[Any]) -> bool:
+    return all(isinstance(item, str) for item in items)
 
 
-def _joins(items: list[Any]) -> bool:
-    """Several labels are written `a|b`, as a training table has them. Any other list is written as JSON."""
+def _can_join(items: list[Any]) -> bool:
+    """Return whether the items can be joined with `|` and split again."""
     return all(isinstance(item, float) or (isinstance(item, str) and "|" not in item) for item in items)
 
 
@@ -83,5 +90,5 @@ def _rounded(value: float) -> float | None:
 
 
 def _encodable(text: str) -> str:
-    """A file's name need not be valid UTF-8. Its stray bytes become escapes, which JSON reads back."""
+    """Escape the bytes that are not valid UTF-8, as a file's name may have. JSON reads the escapes back."""
     return text.encode("utf-8", "backslashreplace").decode()
