@@ -157,13 +157,13 @@ def test_a_model_of_tokens_gets_whole_numbers():
     assert about["inputs"][0]["dtype"] == "int64"
 
 
-def test_a_gan_exports_its_generator_and_labels_nothing():
+def test_a_gan_exports_its_generator_and_predicts_nothing():
     short = ("max_duration=1ba", "batch_size=4", "debug.limit_val_batches=1", "accelerator=cpu", "output_dir=run")
     cli("fit", "+recipe=gan_fashion_mnist", "data=fashion_sample", *short, *QUIET)
     path, about = exported("run", "torchscript")
     noise = torch.randn(3, about["inputs"][0]["shape"][1])
     runs.assert_close(torch.jit.load(path)(noise), load("run").model.generator(noise), 1e-5)
-    assert "GAN labels nothing" in refused("predict", "run", photo("a.png", "red"))
+    assert "GAN predicts nothing" in refused("predict", "run", photo("a.png", "red"))
 
 
 def test_a_recurrent_model_exports_only_its_weights():

@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 import trainctl
-from tests.support import runs
+from tests.support import runs, toys
 from tests.support.commands import SGD, cli, job, refused
 
 CODE = """
@@ -134,15 +134,11 @@ def test_every_command_that_is_offered_works(name):
     rows = predicted("--split", "val")
     assert [row["input"] for row in rows] == list(range(21))
     if takes_arrays:
-        import toys
-
         np.save("val.npy", toys.points(21, 1).tensors[0])
         assert [row | {"input": 0} for row in predicted("val.npy")] == [row | {"input": 0} for row in rows]
 
 
 def test_a_splits_rows_are_the_models_outputs_under_their_own_names():
-    import toys
-
     fit(None, ["task._target_=own.TwoHeads"])
     logits = trainctl.load("run").model(toys.points(21, 1).tensors[0]).detach()
     rows = predicted("--split", "val", "--batch-size", 5)
