@@ -28,14 +28,14 @@ def run(arguments: list[str]) -> int:
 
     from trainctl.core.schema import load
     from trainctl.serving.model_side.server_process import listen
-    from trainctl.serving.options import Options
+    from trainctl.serving.options import ServerOptions
     from trainctl.storage.locate import best_checkpoint, origin_of
 
-    options = Options(host=given.host, share=given.share, require_password=not given.no_password)
+    options = ServerOptions(host=given.host, share=given.share, require_password=not given.no_password)
     for name in _LIMITS:
         if (value := getattr(given, name)) is not None:
             try:
-                setattr(options, name, getattr(load(Options, {name: value}), name))
+                setattr(options, name, getattr(load(ServerOptions, {name: value}), name))
             except InputError as error:
                 raise InputError(str(error).replace(f"'{name}'", f"--{name.replace('_', '-')}")) from None
     options.check("--no-password")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from trainctl.storage.files import cause
+from trainctl.utils.charts import Axis
 from trainctl.utils.messages import log
 
 _MAX_POINTS = 400
@@ -69,28 +70,31 @@ def chart(metric: str, curves: list[Curve]) -> str:
     The x axis is in epochs if every run counts them, which makes runs with different batch sizes comparable.
     """
     points = [point for curve in curves for point in curve.points]
-    axis = "epoch" if all(point.epoch for point in points) else "step"
+    x_name = "epoch" if all(point.epoch for point in points) else "step"
     values = [point.value for point in points]
     # On a linear scale, one run that diverges would flatten the others.
     logarithmic = "loss" in metric and min(values) > 0 and max(values) > 100 * min(values)
     scale = math.log10 if logarithmic else float
-    xs = _ticks(0, max(getattr(point, axis) for point in points))
-    ys = _ticks(scale(min(values)), scale(max(values)), min_step=1.0 if logarithmic else 0.0)
+    x_axis = Axis.enclosing(0, max(getattr(point, x_name) for point in points))
+    y_axis = Axis.enclosing(scale(min(values)), scale(max(values)), min_step=1.0 if logarithmic else 0.0)
 
     def svg_x(x: float) -> float:
-        return round(_LEFT + (x - xs[0]) / (xs[-1] - xs[0]) * (_WIDTH - _LEFT - _RIGHT), 1)
+        return round(_LEFT + x_axis.from_low(x) * (_WIDTH - _LEFT - _RIGHT), 1)
 
     def svg_y(y: float) -> float:
-        return round(_TOP + (ys[-1] - y) / (ys[-1] - ys[0]) * (_HEIGHT - _TOP - _BOTTOM), 1)
+        return round(_TOP + y_axis.from_high(y) * (_HEIGHT - _TOP - _BOTTOM), 1)
 
-    parts = [f'<text x="{svg_x(x)}" y="{_HEIGHT - _BOTTOM + 18}" text-anchor="middle">{x:g}</text>' for x in xs]
-    parts.append(f'<text x="{svg_x((xs[0] + xs[-1]) / 2)}" y="{_HEIGHT - 4}" text-anchor="middle">{axis}</text>')
-    for y in ys:
+    parts = []
+    for x in x_axis.ticks:
+        parts.append(f'<text x="{svg_x(x)}" y="{_HEIGHT - _BOTTOM + 18}" text-anchor="middle">{x:g}</text>')
+    middle = svg_x((x_axis.low + x_axis.high) / 2)
+    parts.append(f'<text x="{middle}" y="{_HEIGHT - 4}" text-anchor="middle">{x_name}</text>')
+    for y in y_axis.ticks:
         parts.append(f'<line x1="{_LEFT}" x2="{_WIDTH - _RIGHT}" y1="{svg_y(y)}" y2="{svg_y(y)}"/>')
         label = f"1e{y:g}" if logarithmic else f"{y:g}"
         parts.append(f'<text x="{_LEFT - 6}" y="{svg_y(y) + 4:g}" text-anchor="end">{label}</text>')
     for curve in reversed(curves):
-        vertices = [(svg_x(getattr(point, axis)), svg_y(scale(point.value))) for point in curve.points]
+        vertices = [(svg_x(getattr(point, x_name)), svg_y(scale(point.value))) for point in curve.points]
         path = " ".join(f"{x},{y}" for x, y in vertices)
         title = f"<title>{escape(curve.name)}</title>"
         marker = f'<path class="mark" d="M{vertices[-1][0]} {vertices[-1][1]}{curve.marker}"/>'
@@ -115,14 +119,3 @@ def _downsample(points: list[CurvePoint]) -> list[CurvePoint]:
     size = math.ceil(len(points) / _MAX_POINTS)
     chunks = (points[start : start + size] for start in range(0, len(points), size))
     return [CurvePoint(*map(statistics.fmean, zip(*chunk, strict=True))) for chunk in chunks]
-
-
-def _ticks(low: float, high: float, min_step: float = 0.0) -> list[float]:
-    """Return evenly spaced round numbers that enclose the range."""
-    if high - low <= 1e-6 * abs(high) + 1e-300:
-        low -= abs(low) * 0.1 or 0.5
-        high += abs(high) * 0.1 or 0.5
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    round_step = next(power * factor for factor in (1, 2, 5, 10, 20) if power * factor * 5 >= high - low)
-    step = max(min_step, round_step)
-    return [index * step for index in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]

@@ -7,6 +7,7 @@ from typing import Any
 from rich.cells import cell_len
 
 from trainctl.reports.results import RepeatGroup, RunResult, key_columns, monitored_metrics
+from trainctl.utils.tables import aligned
 from trainctl.utils.text import csv_line, printable
 
 MAX_KEY_COLUMNS = 4
@@ -28,12 +29,7 @@ class ReportTable:
     def __str__(self) -> str:
         """Align the columns. Nothing is wrapped or truncated, so that a pipe gets every cell."""
         rows = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-        lines = []
-        for row in rows:
-            padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-            lines.append("  ".join(padded).rstrip())
-        return "\n".join(lines)
+        return "\n".join(aligned(rows, text_columns=len(self.header)))
 
 
 def format_value(value: Any) -> str:

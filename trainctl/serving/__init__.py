@@ -1,7 +1,8 @@
 """A web page on which to try a model, while it trains or afterwards.
 
-Gradio runs in a child of the model's process, so that neither a visitor nor a bad file can hold the interpreter's lock
-or crash the model. `model_side/` and `web/` hold the code of the two processes, and `messages` what they exchange.
+Gradio runs in a child of the model process, so that neither a request nor a bad file can hold the GIL or crash the
+model. `model_side/` holds the code of the model process, `web/` that of the server process, and `messages` what they
+send each other.
 """
 
 from trainctl.utils.lazy import exports

@@ -1,4 +1,4 @@
-"""Where the page listens, who may see it, and how much a visitor may ask for."""
+"""The server's settings and fixed limits."""
 
 import os
 from dataclasses import dataclass
@@ -10,17 +10,19 @@ from trainctl.core.schema import PositiveInt, Range
 from trainctl.utils.errors import InputError
 from trainctl.utils.extras import require
 
-PASSWORD = "TRAINCTL_PASSWORD"
+PASSWORD_VARIABLE = "TRAINCTL_PASSWORD"
 """The password has no key or flag, so it can reach neither a run's folder nor the list of processes."""
 
 MAX_PIXELS = 50_000_000
 MAX_CHARACTERS = 20_000
 MAX_PROMPT_TOKENS = 1024
-AT_ONCE = 4  # requests that the model works on in turns; each reply in progress holds a cache
+MAX_ACTIVE_REQUESTS = 4  # the model runs them round-robin, and each generation in progress holds a cache
 
 
 @dataclass(kw_only=True, eq=False)
-class Options:
+class ServerOptions:
+    """Where the server listens, who may use it, and the limits on requests. `Serve` describes the fields."""
+
     host: str = "127.0.0.1"
     port: Annotated[int, Range(0, 65535)] | None = None
     share: bool = False
@@ -30,12 +32,17 @@ class Options:
     max_new_tokens: PositiveInt = 256
 
     def check(self, opt_out: str) -> None:
-        """`opt_out` is how the user would say that no password is needed."""
-        if (self.share or self.host not in LOOPBACK) and self.require_password and not os.environ.get(PASSWORD):
-            what = "A share link" if self.share else f"Listening on '{self.host}'"
+        """Raise `InputError` if a password is needed and not set, or Gradio is not installed.
+
+        Args:
+            opt_out: The flag or key that allows serving without a password, for the error message.
+        """
+        exposed = self.share or self.host not in LOOPBACK
+        if exposed and self.require_password and not os.environ.get(PASSWORD_VARIABLE):
+            cause = "A share link" if self.share else f"Listening on '{self.host}'"
             raise InputError(
-                f"{what} opens the model to other machines, so it needs a password.\n"
-                f"Set the environment variable {PASSWORD}, or add {opt_out} to let anyone in."
+                f"{cause} opens the model to other machines, so it needs a password.\n"
+                f"Set the environment variable {PASSWORD_VARIABLE}, or add {opt_out} to let anyone in."
             )
-        if find_spec("gradio") is None:  # only the page's own process imports it
+        if find_spec("gradio") is None:  # only the server process imports it
             require("gradio", "serve")

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainctl.callbacks.plain_table import plain_table
 from trainctl.core.batch import columns
 from trainctl.core.hooks import Callback
 from trainctl.core.schema import PositiveInt
 from trainctl.core.state import State
 from trainctl.utils.errors import abridge
 from trainctl.utils.messages import log
+from trainctl.utils.tables import aligned
 
 _HEADER = ("module", "type", "input", "output", "parameters", "trainable")
 
@@ -47,7 +47,8 @@ class ModelSummary(Callback):
             tensor.numel() * tensor.element_size() for tensor in (*state.task.parameters(), *state.task.buffers())
         )
         footer = f"{total} parameters, {trainable} trainable; {size / 2**20:,.1f} MiB with buffers. B is the batch."
-        log.info(f"{plain_table(_HEADER, rows, text_columns=4)}\n{footer}\n")
+        table = "\n".join(aligned([_HEADER, *rows], text_columns=4))
+        log.info(f"{table}\n{footer}\n")
 
 
 def _record_shapes(state: State, modules: dict[str, nn.Module]) -> dict[str, tuple[str, str]]:

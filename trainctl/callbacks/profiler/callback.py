@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from trainctl.callbacks.plain_table import plain_table
 from trainctl.callbacks.profiler.trace import Trace
 from trainctl.callbacks.stopwatch import Timeline
 from trainctl.core.duration import Duration
@@ -14,6 +13,7 @@ from trainctl.core.state import State
 from trainctl.storage.files import retrying, write_atomically
 from trainctl.utils.errors import InputError, RunError
 from trainctl.utils.messages import log
+from trainctl.utils.tables import aligned
 
 _PHASES = ("data", "transform", "forward", "backward", "optimizer", "evaluation", "logging", "saving", "other")
 _START_UP = "start-up"
@@ -179,7 +179,7 @@ class Profiler(Callback):
             return f"{1000 * spent / self._steps:,.2f}" if self._steps and phase != _START_UP else ""
 
         rows = [(phase, f"{spent:,.3f}", f"{spent / total:.1%}", per_step(phase)) for phase, spent in seconds.items()]
-        table = plain_table(("phase", "seconds", "share", "ms per step"), rows, text_columns=1)
+        table = "\n".join(aligned([("phase", "seconds", "share", "ms per step"), *rows]))
         log.info(f"\n{table}")
         if state.folder is not None:
             path = state.folder / "profile" / "phases.txt"

@@ -1,1 +1,1 @@
-"""The part of serving that runs in the model's process."""
+"""The part of serving that runs in the model process."""

@@ -1,4 +1,4 @@
-"""What a task's page looks like, and the forward passes that answer a request."""
+"""The form of a task's page, and the forward passes that its requests take."""
 
 import tempfile
 from collections.abc import Iterator
@@ -18,21 +18,21 @@ from trainctl.inference.predict.rows import to_json_types
 from trainctl.serving.messages import Form, Request, Upload
 from trainctl.utils.errors import InputError, describe
 
-_ANSWERS_SHOWN = {"classes": 5, "labels": 10, "values": 1}
+_TOP_K = {"classes": 5, "labels": 10, "values": 1}
 
 
 class BadRequest(InputError):
-    """A user's preprocessor has refused a visitor's input. The message is for the visitor."""
+    """An input that a user's preprocessor has refused. The message is shown on the page."""
 
 
 class ModelHandler:
-    """Answers the page's requests with a task. Making one raises `InputError` for a job that has no page."""
+    """An adapter that runs requests on a task. Creating one raises `InputError` for a job that cannot be served."""
 
     def __init__(self, task: Task, info: DataInfo, device: torch.device) -> None:
         self.task = task
         self.device = device
         task.require_predictions()
-        model = f"{type(task.model).__name__.removeprefix('FSDP')}, {_parameter_count(task)} parameters"
+        model = f"{type(task.model).__name__.removeprefix('FSDP')}, {_format_parameter_count(task)} parameters"
         if isinstance(task, GenerativeTask):
             self.form = _generation_form(task, model)
             return
@@ -55,15 +55,15 @@ class ModelHandler:
             return
         sample = self._encode(request.sample) if self.form.sends_raw else request.sample
         batch = to_device(self._preprocessor.collate([sample]), self.device)
-        yield self._row(self._preprocessor.to_model(batch))
+        yield self._predict_row(self._preprocessor.to_model(batch))
 
     def warm_up(self) -> None:
-        """Answer a random input, so that a task that cannot says so at the start, and not to the first visitor."""
+        """Run an example input, so that a task that cannot predict fails at the start and not on the first request."""
         inputs = None if isinstance(self.task, GenerativeTask) else self._preprocessor.example(1)
         if inputs is None:
             return
         try:
-            self._row(to_device(inputs, self.device))
+            self._predict_row(to_device(inputs, self.device))
         except Exception as error:
             raise InputError(
                 f"{type(self.task).__name__} cannot answer an input that has no label, so it has no page. "
@@ -85,9 +85,12 @@ class ModelHandler:
             except InputError as error:
                 raise BadRequest(str(error).replace(f"{folder}/", "")) from None
 
-    def _row(self, inputs: Any) -> dict[str, Any]:
-        """The page's process cannot import a user's classes, nor should it get a tensor on a device."""
-        return to_json_types(self.task.answer(inputs, _ANSWERS_SHOWN[self.form.outputs.kind])[0])
+    def _predict_row(self, inputs: Any) -> dict[str, Any]:
+        """Return the prediction for a batch of one, as JSON types.
+
+        The server process cannot import a user's classes, nor should it get a tensor on a device.
+        """
+        return to_json_types(self.task.answer(inputs, _TOP_K[self.form.outputs.kind])[0])
 
 
 def _generation_form(task: GenerativeTask, model: str) -> Form:
@@ -97,7 +100,7 @@ def _generation_form(task: GenerativeTask, model: str) -> Form:
     return Form(task.output_spec(), (InputField("text", "text"),), model, generation=asdict(settings))
 
 
-def _parameter_count(task: Task) -> str:
+def _format_parameter_count(task: Task) -> str:
     count = sum(parameter.numel() for parameter in task.model.parameters())
     for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "K")):
         if count >= size:

@@ -1,50 +1,69 @@
-"""The loss curves and the latest scores, in bounded memory however long the run."""
+"""The metrics that the page shows."""
 
 import csv
 import math
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from trainctl.serving.messages import Point
 
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
-class History:
+class _Bucket(NamedTuple):
+    """Consecutive logged values that are drawn as one point."""
+
+    step_sum: float
+    value_sum: float
+    size: int
+
+
+class MetricHistory:
+    """The loss curves and the latest metrics, in bounded memory however long the run."""
+
     def __init__(self) -> None:
-        self.scores: dict[str, float] = {}
-        self._buckets: dict[str, list[tuple[float, float, int]]] = {"train/loss": [], "val/loss": []}  # sums, count
+        self.latest: dict[str, float] = {}
         self.step = 0  # of the latest row
-        self._width = dict.fromkeys(self._buckets, 1)
+        self._buckets: dict[str, list[_Bucket]] = {"train/loss": [], "val/loss": []}
+        self._bucket_size = dict.fromkeys(self._buckets, 1)
 
     def read(self, folder: Path | None, last_step: float = math.inf) -> None:
-        """What earlier processes logged. Without a sound `metrics.csv` the curve just starts here."""
+        """Add the rows of a run's `metrics.csv` up to `last_step`. A missing or invalid file is not an error."""
         if folder is None:
             return
         with suppress(OSError, ValueError, TypeError, KeyError, csv.Error), (folder / "metrics.csv").open() as file:
-            whole = (line for line in file if line.endswith("\n"))  # a live or killed run can leave half a row
-            for row in csv.DictReader(whole):
-                if (step := int(row["step"])) <= last_step:
+            complete_lines = (line for line in file if line.endswith("\n"))  # a live or killed run can leave half a row
+            for row in csv.DictReader(complete_lines):
+                step = int(row["step"])
+                if step <= last_step:
                     self.add(step, {name: float(cell) for name, cell in row.items() if cell})
 
     def add(self, step: int, row: Mapping[str, float]) -> None:
+        """Add the metrics that were logged at `step`."""
         self.step = step
-        self.scores |= {name: float(row[name]) for name in row if name == "train/loss" or name.startswith("val")}
+        self.latest |= {name: float(row[name]) for name in row if name == "train/loss" or name.startswith("val")}
         for name, buckets in self._buckets.items():
-            if math.isfinite(value := float(row.get(name, math.nan))):
-                buckets.append((step, value, 1))
-                if len(buckets) > 1 and buckets[-2][2] < self._width[name]:
-                    buckets[-2:] = [_merged(buckets[-2:])]
-                if len(buckets) > _MOST_POINTS:
-                    buckets[:] = [_merged(buckets[at : at + 2]) for at in range(0, len(buckets), 2)]
-                    self._width[name] *= 2
+            value = float(row.get(name, math.nan))
+            if not math.isfinite(value):
+                continue
+            buckets.append(_Bucket(step, value, 1))
+            if len(buckets) > 1 and buckets[-2].size < self._bucket_size[name]:
+                buckets[-2:] = [_merge(buckets[-2:])]
+            if len(buckets) > _MAX_POINTS:
+                buckets[:] = [_merge(buckets[start : start + 2]) for start in range(0, len(buckets), 2)]
+                self._bucket_size[name] *= 2
 
     def curves(self) -> dict[str, list[Point]]:
-        """Once there are too many rows to draw, a point is the mean of several."""
-        return {name: [(x / n, y / n) for x, y, n in buckets] for name, buckets in self._buckets.items() if buckets}
+        """Return the points of each loss. Once there are too many rows to draw, a point is the mean of several."""
+        return {
+            name: [(step_sum / size, value_sum / size) for step_sum, value_sum, size in buckets]
+            for name, buckets in self._buckets.items()
+            if buckets
+        }
 
 
-def _merged(buckets: list[tuple[float, float, int]]) -> tuple[float, float, int]:
-    steps, values, counts = zip(*buckets, strict=True)
-    return sum(steps), sum(values), sum(counts)
+def _merge(buckets: list[_Bucket]) -> _Bucket:
+    step_sums, value_sums, sizes = zip(*buckets, strict=True)
+    return _Bucket(sum(step_sums), sum(value_sums), sum(sizes))

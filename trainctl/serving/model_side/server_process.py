@@ -1,4 +1,4 @@
-"""The page's process, as the model's process sees it. Nothing here waits for it, except `close`."""
+"""Starting the server process, and the model process's connection to it."""
 
 import errno
 import os
@@ -19,62 +19,78 @@ from pathlib import Path
 
 from trainctl.core.info import DataInfo
 from trainctl.runtime.processes import fate
-from trainctl.serving.messages import Closing, Form, Ready, Request, Setup, Status
-from trainctl.serving.options import PASSWORD, Options
+from trainctl.serving.messages import Form, Ready, Request, Setup, Shutdown, Status
+from trainctl.serving.options import PASSWORD_VARIABLE, ServerOptions
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
-_FIRST_PORT, _PORTS = 7860, 100
-_CLOSING_SECONDS = 5
+_FIRST_PORT = 7860
+_PORTS_TO_TRY = 100
+_MAX_BACKLOG = 64  # unsent messages, beyond which statuses are dropped
+_SHUTDOWN_SECONDS = 5
 # The last resort on the path is this copy of trainctl, which a script may have imported without installing it.
 _START = "import sys; sys.path.append(sys.argv[1]); from trainctl.serving.web.server import main; main(*sys.argv[2:])"
 
 
 def listen(host: str, port: int | None, exact: bool) -> socket.socket:
-    """A listening socket on `port`, or unless that must be `exact`, on the next that is free."""
+    """Return a socket that listens on `port`. If that is taken, use the next free one, unless `exact`."""
     first = _FIRST_PORT if port is None else port
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    for number in range(first, min(first + (1 if exact else _PORTS), 65536)):
+    attempts = 1 if exact else _PORTS_TO_TRY
+    for number in range(first, min(first + attempts, 65536)):
         try:
             return socket.create_server((host, number), family=family)
         except (OSError, TypeError) as error:  # a name that cannot be encoded is a TypeError
-            if (code := getattr(error, "errno", None)) != errno.EADDRINUSE:
+            code = getattr(error, "errno", None)
+            if code != errno.EADDRINUSE:
                 reason = os.strerror(code) if code and code > 0 else "there is no such address"
                 raise InputError(f"Cannot listen on '{host}', port {number}: {reason}.") from None
-    raise InputError(
-        f"Port {first} is taken. Choose another with --port, or leave that out."
-        if exact
-        else f"Ports {first} to {number} are all taken."
-    )
+    if exact:
+        raise InputError(f"Port {first} is taken. Choose another with --port, or leave that out.")
+    raise InputError(f"Ports {first} to {number} are all taken.")
 
 
 class ServerProcess:
+    """The child process that runs the web server. Only `close` ever waits for it.
+
+    Args:
+        listener: The listening socket, which the child takes over.
+        options: The server's settings.
+        name: The run's name, for the heading.
+        form: The page's inputs and outputs.
+        info: The description of the data, from which the child builds the preprocessor.
+        on_share_url: Called with the share link, on another thread.
+
+    Attributes:
+        url: The page's URL. The socket listens already, so a browser can open it at once and waits for the server.
+        requests: The requests that the scheduler has yet to take.
+        wakeup: Set when a request arrives or the child dies.
+        failure: A message that says how the child died, if it has.
+    """
+
     def __init__(
         self,
         listener: socket.socket,
-        options: Options,
+        options: ServerOptions,
         name: str,
         form: Form,
         info: DataInfo,
-        tell: Callable[[str], None],
+        on_share_url: Callable[[str], None],
     ) -> None:
-        """Takes over `listener`. `tell` gets the share link, on another thread.
-
-        `url` can be opened at once: the socket listens already, so a browser waits there until the page is up.
-        """
         host, self.port = listener.getsockname()[:2]
-        host = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(host, host)
-        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.port}/"
-        self.questions: deque[Request] = deque()
-        self.news = threading.Event()  # a question has come, or the page has gone
+        self.url = _url(host, self.port)
+        self.requests: deque[Request] = deque()
+        self.wakeup = threading.Event()
         self.failure: str | None = None
-        self._tell, self._ready, self._closing = tell, False, False
+        self._on_share_url = on_share_url
+        self._ready = False
+        self._closing = False
         self._outbox: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._last_words: deque[bytes] = deque(maxlen=1)
-        self._link, theirs = Pipe()
-        with listener, theirs:
+        self._last_output_line: deque[bytes] = deque(maxlen=1)
+        self._connection, child_connection = Pipe()
+        with listener, child_connection:
             self._folder = Path(tempfile.mkdtemp(prefix="trainctl-page-")).resolve()
-            descriptors = (theirs.fileno(), listener.fileno())
+            descriptors = (child_connection.fileno(), listener.fileno())
             arguments = (Path(__file__).parents[3], os.getpid(), *descriptors)
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-c", _START, *map(str, arguments)],
@@ -86,87 +102,105 @@ class ServerProcess:
                 pass_fds=descriptors,
                 process_group=0,  # Ctrl-C is for the run, which then closes the page
             )
-        plain = Options(**{each.name: getattr(options, each.name) for each in fields(Options)})
-        self.send(Setup(plain, os.environ.get(PASSWORD, ""), name, form, info))
+        # `options` may be the callback itself, which must not be pickled.
+        settings = ServerOptions(**{field.name: getattr(options, field.name) for field in fields(ServerOptions)})
+        self.send(Setup(settings, os.environ.get(PASSWORD_VARIABLE, ""), name, form, info))
         self._threads = [
-            threading.Thread(target=work, daemon=True, name="trainctl-page")
-            for work in (self._read_output, self._write, self._read)
+            threading.Thread(target=target, daemon=True, name="trainctl-page")
+            for target in (self._read_output, self._send_messages, self._receive_messages)
         ]
         for thread in self._threads:
             thread.start()
 
     def send(self, message: object) -> None:
+        """Queue a message for the child, unless it has died."""
         if self.failure is None:
             self._outbox.put(message)
 
-    def show(self, status: Status) -> None:
-        """A page that is not reading gets no backlog."""
-        if self._outbox.qsize() < 64:
+    def send_status(self, status: Status) -> None:
+        """Queue a status, unless the child is behind with reading its messages."""
+        if self._outbox.qsize() < _MAX_BACKLOG:
             self.send(status)
 
     def close(self, reason: str) -> None:
-        """Those who are waiting are told `reason`."""
+        """End the child and delete its scratch folder. Open pages and pending requests are told `reason`."""
         self._closing = True
-        self._outbox.put(Closing(reason))
+        self._outbox.put(Shutdown(reason))
         try:
-            self._end(_CLOSING_SECONDS if self._ready else 0)
+            self._wait_then_kill(_SHUTDOWN_SECONDS if self._ready else 0)
         finally:
             shutil.rmtree(self._folder, ignore_errors=True)
         for thread in self._threads:
-            thread.join(_CLOSING_SECONDS)
-        self._link.close()
+            thread.join(_SHUTDOWN_SECONDS)
+        self._connection.close()
 
-    def _end(self, patience: float) -> None:
-        """The whole group, since a share link is a process too."""
+    def _wait_then_kill(self, timeout: float) -> None:
+        """Wait for the child to exit, then kill its whole process group, since a share link is a process too."""
         if self._process.returncode is not None:
             return
         try:
             with suppress(subprocess.TimeoutExpired):
-                self._process.wait(patience)
+                self._process.wait(timeout)
         finally:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self._process.pid, signal.SIGKILL)
             self._process.wait()
 
-    def _write(self) -> None:
+    def _send_messages(self) -> None:
         with suppress(OSError):
             while True:
-                self._link.send(message := self._outbox.get())
-                if isinstance(message, Closing):
+                message = self._outbox.get()
+                self._connection.send(message)
+                if isinstance(message, Shutdown):
                     return
 
-    def _read(self) -> None:
+    def _receive_messages(self) -> None:
+        """Receive until the connection ends. Unless `close` has ended it, set `failure`."""
         with suppress(EOFError, OSError):
             while True:
-                if isinstance(message := self._link.recv(), Ready):
-                    self._announce(message)
+                message = self._connection.recv()
+                if isinstance(message, Ready):
+                    self._on_ready(message)
                 else:
-                    self.questions.append(message)
-                    self.news.set()
+                    self.requests.append(message)
+                    self.wakeup.set()
         if not self._closing:
-            self._end(_CLOSING_SECONDS)
-            self._threads[0].join(_CLOSING_SECONDS)
-            said = b"".join(self._last_words).decode(errors="replace").strip()
-            self.failure = f"The page's process {fate(self._process.returncode)}. {said}".strip()
-            self.news.set()
+            self._wait_then_kill(_SHUTDOWN_SECONDS)
+            self._threads[0].join(_SHUTDOWN_SECONDS)  # `_read_output`
+            last_line = b"".join(self._last_output_line).decode(errors="replace").strip()
+            self.failure = f"The page's process {fate(self._process.returncode)}. {last_line}".strip()
+            self.wakeup.set()
 
     def _read_output(self) -> None:
+        """Drain the child's output, and keep the last line for `failure`."""
         assert self._process.stdout is not None
         with self._process.stdout as lines:
-            self._last_words.extend(line[:300] for line in lines if line.strip())
+            self._last_output_line.extend(line[:300] for line in lines if line.strip())
 
-    def _announce(self, ready: Ready) -> None:
+    def _on_ready(self, ready: Ready) -> None:
         if ready.share_error:
             log.warning(f"There is no share link: {ready.share_error}")
         elif ready.share_url:
-            self._tell(ready.share_url)
+            self._on_share_url(ready.share_url)
         else:
             self._ready = True
 
 
+def _url(host: str, port: int) -> str:
+    if host in ("0.0.0.0", "::"):
+        host = socket.gethostname()
+    if ":" in host:
+        host = f"[{host}]"
+    return f"http://{host}:{port}/"
+
+
 def _environment(folder: Path) -> dict[str, str]:
-    """Gradio's own variables could open a share link or more files, so none is passed on."""
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("GRADIO_", "SPACE_", PASSWORD))}
+    """Return the child's environment.
+
+    Gradio's own variables could open a share link or expose more files, so none is passed on.
+    """
+    dropped_prefixes = ("GRADIO_", "SPACE_", PASSWORD_VARIABLE)
+    env = {name: value for name, value in os.environ.items() if not name.startswith(dropped_prefixes)}
     if paths := env.get("PYTHONPATH"):
         env["PYTHONPATH"] = os.pathsep.join(str(Path(path).absolute()) for path in paths.split(os.pathsep))
     return env | {

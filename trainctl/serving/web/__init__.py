@@ -1,1 +1,1 @@
-"""The part of serving that runs in the web server's process. It imports no user's code."""
+"""The part of serving that runs in the server process. It imports no user's code."""

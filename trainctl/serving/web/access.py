@@ -1,4 +1,4 @@
-"""What a request must pass before Gradio sees it. Gradio has many more routes than this page needs."""
+"""The checks that an HTTP request must pass before Gradio sees it."""
 
 import asyncio
 import base64
@@ -15,7 +15,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from trainctl.config.trust import LOOPBACK
-from trainctl.serving.options import PASSWORD, Options
+from trainctl.serving.options import PASSWORD_VARIABLE, ServerOptions
 from trainctl.serving.web.uploads import Uploads
 
 _ROUTES = {
@@ -25,26 +25,37 @@ _ROUTES = {
     ),
     "POST": re.compile(r"/(withdraw|gradio_api/(queue/join|cancel|reset|upload))"),
 }
-_FILE, _UPLOAD = "/gradio_api/file=", "/gradio_api/upload"
-_MAX_JSON = 256_000
-_ENVELOPE = 4096  # of a multipart body
-_HEADERS = [
+_FILE_PREFIX = "/gradio_api/file="
+_UPLOAD_PATH = "/gradio_api/upload"
+_MAX_JSON_BYTES = 256_000
+_MULTIPART_OVERHEAD_BYTES = 4096
+_SECURITY_HEADERS = [
     # The browser itself then refuses anything from another host, whatever a release of Gradio asks for.
     (b"content-security-policy", b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"),
     (b"x-content-type-options", b"nosniff"),
 ]
 
 
-class _Refusal(Exception):
+class _HTTPError(Exception):
+    """A refused request, with the status code and the message to respond with."""
+
     def __init__(self, status: int, reason: str) -> None:
-        self.status, self.reason = status, reason
+        self.status = status
+        self.reason = reason
 
 
 class AccessMiddleware:
-    def __init__(self, app: ASGIApp, options: Options, password: str, uploads: Uploads) -> None:
-        self._app, self._options, self._uploads = app, options, uploads
+    """ASGI middleware that checks a request's origin, password, route, size and the files that it names.
+
+    Gradio has many more routes than this page needs, so only those in `_ROUTES` and the uploaded files are served.
+    """
+
+    def __init__(self, app: ASGIApp, options: ServerOptions, password: str, uploads: Uploads) -> None:
+        self._app = app
+        self._options = options
+        self._uploads = uploads
         self._password = password.encode(errors="surrogateescape")
-        self._uploading = 0
+        self._active_uploads = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -53,69 +64,75 @@ class AccessMiddleware:
 
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message = {**message, "headers": [*message.get("headers", ()), *_HEADERS]}
+                message = {**message, "headers": [*message.get("headers", ()), *_SECURITY_HEADERS]}
             await send(message)
 
         try:
-            await self._admit(Headers(scope=scope), scope["method"])
-            self._route(scope)
+            await self._authorize(Headers(scope=scope), scope["method"])
+            self._check_route(scope)
             if scope["method"] != "POST":
                 await self._app(scope, receive, send_with_headers)
-            elif scope["path"] == _UPLOAD:
-                await self._upload(scope, receive, send_with_headers)
+            elif scope["path"] == _UPLOAD_PATH:
+                await self._forward_upload(scope, receive, send_with_headers)
             else:
                 await self._app(scope, await self._checked_json(scope, receive), send_with_headers)
-        except _Refusal as refusal:
-            challenge = {"www-authenticate": 'Basic realm="trainctl", charset="UTF-8"'} if refusal.status == 401 else {}
-            await JSONResponse({"detail": refusal.reason}, refusal.status, challenge)(scope, receive, send_with_headers)
+        except _HTTPError as error:
+            challenge = {"www-authenticate": 'Basic realm="trainctl", charset="UTF-8"'} if error.status == 401 else {}
+            await JSONResponse({"detail": error.reason}, error.status, challenge)(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
 
-    async def _admit(self, headers: Headers, method: str) -> None:
+    async def _authorize(self, headers: Headers, method: str) -> None:
+        """Refuse a cross-site POST, and a wrong password or, where there is none, a host that is not loopback."""
         if method == "POST" and headers.get("sec-fetch-site") in ("cross-site", "same-site"):
-            raise _Refusal(403, "Other sites may not use this page.")
+            raise _HTTPError(403, "Other sites may not use this page.")
         host = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]").lower()
         if self._password:
-            given = b""
+            password = b""
             with suppress(ValueError):
-                given = base64.b64decode(headers.get("authorization", "").partition(" ")[2]).partition(b":")[2]
-            if not secrets.compare_digest(given, self._password):
-                await asyncio.sleep(1 if given else 0)  # with the bound on connections, this slows guessing
-                raise _Refusal(401, "The page needs its password, with any user name.")
+                password = base64.b64decode(headers.get("authorization", "").partition(" ")[2]).partition(b":")[2]
+            if not secrets.compare_digest(password, self._password):
+                await asyncio.sleep(1 if password else 0)  # with the limit on connections, this slows guessing
+                raise _HTTPError(401, "The page needs its password, with any user name.")
         elif self._options.require_password and host not in LOOPBACK:
-            # Any site can point its own name at the loopback address, and so reach it through a visitor's browser.
-            raise _Refusal(403, f"Open the page as localhost. Behind a proxy, start it with {PASSWORD} set.")
+            # Any site can point its own name at the loopback address, and so reach it through a user's browser.
+            raise _HTTPError(403, f"Open the page as localhost. Behind a proxy, start it with {PASSWORD_VARIABLE} set.")
 
-    def _route(self, scope: Scope) -> None:
-        path, method = scope["path"], "GET" if scope["method"] == "HEAD" else scope["method"]
-        if method == "GET" and path.startswith(_FILE) and self._uploads.holds(path.removeprefix(_FILE)):
+    def _check_route(self, scope: Scope) -> None:
+        """Refuse any route that the page does not need."""
+        path = scope["path"]
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        if method == "GET" and path.startswith(_FILE_PREFIX) and self._uploads.contains(path.removeprefix(_FILE_PREFIX)):
             return
-        linked = "deep_link" in Request(scope).query_params  # which would read a file
-        if linked or method not in _ROUTES or not _ROUTES[method].fullmatch(path):
-            raise _Refusal(404, "Not found.")
+        has_deep_link = "deep_link" in Request(scope).query_params  # which would read a file
+        if has_deep_link or method not in _ROUTES or not _ROUTES[method].fullmatch(path):
+            raise _HTTPError(404, "Not found.")
 
-    async def _upload(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _forward_upload(self, scope: Scope, receive: Receive, send: Send) -> None:
         too_big = f"The file is larger than the limit of {self._options.max_upload_mb:g} MB."
-        _require_length(scope, self._uploads.max_bytes + _ENVELOPE, too_big)
-        if self._uploading >= self._options.max_queue:
-            raise _Refusal(503, "Too many uploads are under way. Try again in a moment.")
-        self._uploading += 1
+        _require_length(scope, self._uploads.max_bytes + _MULTIPART_OVERHEAD_BYTES, too_big)
+        if self._active_uploads >= self._options.max_queue:
+            raise _HTTPError(503, "Too many uploads are under way. Try again in a moment.")
+        self._active_uploads += 1
         try:
             await self._app(scope, receive, send)
         finally:
-            self._uploading -= 1
-            await asyncio.to_thread(self._uploads.tidy)
+            self._active_uploads -= 1
+            await asyncio.to_thread(self._uploads.clean_up)
 
     async def _checked_json(self, scope: Scope, receive: Receive) -> Receive:
-        """Gradio would fetch any URL that stands where it expects a file."""
-        _require_length(scope, _MAX_JSON, "The request is too long.")
+        """Check that a JSON body names only uploaded files, and return a `receive` that replays it.
+
+        Gradio would fetch any URL that stands where it expects a file.
+        """
+        _require_length(scope, _MAX_JSON_BYTES, "The request is too long.")
         body = await Request(scope, receive).body()
         try:
             paths = list(_paths(json.loads(body)))
         except (ValueError, RecursionError):
-            raise _Refusal(400, "The request is not JSON.") from None
-        if not all(map(self._uploads.holds, paths)):
-            raise _Refusal(400, "The page takes uploaded files only, not a path or a URL.")
+            raise _HTTPError(400, "The request is not JSON.") from None
+        if not all(map(self._uploads.contains, paths)):
+            raise _HTTPError(400, "The page takes uploaded files only, not a path or a URL.")
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -124,17 +141,23 @@ class AccessMiddleware:
         return replay
 
 
-def _require_length(scope: Scope, most: int, too_big: str) -> None:
-    """The server holds a body to the length that it declares."""
+def _require_length(scope: Scope, max_bytes: int, too_big: str) -> None:
+    """Refuse a body that declares no length or too large a one. Uvicorn holds a body to its declared length."""
     headers = Headers(scope=scope)
-    if not (length := headers.get("content-length", "")).isdecimal() or "transfer-encoding" in headers:
-        raise _Refusal(411, "The request must give its length.")
-    if int(length) > most:
-        raise _Refusal(413, too_big)
+    length = headers.get("content-length", "")
+    if not length.isdecimal() or "transfer-encoding" in headers:
+        raise _HTTPError(411, "The request must give its length.")
+    if int(length) > max_bytes:
+        raise _HTTPError(413, too_big)
 
 
 def _paths(node: Any) -> Iterator[Any]:
-    if isinstance(node, dict) and "path" in node:
-        yield node["path"]
-    for item in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from _paths(item)
+    """Yield the value of every "path" key in parsed JSON."""
+    if isinstance(node, dict):
+        if "path" in node:
+            yield node["path"]
+        for value in node.values():
+            yield from _paths(value)
+    elif isinstance(node, list):
+        for item in node:
+            yield from _paths(item)

@@ -1,6 +1,7 @@
-// Refuses a file that cannot be uploaded, and says why. Gradio would remove the picture first, and give no reason.
+// Refuses a file that cannot be uploaded, and says why. Gradio would remove the current image first, and give no reason.
 (() => {
-  function objection(files, { maxMb, suffixes }) {
+  // Return why the files cannot be uploaded, or "" if they can.
+  function uploadError(files, { maxMb, suffixes }) {
     const takesImages = suffixes === undefined;
     if (files.length !== 1) return `The page takes one ${takesImages ? "image " : ""}file at a time.`;
     const [file] = files;
@@ -14,21 +15,21 @@
 
   function check(event, files) {
     const refusal = document.getElementById("refusal");
-    refusal.textContent = objection(files, refusal.dataset);
+    refusal.textContent = uploadError(files, refusal.dataset);
     if (!refusal.textContent) return;
     event.preventDefault();
     event.stopPropagation();
     event.target.dispatchEvent(new DragEvent("dragleave", { bubbles: true })); // ends Gradio's highlight
   }
 
-  function dropped(event) {
+  function onDrop(event) {
     if (event.target.closest("#image, #file")) check(event, event.dataTransfer.files);
   }
 
-  function chosen(event) {
+  function onChange(event) {
     if (event.target.closest("#image, #file") && event.target.files?.length) check(event, event.target.files);
   }
 
-  addEventListener("drop", dropped, { capture: true });
-  addEventListener("change", chosen, { capture: true });
+  addEventListener("drop", onDrop, { capture: true });
+  addEventListener("change", onChange, { capture: true });
 })();

@@ -1,4 +1,4 @@
-"""From what a visitor sent to what the model takes, by the classes that `predict` uses. Nothing sent is trusted."""
+"""The conversion of form values to model inputs, with the classes that `predict` uses. No value is trusted."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -21,7 +21,7 @@ MAX_TEMPERATURE = 2.0
 
 
 class RequestParser:
-    """Checks the values of the page's form, and encodes them unless that takes a user's own code."""
+    """A parser that checks the values of the page's form, and encodes them unless that takes a user's own code."""
 
     def __init__(self, setup: Setup, uploads: Uploads) -> None:
         self._form = setup.form
@@ -35,7 +35,7 @@ class RequestParser:
 
     def sample(self, **values: Any) -> Any:
         """Return what to send to the model, from the form's values by field."""
-        raw = {field.name: self._raw(field, values) for field in self._form.fields}
+        raw = {field.name: self._raw_value(field, values) for field in self._form.fields}
         if self._form.sends_raw:
             return raw
         try:
@@ -43,40 +43,43 @@ class RequestParser:
         except decode.UnreadableImage as error:
             raise InputError(f"Cannot read the image: {error.reason}.") from None
 
-    def _raw(self, field: InputField, values: dict[str, Any]) -> Any:
+    def _raw_value(self, field: InputField, values: dict[str, Any]) -> Any:
         if field.kind != "text":
             return self._file(field, values.get(field.name))
-        text = _text(values.get(field.name))
+        text = _checked_text(values.get(field.name))
         if not field.optional and not text.strip():
             raise InputError("The model needs a text.")
         if not field.pair:
             return text
-        second = _text(values.get(SECOND_TEXT))
+        second = _checked_text(values.get(SECOND_TEXT))
         if not second.strip():
             raise InputError("The model needs a second text.")
         return join_pair(text, second)
 
     def prompt(self, text: Any) -> list[int]:
-        tokens = self.codec.encode(_text(text))
+        """Return the tokens of a prompt, followed by the codec's separator."""
+        tokens = self.codec.encode(_checked_text(text))
         if len(tokens) > MAX_PROMPT_TOKENS:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
         return tokens + self.codec.separator
 
     def generation(self, **settings: Any) -> dict[str, Any]:
-        how = load(Generation, settings)
+        """Check the form's generation settings against the limits, and return all fields of `Generation`."""
+        generation = load(Generation, settings)
         limits = {"max_new_tokens": self._options.max_new_tokens, "temperature": MAX_TEMPERATURE, "seed": 2**53}
-        for name, most in limits.items():
-            if not 0 <= (getattr(how, name) or 0) <= most:
-                raise InputError(f"'{name}' must be between 0 and {most:,}.")
-        return asdict(how)
+        for name, limit in limits.items():
+            if not 0 <= (getattr(generation, name) or 0) <= limit:
+                raise InputError(f"'{name}' must be between 0 and {limit:,}.")
+        return asdict(generation)
 
     def _file(self, field: InputField, value: Any) -> Path | Upload | None:
+        """Return an uploaded file's path, or its contents if the model process runs the preprocessor."""
         if value is None:
             if self._form.sends_raw and not field.optional:
                 raise InputError("The model needs a file.")
             return None
         name = value.get("path") if isinstance(value, dict) else None
-        if not self._uploads.holds(name):
+        if not self._uploads.contains(name):
             raise InputError("The page takes uploaded files only.")
         path = Path(str(name))
         if not path.is_file():
@@ -89,9 +92,12 @@ class RequestParser:
         return Upload(suffix or "", path.read_bytes())
 
 
-def _text(text: Any) -> str:
-    if not isinstance(text, str | None):
+def _checked_text(text: Any) -> str:
+    """Check a text's type and length, and replace lone surrogates. None gives an empty string."""
+    if text is None:
+        return ""
+    if not isinstance(text, str):
         raise InputError("The text must be a string.")
-    if len(text or "") > MAX_CHARACTERS:
-        raise InputError(f"The text has {len(text or ''):,} characters, and the limit is {MAX_CHARACTERS:,}.")
-    return (text or "").encode(errors="replace").decode()
+    if len(text) > MAX_CHARACTERS:
+        raise InputError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+    return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-// Keeps the run's status current. It is polled outside Gradio's queue, where it would take visitors' places.
+// Keeps the run's status current. It is polled outside Gradio's queue, where it would take the places of requests.
 (() => {
   // This runs in a worker, because a browser slows the timers of a hidden tab until they miss the run's last status.
   async function poll(url) {
@@ -9,11 +9,11 @@
       } catch {
         postMessage(null);
       }
-      await new Promise((wake) => setTimeout(wake, 500));
+      await new Promise((resolve) => setTimeout(resolve, 500));
     }
   }
 
-  let last = null;
+  let lastStatus = null;
 
   function show(status) {
     const run = document.getElementById("run");
@@ -26,15 +26,15 @@
       return;
     }
     if (status) {
-      if (status.html !== last?.html) run.innerHTML = status.html;
+      if (status.html !== lastStatus?.html) run.innerHTML = status.html;
       notice.textContent = status.closed;
-      last = status;
-    } else if (!last?.closed) {
+      lastStatus = status;
+    } else if (!lastStatus?.closed) {
       notice.textContent = "The server does not answer.";
       const phase = run.querySelector(".phase");
       if (phase) Object.assign(phase, { className: "phase", textContent: "disconnected" });
-      last = null;
-      question.fail();
+      lastStatus = null;
+      requestTracker.fail();
     }
     run.classList.toggle("stale", notice.textContent !== "");
   }
