@@ -12,13 +12,13 @@ TEXT = "the cat sees the hat. the dog eats the mat. the cow sees the mat.\n" * 3
 SERVE = ["+callback=[serve]", "callback.serve.port=0"]
 DAWDLE = ["+callback.dawdle._target_=page_toys.Dawdle"]
 ENDLESS = ["max_duration=100000ba", "eval_interval=50ba", "checkpoint.interval=1dur", *DAWDLE]
-# With this in `sitecustomize`, the page's process does not start until the file `gate` exists.
+# With this in `sitecustomize`, the server process does not start until the file `signal_file` exists.
 SLOW_PAGE = """
 import time
-while "trainctl.serving.web.server" in " ".join(sys.orig_argv) and not os.path.exists({gate!r}):
+while "trainctl.serving.web.server" in " ".join(sys.orig_argv) and not os.path.exists({signal_file!r}):
     time.sleep(0.05)
 """
-ASKED = ["+callback.serve._target_=page_toys.Asked"]
+SCRIPTED = ["+callback.serve._target_=page_toys.ScriptedServe"]
 
 
 def free_port():
@@ -45,7 +45,7 @@ def characters():
 
 
 def gpt():
-    """A tiny GPT-2 in the folder `gpt`, whose tokens are bytes. It has no end of text, so replies have full length."""
+    """A tiny GPT-2 in the folder `gpt`, whose tokens are bytes. It has no end of text, so outputs have full length."""
     import pytest
 
     transformers = pytest.importorskip("transformers", reason="needs the hf extra")

@@ -27,7 +27,7 @@ class Fussy(nn.Linear):
 
 
 class Net(nn.Module):
-    """Dropout, BatchNorm, and draws in every mode."""
+    """Dropout, BatchNorm, and random numbers in every mode."""
 
     def __init__(self, num_classes):
         super().__init__()
@@ -42,43 +42,48 @@ class Net(nn.Module):
         return self.head(self.body(images), flat)
 
 
-class Counter:
-    """Stands in for the page's process."""
+class FakeServer:
+    """Stands in for the server process."""
 
     failure = None
 
     def __init__(self):
-        self.questions, self.replies, self.statuses = deque(), [], []
+        self.requests = deque()
+        self.responses = []
+        self.statuses = []
 
-    def send(self, reply: Response):
-        self.replies.append(vars(reply))
+    def send(self, response: Response):
+        self.responses.append(vars(response))
 
-    def show(self, status):
+    def send_status(self, status):
         self.statuses.append(vars(status))
 
     def close(self, reason):
-        Path("replies.json").write_text(json.dumps({"replies": self.replies, "statuses": self.statuses}))
+        Path("responses.json").write_text(json.dumps({"responses": self.responses, "statuses": self.statuses}))
 
 
-class Asked(Serve):
-    """The real callback, asked about each of `questions.json` after every step and every batch of an evaluation."""
+class ScriptedServe(Serve):
+    """The real callback, sent each of `requests.json` after every step and every batch of an evaluation."""
 
-    def _open(self, state, answers):
-        self.count, self.text = 0, answers.form.kind == "text"
-        return Counter()
+    def _start_server(self, state, handler):
+        self.count = 0
+        self.text = handler.form.outputs.kind == "text"
+        return FakeServer()
 
-    def ask(self, state):
-        for raw in json.loads(Path("questions.json").read_text()) if self._site else ():
+    def submit(self, state):
+        inputs = json.loads(Path("requests.json").read_text()) if self._server else []
+        for raw in inputs:
             if self.text:
-                question = Request(self.count, state.task.codec.encode(raw.pop("text")), raw)
+                request = Request(self.count, state.task.codec.encode(raw.pop("text")), raw)
             else:
-                question = Request(self.count, preprocessor_for(state.info).encode(**raw))
-            self._site.questions.append(question)
+                request = Request(self.count, preprocessor_for(state.info).encode(**raw))
+            self._server.requests.append(request)
             self.count += 1
-        self._allowance.open, self._next_poll = lambda now: 1e9, 0.0  # the same replies however busy the machine
+        self._budget.refill = lambda now: 1e9  # the same responses however busy the machine
+        self._next_poll = 0.0
 
     def on_step_end(self, state):
-        self.ask(state)
+        self.submit(state)
         before = torch.get_rng_state(), np.random.get_state()[1:3], random.getstate()
         super().on_step_end(state)
         after = np.random.get_state()
@@ -87,7 +92,7 @@ class Asked(Serve):
 
     def on_eval_batch(self, state, split, batch, outputs):
         if not state.ranks.sharded:
-            self.ask(state)
+            self.submit(state)
         super().on_eval_batch(state, split, batch, outputs)
 
 
@@ -109,16 +114,16 @@ class NeedsLabels(trainctl.Task):
         return trainctl.Loss(outputs.sum(), len(outputs))
 
 
-class Hesitant(Serve):
-    """The real page. While the file `deaf` exists no question is taken, and `questions` lists those that wait.
+class PausableServe(Serve):
+    """The real page. While the file `paused` exists no request is taken, and `requests` lists those that wait.
 
-    The file `idle` exists while the model has nothing to answer.
+    The file `idle` exists while the model has no request to run.
     """
 
-    def _answer(self, state):
-        if not Path("deaf").exists():
-            super()._answer(state)
-        news = ["withdrawn" if each.sample is None else "asked" for each in list(self._site.questions)]
-        Path("questions.part").write_text(" ".join(news))
-        Path("questions.part").replace("questions")
+    def _run_requests(self, state):
+        if not Path("paused").exists():
+            super()._run_requests(state)
+        waiting = ["cancelled" if request.sample is None else "submitted" for request in list(self._server.requests)]
+        Path("requests.part").write_text(" ".join(waiting))
+        Path("requests.part").replace("requests")
         Path("idle").touch() if self._scheduler.idle else Path("idle").unlink(missing_ok=True)

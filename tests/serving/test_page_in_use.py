@@ -1,4 +1,4 @@
-"""What a visitor sees in headless Chromium, who is quicker than the model or stays longer than the run."""
+"""What a user sees in headless Chromium, who is quicker than the model or stays longer than the run."""
 
 import base64
 import re
@@ -10,7 +10,7 @@ import pytest
 from tests.inference.samples import photo, reviews, table
 from tests.serving import jobs
 from tests.serving.jobs import COMMON, ENDLESS, SERVE
-from tests.serving.visitor import address, printed
+from tests.serving.page_client import address, printed
 from tests.support import runs
 from tests.support.processes import Process
 
@@ -32,8 +32,8 @@ RECORD_NOTES = """(note) => {
 
 def training(tab, job, *overrides):
     """An endless run, with its page open in `tab`."""
-    hesitant = "callback.serve._target_=page_toys.Hesitant"
-    run = Process("fit", *job, *ENDLESS, *SERVE, hesitant, *overrides, "output_dir=run")
+    pausable = "callback.serve._target_=page_toys.PausableServe"
+    run = Process("fit", *job, *ENDLESS, *SERVE, pausable, *overrides, "output_dir=run")
     tab.goto(address(run))
     expect(tab.locator("#run .phase")).to_have_text(re.compile("training|evaluating"))
     return run
@@ -46,8 +46,8 @@ def writing(tab):
     return run
 
 
-def until_waiting(run, *questions):
-    run.until(lambda: sorted(Path("questions").read_text().split()) == sorted(questions))
+def until_waiting(run, *requests):
+    run.until(lambda: sorted(Path("requests").read_text().split()) == sorted(requests))
 
 
 def upload(tab, file):
@@ -59,31 +59,31 @@ def drop(tab, file, media_type):
     tab.locator("#image img").evaluate(DROP, [file, media_type, base64.b64encode(Path(file).read_bytes()).decode()])
 
 
-def test_a_second_photo_gets_its_own_answer_and_never_that_of_the_first(tab):
+def test_a_second_photo_gets_its_own_output_and_never_that_of_the_first(tab):
     run = training(tab, jobs.images())
     photo("red.png", "red")
-    jobs.flat("flat.png")  # the model fails on this one, which tells its answer from the other's
-    Path("deaf").touch()
+    jobs.flat("flat.png")  # the model fails on this one, which tells its output from the other's
+    Path("paused").touch()
     upload(tab, "flat.png")
-    until_waiting(run, "asked")
+    until_waiting(run, "submitted")
     tab.locator("#note").evaluate(RECORD_NOTES)
     drop(tab, "red.png", "image/png")
     expect(tab.locator("#image img")).to_have_attribute("src", re.compile("red.png$"))
-    until_waiting(run, "asked", "withdrawn", "asked")
-    Path("deaf").unlink()
+    until_waiting(run, "submitted", "cancelled", "submitted")
+    Path("paused").unlink()
     expect(tab.locator("#note")).to_contain_text("Weights of step")
     expect(tab.locator("#answer h2")).to_have_text(re.compile("red|green|blue"))
 
-    # An answer that was on its way when the photo changed is not shown either.
+    # An output that was on its way when the photo changed is not shown either.
     tab.route("**/withdraw", lambda route: route.fulfill())
-    Path("deaf").touch()
+    Path("paused").touch()
     drop(tab, "flat.png", "image/png")
-    until_waiting(run, "asked")
+    until_waiting(run, "submitted")
     expect(tab.locator("#answer h2")).to_have_count(0)
     drop(tab, "red.png", "image/png")
     expect(tab.locator("#image img")).to_have_attribute("src", re.compile("red.png$"))
-    until_waiting(run, "asked", "asked")
-    Path("deaf").unlink()
+    until_waiting(run, "submitted", "submitted")
+    Path("paused").unlink()
     expect(tab.locator("#note")).to_contain_text("Weights of step")
     expect(tab.locator("#answer h2")).to_have_count(1)
     assert not [note for note in tab.evaluate("notes") if "failed" in note]
@@ -102,11 +102,11 @@ def test_enter_submits_a_text_and_an_edit_takes_its_label_away(tab):
     expect(label).to_have_count(0)
     expect(tab.locator("#note")).to_be_empty()
 
-    Path("deaf").touch()
+    Path("paused").touch()
     text.press("Enter")
-    until_waiting(run, "asked")
+    until_waiting(run, "submitted")
     text.press("x")
-    until_waiting(run, "asked", "withdrawn")
+    until_waiting(run, "submitted", "cancelled")
     expect(tab.locator("#note")).to_be_empty()
 
 
@@ -148,35 +148,35 @@ def test_a_file_that_cannot_be_uploaded_gets_a_reason_and_the_picture_stays(tab)
     [(signal.SIGTERM, "Training was stopped", "stopped"), (signal.SIGKILL, "did not answer", "disconnected")],
     ids=["stopped", "killed"],
 )
-def test_a_reply_stays_when_the_run_ends(tab, signum, reason, phase):
-    run, reply = writing(tab), tab.locator("#answer textarea")
+def test_generated_text_stays_when_the_run_ends(tab, signum, reason, phase):
+    run, output = writing(tab), tab.locator("#answer textarea")
     tab.get_by_role("button", name="Generate").click()
-    expect(reply).not_to_have_value("")
-    begun = reply.input_value()
+    expect(output).not_to_have_value("")
+    begun = output.input_value()
     run.send(signum)
     expect(tab.locator("#note")).to_contain_text(reason)
     expect(tab.locator("#run .phase")).to_have_text(phase)
-    assert reply.input_value().startswith(begun)
+    assert output.input_value().startswith(begun)
 
 
-def test_stop_ends_a_reply_before_its_first_token_and_after(tab):
-    run, reply, note = writing(tab), tab.locator("#answer textarea"), tab.locator("#note")
-    Path("deaf").touch()
+def test_stop_ends_generation_before_its_first_token_and_after(tab):
+    run, output, note = writing(tab), tab.locator("#answer textarea"), tab.locator("#note")
+    Path("paused").touch()
     tab.get_by_role("button", name="Generate").click()
-    until_waiting(run, "asked")
+    until_waiting(run, "submitted")
     tab.get_by_role("button", name="Stop").click()
-    until_waiting(run, "asked", "withdrawn")
-    Path("deaf").unlink()
+    until_waiting(run, "submitted", "cancelled")
+    Path("paused").unlink()
     run.until(Path("idle").exists)
     expect(note).to_have_text("Stopped.")
-    expect(reply).to_have_value("")
+    expect(output).to_have_value("")
 
     tab.locator("#text textarea").press("Enter")
-    expect(reply).not_to_have_value("")
+    expect(output).not_to_have_value("")
     tab.get_by_role("button", name="Stop").click()
     run.until(Path("idle").exists)
     expect(note).to_contain_text(re.compile(r"Stopped\. [\d,]+ tokens?\."))
-    expect(reply).not_to_have_value("")
+    expect(output).not_to_have_value("")
 
 
 def test_the_status_follows_a_run_that_ends_behind_another_tab_and_is_resumed(tab):
@@ -214,7 +214,7 @@ def test_the_status_of_serve_follows_a_run_in_another_process(tab):
 
 
 def test_the_address_comes_before_the_first_step_and_a_browser_can_open_it_at_once(tab, guard):
-    guard.write_text(guard.read_text() + jobs.SLOW_PAGE.format(gate=str(Path("page-may-start").absolute())))
+    guard.write_text(guard.read_text() + jobs.SLOW_PAGE.format(signal_file=str(Path("page-may-start").absolute())))
     short = Process("fit", *jobs.images(), *SERVE, "output_dir=short").wait()
     assert "The page is at http://127.0.0.1:" in short.err
     assert re.search(r"trainctl serve short$", short.out, re.MULTILINE)

@@ -1,4 +1,4 @@
-"""The parts of the page's process, without Gradio: the gate, uploads, questions and views."""
+"""The parts of the server process, without Gradio: access checks, uploads, the parser and views."""
 
 import asyncio
 import io
@@ -17,14 +17,14 @@ from PIL import Image
 import trainctl
 from tests.inference.conftest import number_run, pair_run, text_run  # noqa: F401
 from tests.inference.samples import photo
-from tests.serving.visitor import file_at
+from tests.serving.page_client import file_at
 from trainctl.core.info import DataInfo
 from trainctl.core.outputs import OutputSpec
 from trainctl.data.image import decode
 from trainctl.serving.messages import Form, Request, Setup, Status
 from trainctl.serving.model_side.handler import ModelHandler
-from trainctl.serving.model_side.history import History
-from trainctl.serving.options import Options
+from trainctl.serving.model_side.history import MetricHistory
+from trainctl.serving.options import ServerOptions
 from trainctl.serving.web import views
 from trainctl.serving.web.access import AccessMiddleware
 from trainctl.serving.web.parser import RequestParser
@@ -42,14 +42,14 @@ def uploads(project, monkeypatch):
 
 @pytest.fixture
 def call(uploads):
-    """A request's status, where 299 means that it passed the gate."""
+    """A request's status, where 299 means that it passed the middleware."""
 
     async def behind(scope, receive, send):
         await send({"type": "http.response.start", "status": 299})
         await send({"type": "http.response.body"})
 
     async def request(method, path, password="", options=None, **more):
-        transport = httpx.ASGITransport(AccessMiddleware(behind, options or Options(), password, uploads))
+        transport = httpx.ASGITransport(AccessMiddleware(behind, options or ServerOptions(), password, uploads))
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:7860") as client:
             return (await client.request(method, path, **more)).status_code
 
@@ -86,7 +86,7 @@ def test_other_sites_cannot_use_a_page_on_loopback(call):
     assert {call("GET", "/", headers={"host": host}) for host in ("localhost:8000", "[::1]:7860")} == {299}
     other = {"host": "localhost.example:7860"}
     assert call("GET", "/", headers=other) == 403
-    assert call("GET", "/", headers=other, options=Options(require_password=False)) == 299
+    assert call("GET", "/", headers=other, options=ServerOptions(require_password=False)) == 299
     assert call("POST", JOIN, json={}, headers={"sec-fetch-site": "cross-site"}) == 403
 
 
@@ -104,26 +104,26 @@ def test_old_uploads_and_the_oldest_of_too_many_are_deleted(uploads):
         os.utime(path, (time.time() - age,) * 2)
 
     stored("old", 3600, 1)
-    uploads.tidy()
+    uploads.clean_up()
     assert not list(uploads.folder.iterdir())
     for age in range(30):
         stored(str(age), age, uploads.max_bytes)
-    uploads.tidy()
+    uploads.clean_up()
     assert sorted(int(path.name) for path in uploads.folder.iterdir()) == list(range(25))
 
 
 class Page:
-    """The way from a visitor's input to what is shown."""
+    """The way from the form's values to what is shown."""
 
     def __init__(self, run, uploads):
         self.trained = trainctl.load(run)
-        self.answers = ModelHandler(self.trained.task, self.trained.info, self.trained.device)
-        self.questions = RequestParser(Setup(Options(), "", "run", self.answers.form, self.trained.info), uploads)
+        self.handler = ModelHandler(self.trained.task, self.trained.info, self.trained.device)
+        self.parser = RequestParser(Setup(ServerOptions(), "", "run", self.handler.form, self.trained.info), uploads)
 
     @torch.no_grad()
     def __call__(self, **raw):
-        (row,) = self.answers.respond(Request(0, self.questions.sample(**raw)))
-        return views.prediction(row, self.answers.form.outputs)
+        (row,) = self.handler.respond(Request(0, self.parser.sample(**raw)))
+        return views.prediction(row, self.handler.form.outputs)
 
 
 def test_a_text_gets_its_label(text_run, uploads):  # noqa: F811
@@ -145,9 +145,9 @@ def test_either_half_of_a_pair_will_do(pair_run, uploads):  # noqa: F811
     page, image = Page(pair_run, uploads), file_at(photo(uploads.folder / "a" / "red.png", "red"))
     for raw in ({"image": image}, {"text": "great"}, {"image": image, "text": "great"}):
         (row,) = page.trained.predict({"image": image["path"] if "image" in raw else None, "text": raw.get("text")})
-        chances, remark = page(**raw)
-        assert len(chances) == 5
-        assert remark == f"Above 50%: {', '.join(row['prediction']) or 'none'}."
+        confidences, note = page(**raw)
+        assert len(confidences) == 5
+        assert note == f"Above 50%: {', '.join(row['prediction']) or 'none'}."
     with pytest.raises(InputError, match="neither an image nor a text"):
         page(text="")
 
@@ -170,17 +170,17 @@ def test_a_bad_image_is_explained_without_its_path(pair_run, uploads):  # noqa: 
 
 def test_prompts_and_generation_are_bounded(uploads):
     info = DataInfo(preprocessing={"type": "characters", "vocabulary": "ab"})
-    questions = RequestParser(
-        Setup(Options(max_new_tokens=9), "", "run", Form(OutputSpec("text"), (), ""), info), uploads
+    parser = RequestParser(
+        Setup(ServerOptions(max_new_tokens=9), "", "run", Form(OutputSpec("text"), (), ""), info), uploads
     )
-    assert questions.prompt("ba\ud800") == [1, 0, 2]
+    assert parser.prompt("ba\ud800") == [1, 0, 2]
     with pytest.raises(InputError, match="1,025 tokens"):
-        questions.prompt("a" * 1025)
-    assert questions.generation(max_new_tokens=9)["max_new_tokens"] == 9
+        parser.prompt("a" * 1025)
+    assert parser.generation(max_new_tokens=9)["max_new_tokens"] == 9
     bad = [("max_new_tokens", 10), ("max_new_tokens", 0), ("temperature", math.nan), ("top_p", "a"), ("seed", 2**70)]
     for name, value in bad:
         with pytest.raises(InputError, match=name):
-            questions.generation(**{"max_new_tokens": 1, name: value})
+            parser.generation(**{"max_new_tokens": 1, name: value})
 
 
 def test_a_model_that_gives_nan_says_so():
@@ -190,10 +190,10 @@ def test_a_model_that_gives_nan_says_so():
 
 @pytest.mark.parametrize("losses", [[2.0], [0.0, 0.0], [-3.0, 1e30], [1.0, math.nan, math.inf, 1e-9]])
 def test_any_curve_is_drawn_within_its_frame_and_names_stay_text(losses):
-    history, name = History(), 'val/<b a="1">'
+    history, name = MetricHistory(), 'val/<b a="1">'
     for step, loss in enumerate(losses):
         history.add(step, {"train/loss": loss, name: 0.5})
-    status = views.status(Status("training", 3, 9, 0.3, history.scores, history.curves()))
+    status = views.status(Status("training", 3, 9, 0.3, history.latest, history.curves()))
     tree = ElementTree.fromstring(f"<p>{views.heading(name, name)}{status}</p>")
     assert tree.find(".//h1").text == name
     assert [each.text for each in tree.iter("dt")] == ["train/loss", name]
@@ -203,7 +203,7 @@ def test_any_curve_is_drawn_within_its_frame_and_names_stay_text(losses):
 
 
 def test_a_long_curve_keeps_its_shape_in_a_few_hundred_points():
-    history = History()
+    history = MetricHistory()
     for step in range(20_000):
         history.add(step, {"train/loss": 3 * step})
     points = history.curves()["train/loss"]

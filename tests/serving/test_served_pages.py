@@ -1,4 +1,4 @@
-"""The real page in a process of its own, with real visitors: over HTTP, and in headless Chromium."""
+"""The real page in a process of its own, with real clients: over HTTP, and in headless Chromium."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ from tests.inference.conftest import pair_run  # noqa: F401
 from tests.inference.samples import COLOURS, fit, photo, photos, predicted
 from tests.serving import jobs
 from tests.serving.jobs import ENDLESS, SERVE
-from tests.serving.visitor import Visitor, address, file_at, printed, shown
+from tests.serving.page_client import PageClient, address, file_at, printed, shown
 from tests.support import runs
 from tests.support.audio import PITCHES, audio_project, tone
 from tests.support.commands import cli, sabotage
@@ -80,23 +80,23 @@ def test_a_browser_uploads_an_image_and_reads_its_class(tab):
         assert (tab.title(), tab.locator("#answer img").count()) == ("trainctl", 0)
         tab.locator("#image").get_by_label(re.compile("Remove|Clear")).click()
 
-    visitor = Visitor(url)
+    client = PageClient(url)
     files = [photo(f"{number}.png", colour, number) for number, colour in enumerate([*COLOURS] * 3)]
     with ThreadPoolExecutor(len(files)) as pool:
-        answers = list(pool.map(lambda file: visitor.ask(visitor.upload(file))[0], files))
-    for answer, row in zip(answers, predicted("run", *files), strict=True):
-        assert answer["label"] == row["prediction"]
-        assert answer["confidences"][0]["confidence"] == pytest.approx(float(row["confidence"]), abs=1e-4)
+        outputs = list(pool.map(lambda file: client.request(client.upload(file))[0], files))
+    for output, row in zip(outputs, predicted("run", *files), strict=True):
+        assert output["label"] == row["prediction"]
+        assert output["confidences"][0]["confidence"] == pytest.approx(float(row["confidence"]), abs=1e-4)
 
     with socket.create_server(("127.0.0.1", 0)) as other:
         other.setblocking(False)
         named = [Path(each).absolute() for each in ("run/config.yaml", "red.png")]
         for name in (*named, "run/config.yaml", f"http://127.0.0.1:{other.getsockname()[1]}/a.png"):
-            assert visitor.http.get(f"gradio_api/file={name}").status_code == 404
-            assert visitor.join(file_at(name))[1].status_code == 400
+            assert client.http.get(f"gradio_api/file={name}").status_code == 404
+            assert client.join(file_at(name))[1].status_code == 400
         with pytest.raises(BlockingIOError):
             other.accept()
-    assert visitor.http.post("gradio_api/upload", files={"files": bytes(101_000)}).status_code == 413
+    assert client.http.post("gradio_api/upload", files={"files": bytes(101_000)}).status_code == 413
 
     assert list(scratch.glob("uploads/*/*"))
     server.send(signal.SIGINT, group=True)
@@ -105,26 +105,26 @@ def test_a_browser_uploads_an_image_and_reads_its_class(tab):
     expect(tab.locator("#closed")).not_to_be_empty()
 
 
-def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
+def test_a_browser_gets_a_streamed_text_from_a_run_that_is_still_training(tab):
     from playwright.sync_api import expect
 
     overrides, most = [*jobs.characters(), *ENDLESS], 1_000_000
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         limits = [f"callback.serve.{key}" for key in (f"port={port}", f"max_new_tokens={most}", "max_queue=2")]
-        limits += ["callback.serve.time_fraction=0.05", "callback.serve._target_=page_toys.Hesitant"]
+        limits += ["callback.serve.time_fraction=0.05", "callback.serve._target_=page_toys.PausableServe"]
         run = Process("fit", *overrides, *SERVE, *limits, "output_dir=served")
         url = address(run)
     assert f"Port {port} is taken" in run.err
 
     tab.goto(url)
-    reply, note, step = tab.locator("#answer textarea"), tab.locator("#note"), tab.locator("#run .step b")
+    output, note, step = tab.locator("#answer textarea"), tab.locator("#note"), tab.locator("#run .step b")
     tab.locator("#text textarea").fill("the cat")
     tab.get_by_label("number input for New tokens").fill(str(most))
     tab.get_by_role("button", name="Generate").click()
     expect(note).to_contain_text(re.compile(r"Weights of steps [\d,]+ to"))
-    begun = reply.input_value()
-    expect(reply).to_have_value(re.compile(rf"^{re.escape(begun)}[\s\S]"))
+    begun = output.input_value()
+    expect(output).to_have_value(re.compile(rf"^{re.escape(begun)}[\s\S]"))
     assert begun and set(begun) <= set(jobs.TEXT)
     expect(step).not_to_have_text(step.inner_text())
     expect(tab.locator('#run g[data-name="train/loss"] polyline')).to_have_count(1)
@@ -132,19 +132,19 @@ def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
     tab.get_by_role("button", name="Stop").click()
     run.until(Path("idle").exists)
 
-    visitor, endless, short = Visitor(url), ("the", most, 1, 1, 0), ("the", 7, 1, 1, 0)
-    with ExitStack() as staying:  # four endless replies take all of the model's turns
+    client, endless, short = PageClient(url), ("the", most, 1, 1, 0), ("the", 7, 1, 1, 0)
+    with ExitStack() as staying:  # four endless requests are as many as the model runs at once
         for _ in range(4):
-            events = staying.enter_context(visitor.events(visitor.join(*endless)[0]))
+            events = staying.enter_context(client.events(client.join(*endless)[0]))
             next(event for event in events if event["msg"] == "process_generating")
-        queued = [visitor.join(*short) for _ in range(3)]
+        queued = [client.join(*short) for _ in range(3)]
         assert [response.status_code for _, response in queued] == [200, 200, 503]
-    assert [len(visitor.outcome(session)[0]) for session, _ in queued[:2]] == [7, 7]
+    assert [len(client.outcome(session)[0]) for session, _ in queued[:2]] == [7, 7]
     run.until(Path("idle").exists)
-    assert "must be between 0 and 1,000,000" in visitor.ask("the", most + 1, 1, 1, 0)[1]
+    assert "must be between 0 and 1,000,000" in client.request("the", most + 1, 1, 1, 0)[1]
 
     page, scratch = page_of(run)
-    with visitor.events(visitor.join(*endless)[0]) as events:
+    with client.events(client.join(*endless)[0]) as events:
         next(event for event in events if event["msg"] == "process_generating")
         run.send(signal.SIGINT, group=True)
         assert any("Training was stopped, and the page has closed." in str(event) for event in events)
@@ -159,18 +159,18 @@ def test_a_browser_gets_a_streamed_reply_from_a_run_that_is_still_training(tab):
 
 def test_sharded_ranks_serve_a_page_that_does_not_outlive_a_killed_run():
     run = Process("fit", *jobs.images(), *ENDLESS, *SERVE, "devices=2", "strategy=fsdp", "output_dir=run")
-    visitor = Visitor(address(run))
-    assert "Cannot read the image" in visitor.ask(visitor.upload(b"GIF89a"))[1]
-    image = visitor.upload(photo("red.png", "red"))
+    client = PageClient(address(run))
+    assert "Cannot read the image" in client.request(client.upload(b"GIF89a"))[1]
+    image = client.upload(photo("red.png", "red"))
 
     Path("hold").touch()
     run.until(Path("held").exists)
-    with visitor.events(visitor.join(image)[0]) as events:
+    with client.events(client.join(image)[0]) as events:
         assert any("Waiting for the model." in str(event) for event in events)
         Path("hold").unlink()
-        answer, note = shown(next(event for event in events if event["msg"] == "process_completed"))
-    assert {each["label"] for each in answer["confidences"]} == set(COLOURS)
-    run.until(lambda: visitor.status()["step"] > int(re.search(r"step ([\d,]+)", note)[1].replace(",", "")))
+        output, note = shown(next(event for event in events if event["msg"] == "process_completed"))
+    assert {each["label"] for each in output["confidences"]} == set(COLOURS)
+    run.until(lambda: client.status()["step"] > int(re.search(r"step ([\d,]+)", note)[1].replace(",", "")))
 
     page, scratch = page_of(run)
     page.parent().kill()
@@ -194,10 +194,10 @@ def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard, tab):  # 
     server = Process("serve", "run", "--port", 0, "--share", env={"TRAINCTL_PASSWORD": "sesame"})
     url, link = printed(server, 2)
     assert link == f"https://127.0.0.1-{url.rpartition(':')[2].strip('/')}.invalid"
-    assert Visitor(url).http.get("").status_code == Visitor(url).join(None, "great")[1].status_code == 401
+    assert PageClient(url).http.get("").status_code == PageClient(url).join(None, "great")[1].status_code == 401
 
-    visitor = Visitor(url, "sesame")
-    image = visitor.upload(photo("red.png", "red"))
+    client = PageClient(url, "sesame")
+    image = client.upload(photo("red.png", "red"))
     (row,) = trainctl.load("run").predict({"image": "red.png", "text": "the film is great"})
     tab.goto(url)
     tab.locator("#image input[type=file]").set_input_files("red.png")
@@ -206,9 +206,9 @@ def test_a_shared_page_of_pairs_asks_for_its_password(pair_run, guard, tab):  # 
     tab.get_by_role("button", name="Predict").click()
     tab.locator("#note").get_by_text(f"Above 50%: {', '.join(row['prediction'])}.").wait_for()
     tab.locator("#run .step").wait_for()
-    assert all(len(visitor.ask(*halves)[0]["confidences"]) == 5 for halves in ((None, "great"), (image, "")))
-    assert "neither an image nor a text" in visitor.ask(None, "")[1]
-    assert "sesame" not in visitor.http.get("").text + server.err
+    assert all(len(client.request(*halves)[0]["confidences"]) == 5 for halves in ((None, "great"), (image, "")))
+    assert "neither an image nor a text" in client.request(None, "")[1]
+    assert "sesame" not in client.http.get("").text + server.err
 
     page, scratch = page_of(server)
     page.kill()
@@ -220,7 +220,7 @@ def test_the_password_stays_out_of_the_run_and_a_short_run_does_not_wait_for_its
     monkeypatch.setenv("TRAINCTL_PASSWORD", "sesame")
     cli("fit", *jobs.images(), *SERVE, "output_dir=run")
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
-    assert not [child for child in psutil.Process().children() if "serving.server" in " ".join(child.cmdline())]
+    assert not [child for child in psutil.Process().children() if "serving.web.server" in " ".join(child.cmdline())]
 
 
 def test_a_browser_uploads_a_file_for_a_users_own_preprocessor(tab):

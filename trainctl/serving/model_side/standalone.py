@@ -8,9 +8,9 @@ from trainctl.distributed.strategy import Strategy
 from trainctl.inference.model import TrainedModel
 from trainctl.runtime import signals
 from trainctl.serving.model_side.handler import ModelHandler
+from trainctl.serving.model_side.run_watcher import RunWatcher
 from trainctl.serving.model_side.scheduler import RequestScheduler
 from trainctl.serving.model_side.server_process import ServerProcess
-from trainctl.serving.model_side.run_watcher import RunWatcher
 from trainctl.serving.options import ServerOptions
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.utils.errors import RunError, Stopped

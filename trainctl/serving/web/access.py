@@ -102,7 +102,11 @@ class AccessMiddleware:
         """Refuse any route that the page does not need."""
         path = scope["path"]
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
-        if method == "GET" and path.startswith(_FILE_PREFIX) and self._uploads.contains(path.removeprefix(_FILE_PREFIX)):
+        if (
+            method == "GET"
+            and path.startswith(_FILE_PREFIX)
+            and self._uploads.contains(path.removeprefix(_FILE_PREFIX))
+        ):
             return
         has_deep_link = "deep_link" in Request(scope).query_params  # which would read a file
         if has_deep_link or method not in _ROUTES or not _ROUTES[method].fullmatch(path):

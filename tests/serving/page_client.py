@@ -1,4 +1,4 @@
-"""A visitor without a browser, who speaks to the page as its script does."""
+"""An HTTP client that uses the page as the page's own script does."""
 
 import json
 import re
@@ -21,7 +21,9 @@ def printed(server, count=1):
     return server._out.read_text().split()
 
 
-class Visitor:
+class PageClient:
+    """A user of the page, without a browser."""
+
     def __init__(self, url, password=None):
         auth = password and ("anyone", password)
         self.http = httpx.Client(base_url=url, auth=auth, timeout=120, trust_env=False)
@@ -48,13 +50,13 @@ class Visitor:
             yield events
 
     def outcome(self, session):
-        """The answer's box, and the line below it."""
+        """Return the output and the note below it."""
         with self.events(session) as events:
             last = next(event for event in events if event["msg"] == "process_completed")
         assert last["success"], last
         return shown(last)
 
-    def ask(self, *values):
+    def request(self, *values):
         session, response = self.join(*values)
         response.raise_for_status()
         return self.outcome(session)
