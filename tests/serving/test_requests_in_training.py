@@ -151,7 +151,7 @@ def test_jobs_without_a_page_are_refused_before_the_first_step():
     gan = ["+recipe=gan_fashion_mnist", "data=fashion_sample", "accelerator=cpu", "model.width=4"]
     cases = {
         "torch_dataset does not": job(),
-        "A GAN takes no input": gan,
+        "The task GAN predicts nothing": gan,
         "NeedsLabels cannot answer": [*jobs.images(), "task._target_=page_toys.NeedsLabels"],
     }
     for number, (message, overrides) in enumerate(cases.items()):
