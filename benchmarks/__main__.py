@@ -83,17 +83,17 @@ def main() -> int:
         print("torch finds no CUDA device.", file=sys.stderr)
         return 2
     signal.signal(signal.SIGTERM, lambda signum, _: sys.exit(128 + signum))  # so that the row at work is ended too
-    footer, sound = machine(options.device), True
+    footer, succeeded = machine(options.device), True
     print(HEADER, flush=True)
     for name in options.rows:
         left = CUDA_SECONDS - (time.monotonic() - started)
         if cuda and left < ROWS[name].cuda_seconds / 2:
             print(Line(f"No time is left. Run the row '{name}' alone", result="skipped").markdown(ROWS[name].title))
         else:
-            sound &= isolated(name, options, min(left, OVERRUN * ROWS[name].cuda_seconds) if cuda else None)
+            succeeded &= isolated(name, options, min(left, OVERRUN * ROWS[name].cuda_seconds) if cuda else None)
     modes = " Times are CPU seconds." * options.cpu_time + " Tiny sizes: the figures mean nothing." * options.quick
     print(f"\n{footer} The rows took {(time.monotonic() - started) / 60:.1f} minutes.{modes}")
-    return 0 if sound else 1
+    return 0 if succeeded else 1
 
 
 if __name__ == "__main__":

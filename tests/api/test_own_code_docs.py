@@ -12,8 +12,8 @@ from tests.support.commands import cli
 DOCS = Path(__file__).parents[2] / "docs"
 
 
-def code(page):
-    return "\n".join(re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL))
+def code(page, start=""):
+    return "\n".join(re.findall(rf"```python\n({start}.*?)```", (DOCS / page).read_text(), re.DOTALL))
 
 
 def test_the_python_example_runs():
@@ -22,7 +22,7 @@ def test_the_python_example_runs():
 
 
 def test_the_example_parts_train_together():
-    Path("parts.py").write_text(code("extending.md"))
+    Path("parts.py").write_text(code("extending.md", "# parts.py"))
     chosen = re.findall(r"trainctl fit (\S+_target_=parts\.\w+)", (DOCS / "extending.md").read_text())
     assert len(chosen) == 4
     cli("fit", *chosen, "max_duration=1ep", "output_dir=run")

@@ -29,16 +29,16 @@ def run(arguments: list[str]) -> int:
 
     from trainctl.core.schema import load
     from trainctl.serving.model_side.server_process import listen
-    from trainctl.serving.options import Options
+    from trainctl.serving.options import ServerOptions
     from trainctl.storage.locate import best_checkpoint, origin_of
 
-    options = Options(host=parsed.host, share=parsed.share, require_password=not parsed.no_password)
+    options = ServerOptions(host=parsed.host, share=parsed.share, require_password=not parsed.no_password)
     for name in _NUMERIC_OPTIONS:
         value = getattr(parsed, name)
         if value is None:
             continue
         try:
-            validated = load(Options, {name: value})
+            validated = load(ServerOptions, {name: value})
         except InputError as error:
             flag = f"--{name.replace('_', '-')}"
             raise InputError(str(error).replace(f"'{name}'", flag)) from None

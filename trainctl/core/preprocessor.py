@@ -89,6 +89,10 @@ class Preprocessor:
         """Finish a collated batch on the model's device, as by normalising it. The default changes nothing."""
         return inputs
 
+    def page_fields(self) -> tuple[InputField, ...]:
+        """Return the inputs that the page of `trainctl serve` shows. The default is `fields`."""
+        return tuple(self.fields)
+
     def accept(self, batch: torch.Tensor) -> torch.Tensor:
         """Check a tensor that a caller in Python has preprocessed, and return it as the model takes it."""
         return batch

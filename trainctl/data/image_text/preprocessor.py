@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainctl.core.preprocessor import Preprocessor
+from trainctl.core.preprocessor import InputField, Preprocessor
 from trainctl.data.image.decode import ImageSource, cut, open_image
 from trainctl.data.image.preprocessor import ImagePreprocessor
 from trainctl.data.image_text.missing import COMPLETE, NO_IMAGE, NO_TEXT
@@ -80,6 +80,10 @@ class PairPreprocessor(ImageTextPreprocessor):
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
         self.fields = tuple(replace(field, optional=bool(settings["missing"])) for field in self.fields)
+
+    def page_fields(self) -> tuple[InputField, ...]:
+        """Let a visitor leave out either half. `predict` allows that only for a model that is told of it."""
+        return tuple(replace(field, optional=True) for field in self.fields)
 
     def encode(self, image: ImageSource | None = None, text: str | None = None) -> dict[str, Any]:
         text = (text or "").strip()
