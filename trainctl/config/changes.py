@@ -33,7 +33,7 @@ _FIXED = {
 }
 # These may change under `data`. The fingerprint shows whether a file still reads the same.
 _FREE_WITHIN_FIXED = ("data.augment", "data.cache", "data.encoding", "data.delimiter")
-HARMLESS = (
+SPEED_KEYS = (
     *("name", "display", "accelerator", "devices", "num_nodes", "strategy", "max_restarts", "distributed", "sweep"),
     *("loader.num_workers", "loader.pin_memory", "microbatch_size", "eval_batch_size", "compile", "checkpoint.retries"),
     "data.cache",

@@ -37,7 +37,7 @@ _SERVE = "trainctl.serving.Serve"
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
-def admit(stored: Config, origin: Path | None, trust: bool) -> None:
+def require_trusted(stored: Config, origin: Path | None, trust: bool) -> None:
     """Make the config's targets importable, or refuse and list those that need `--trust`.
 
     Args:

@@ -164,7 +164,7 @@ class TrainLoop:
 
         if not self.progress.eval_done:
             self.evaluate_log_and_save(log_due=True, eval_due=True, save_due=True)
-        with closing(self.step.shares()) as batches:
+        with closing(self.step.batches()) as batches:
             while not self.progress.done:
                 batch = self.next_batch(batches)
                 self.train_step(batch, start_time)

@@ -81,7 +81,7 @@ class Step:
         self.skipped = 0
         self._skipped_in_a_row = 0
 
-    def shares(self) -> Generator[LocalBatch, None, None]:
+    def batches(self) -> Generator[LocalBatch, None, None]:
         """Yield this rank's part of each training batch, without end. The caller advances the clock after each."""
         state = self._state
         microbatch_size = self.cache.microbatch_size if self.cache else lambda total: state.microbatch_size

@@ -74,13 +74,13 @@ def _run_range_test(prepared: PreparedJob, rates: list[float], base_lr: float) -
     ratios = [group["initial_lr"] / base_lr for group in step.groups]
     set_training_mode(state.task, prepared.held_in_eval)
     log.info(f"Trying {len(rates)} rates from {rates[0]:g} to {rates[-1]:g}, one step each.")
-    with closing(step.shares()) as shares:
+    with closing(step.batches()) as batches:
         for rate in rates:
             # The peak rate itself is set, since decoupled weight decay scales with the ratio of the rate to the peak.
             for group, ratio in zip(step.groups, ratios, strict=True):
                 group["initial_lr"] = rate * ratio
                 group["schedule"] = Schedule()
-            share = next(shares)
+            share = next(batches)
             state.clock.advance(share.total, step(share), share.ends_epoch)
             for hook in overriding(algorithms, Algorithm, "after_step"):
                 hook(state)

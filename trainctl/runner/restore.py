@@ -15,7 +15,7 @@ from torch import nn
 from trainctl.config import targets
 from trainctl.config.build import build_entries, build_model, build_task
 from trainctl.config.groups import TARGET, Config, flatten
-from trainctl.config.trust import admit
+from trainctl.config.trust import require_trusted
 from trainctl.core.draws import generators_kept
 from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.info import DataInfo
@@ -83,7 +83,7 @@ def restore(
     config = trusted_config(checkpoint, groups, origin, trust)
     if TARGET in info.preprocessing:  # a user's own preprocessor
         node = {TARGET: info.preprocessing[TARGET]}
-        admit({"preprocessor": node, "project_dir": checkpoint.config.get("project_dir")}, origin, trust)
+        require_trusted({"preprocessor": node, "project_dir": checkpoint.config.get("project_dir")}, origin, trust)
     seed = checkpoint.config.get("seed", 0)
     weights = checkpoint
     for key in made_in_python(config.get("task") or {}):
@@ -120,7 +120,7 @@ def trusted_config(checkpoint: Checkpoint, groups: Collection[str], origin: Path
     if "algorithm" in config:
         algorithms = config["algorithm"] or {}
         config["algorithm"] = {name: node for name, node in algorithms.items() if _has_target(node)}
-    admit(config | {"project_dir": stored.get("project_dir")}, origin, trust)
+    require_trusted(config | {"project_dir": stored.get("project_dir")}, origin, trust)
     return config
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from trainctl.config import overrides
 from trainctl.config.compose import recompose
 from trainctl.config.groups import Config
-from trainctl.config.trust import admit
+from trainctl.config.trust import require_trusted
 from trainctl.config.validate import validate
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ def resumed_config(run: str, arguments: list[str], trust: bool) -> tuple[Config,
         checkpoint = _newest_full_checkpoint(source, run)
         folder = _run_folder_of(checkpoint)
     stored = read_config(folder) if folder else checkpoint.config  # type: ignore[union-attr]
-    admit(stored, origin_of(folder or run), trust)
+    require_trusted(stored, origin_of(folder or run), trust)
 
     base = {**stored, "output_dir": str(folder) if folder else None}
     if not Path(str(stored.get("project_dir"))).is_dir():

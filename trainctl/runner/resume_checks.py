@@ -46,7 +46,7 @@ def review(
     changes.refuse_fixed(to_check, stored, config, branch)
     finished = context.status == "finished" and checkpoint.progress["done"] and not branch
     if finished and not checkpoint.extended_by(settings.max_duration):
-        if ineffective := [change for change in to_check if not change.under(*changes.HARMLESS)]:
+        if ineffective := [change for change in to_check if not change.under(*changes.SPEED_KEYS)]:
             listed = "".join(f"  {change}\n" for change in ineffective)
             raise InputError(
                 f"The run in {context.folder} is finished, so these changes would do nothing:\n{listed}"

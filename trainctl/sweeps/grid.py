@@ -180,4 +180,4 @@ def _typed_values(trial: Trial) -> dict[str, str]:
 
 
 def _affects_result(key: str) -> bool:
-    return not changes.Change(key, None, None).under(*changes.HARMLESS, "project_dir")
+    return not changes.Change(key, None, None).under(*changes.SPEED_KEYS, "project_dir")

@@ -7,7 +7,7 @@ from trainctl.config import changes, overrides
 from trainctl.config.compose import recompose
 from trainctl.config.interpolation import secrets_in
 from trainctl.config.layers import merge
-from trainctl.config.trust import admit
+from trainctl.config.trust import require_trusted
 from trainctl.config.validate import check_settings, validate
 from trainctl.reports.record import SweepRecord, Trial, read_record, write_trial_status
 from trainctl.sweeps.axes import read_axis
@@ -26,9 +26,9 @@ def resume_sweep(folder: Path, arguments: list[str], trust: bool) -> int:
         if not (record.trials or record.sample):
             raise InputError(f"The sweep in {folder} never started. Repeat its command.")
         for trial in record.trials:
-            admit(trial.config, folder, trust)
+            require_trusted(trial.config, folder, trust)
         if record.sample:
-            admit(record.sample, folder, trust)
+            require_trusted(record.sample, folder, trust)
         typed = [overrides.parse(overrides.concealed(argument)) for argument in arguments]
         sweep_overrides = [override for override in typed if is_sweep_key(override.key)]
         job_overrides = [override for override in typed if not is_sweep_key(override.key)]
@@ -70,7 +70,7 @@ def _update_sweep(folder: Path, record: SweepRecord, typed: list[overrides.Overr
 
 def _require_comparable(record: SweepRecord, typed: list[overrides.Override]) -> None:
     """Raise `InputError` for an override that would make the remaining trials incomparable with the finished ones."""
-    allowed = list(changes.HARMLESS)
+    allowed = list(changes.SPEED_KEYS)
     if record.kind == "grid":
         allowed.append("max_duration")
     swept = {key for trial in record.trials for key in trial.values}
@@ -118,7 +118,7 @@ def _resume_search(folder: Path, record: SweepRecord, new_overrides: list[str], 
     def make_trial(point: dict[str, str]) -> Trial:
         with chdir(project):
             composed = plan.compose(point)
-        admit(composed.config, folder, trust)
+        require_trusted(composed.config, folder, trust)
         with chdir(project):
             return plan.trial(point, composed)
 

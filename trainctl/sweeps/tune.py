@@ -90,7 +90,9 @@ def require_same_search(folder: Path, record: SweepRecord, space: list[str], sam
     Its scores would mislead the sampler and the ranking. `sample` is the config at the first corner of `space`.
     """
     stored = recompose(record.sample, []).config  # it may be older than some keys
-    differences = [str(change) for change in changes.differences(stored, sample) if not change.under(*changes.HARMLESS)]
+    differences = [
+        str(change) for change in changes.differences(stored, sample) if not change.under(*changes.SPEED_KEYS)
+    ]
     if _canonical(space) != _canonical(record.space):
         differences = [f"the space: {' '.join(record.space)} -> {' '.join(space)}"]
     if differences:

@@ -46,8 +46,8 @@ class ClassFolders(FolderOptions, LabelledData):
     def input_fields(self) -> list[LabelledInput]:
         return [_FileInput(self.preprocessor, self.skip_damaged)]
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
-        return self.folder_sources(scoring, self._field.name, self._field.suffixes, "file")
+    def sources(self, evaluating: bool) -> dict[str, Source]:
+        return self.folder_sources(evaluating, self._field.name, self._field.suffixes, "file")
 
     def build_preprocessor(self, preprocessing: dict[str, Any]) -> Preprocessor:
         """It is always the config's own, which has passed the trust check. A checkpoint's is only compared with it."""

@@ -30,11 +30,11 @@ class FolderOptions:
     test: SplitPaths = None
     key_roles = KeyRoles(training_files="root")
 
-    def folder_sources(self, scoring: bool, field: str, suffixes: tuple[str, ...], noun: str) -> dict[str, Source]:
+    def folder_sources(self, evaluating: bool, field: str, suffixes: tuple[str, ...], noun: str) -> dict[str, Source]:
         """Find each split's folder.
 
         Args:
-            scoring: Whether a trained model is at hand, so that there need be no training split.
+            evaluating: Whether a trained model is at hand, so that there need be no training split.
             field: The name of the input field that the files are.
             suffixes: The endings of those files.
             noun: What to call one in a message.
@@ -42,10 +42,10 @@ class FolderOptions:
         named = {name: Path(folder) for name, folder in named_splits(self.val, self.test).items()}
         has_root = bool(self.root and Path(self.root).is_dir())
         found: dict[str, Path] = {}
-        if has_root or not (scoring and named):
+        if has_root or not (evaluating and named):
             if self.root is None:
                 raise InputError("'data.root' is required. Set it with data.root=...")
-            found = _splits_in(Path(self.root), scoring)
+            found = _splits_in(Path(self.root), evaluating)
         replaced = tuple({name.partition("_")[0] for name in named})
         folders = {name: folder for name, folder in found.items() if not name.startswith(replaced)} | named
         return {name: partial(self._read, name, folder, field, suffixes, noun) for name, folder in folders.items()}
@@ -65,7 +65,7 @@ class FolderOptions:
         return samples
 
 
-def _splits_in(root: Path, scoring: bool) -> dict[str, Path]:
+def _splits_in(root: Path, evaluating: bool) -> dict[str, Path]:
     if not root.is_dir():
         what = "is a file. Unpack it, or use data=image_table for a table" if root.exists() else "does not exist"
         raise InputError(f"'data.root': {root} {what}.")
@@ -75,7 +75,7 @@ def _splits_in(root: Path, scoring: bool) -> dict[str, Path]:
         if len(folders) < _FEW_FOLDERS:
             _refuse_nested_splits(root, folders)
         return {"train": root}
-    if "train" not in splits and not scoring:
+    if "train" not in splits and not evaluating:
         names = abridge(f"{folder.name}/" for folder in splits.values())
         raise InputError(f"'data.root': {root} has {names} but no train/. Put the training classes in train/.")
     if strays := [f"{folder.name}/" for folder in folders if folder not in splits.values()]:

@@ -54,7 +54,7 @@ class Food101(ImageOptions, LabelledData):
     def input_fields(self) -> list[LabelledInput]:
         return [ImageInput(self)]
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         return {split: partial(self._read, split) for split in ("train", "test")}
 
     def _folder(self) -> Path:

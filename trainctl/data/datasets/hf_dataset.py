@@ -60,9 +60,9 @@ class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
         columns = self.columns()
         return [field for field in (ImageInput(self), TextInput(self)) if field.name in columns]
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         configured = named_splits(self.val, self.test)
-        if self.train and (not scoring or self.train in self._splits):
+        if self.train and (not evaluating or self.train in self._splits):
             configured = {"train": self.train} | configured
         for key, name in configured.items():
             if name not in self._splits:

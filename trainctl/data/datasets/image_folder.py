@@ -21,5 +21,5 @@ class ImageFolder(FolderOptions, ImageOptions, LabelledData):
     def input_fields(self) -> list[LabelledInput]:
         return [ImageInput(self)]
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
-        return self.folder_sources(scoring, "image", IMAGE_SUFFIXES, "image")
+    def sources(self, evaluating: bool) -> dict[str, Source]:
+        return self.folder_sources(evaluating, "image", IMAGE_SUFFIXES, "image")

@@ -202,7 +202,7 @@ class ImageTable(TableOptions, ImageOptions, LabelledData):
     def columns(self) -> dict[str, Column]:
         return {"image": self.image_column}
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         return self.table_sources(self.label_type, ImageColumnRules(self.root, self.skip_damaged))
 
 
@@ -224,7 +224,7 @@ class TextTable(TableOptions, TextOptions, LabelledData):
     def columns(self) -> dict[str, Any]:
         return {"text": self.text_column}
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         return self.table_sources(self.label_type)
 
 

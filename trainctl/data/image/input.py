@@ -12,7 +12,7 @@ from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 from trainctl.data.image.decode import UnreadableImage
-from trainctl.data.image.options import ImageOptions, PhotoAugment, flip_some
+from trainctl.data.image.options import ImageOptions, PhotoAugment, random_flip
 from trainctl.data.image.preprocessor import wanted_by
 from trainctl.data.image.reader import ImageReader, damaged
 from trainctl.data.labelled.inputs import SKIP_ADVICE, FieldReader, LabelledInput
@@ -61,11 +61,11 @@ class ImageInput(LabelledInput):
         if not self.flips:
             return inputs
         if not isinstance(inputs, Mapping):
-            return flip_some(inputs, draws)
+            return random_flip(inputs, draws)
         if "image_sizes" in inputs:
             flipped = _flip_within(inputs["pixel_values"], inputs["image_sizes"][:, 1:], draws)
         else:
-            flipped = flip_some(inputs["pixel_values"], draws)
+            flipped = random_flip(inputs["pixel_values"], draws)
         return {**inputs, "pixel_values": flipped}
 
     def find_damaged(self, samples: Samples, indices: np.ndarray) -> Iterator[tuple[int, str]]:

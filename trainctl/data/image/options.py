@@ -134,7 +134,7 @@ def random_box(size: tuple[int, int], aspect: float, min_area: float) -> tuple[f
     return left, top, min(image_width, left + width), min(image_height, top + height)
 
 
-def flip_some(images: torch.Tensor, draws: Draws) -> torch.Tensor:
+def random_flip(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """Return a copy of `images`, of shape (batch, channels, height, width), each mirrored with probability 0.5."""
     chosen = (draws.uniform() < 0.5).nonzero()[:, 0].to(images.device, non_blocking=images.is_cuda)
     images = images.clone(memory_format=torch.contiguous_format)  # in which rows are mirrored fastest

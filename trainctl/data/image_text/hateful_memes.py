@@ -37,7 +37,7 @@ class HatefulMemes(PublishedPairs):
     def columns(self) -> dict[str, Any]:
         return {"image": "img", "text": "text"}
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         folder = self.folder_with("train.jsonl", _LAYOUT)
         image_root = folder if (folder / "img").is_dir() else Path(self.root)
         sources: dict[str, Source] = {}

@@ -46,7 +46,7 @@ class MMIMDb(PublishedPairs):
     def records(self, split: LabelledDataset) -> np.ndarray:
         return split.samples.groups.codes[split.indices]
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         root = self.folder_with("split.json", _LAYOUT)
         return {name: partial(self._read, root, films) for name, films in read_splits(root / "split.json").items()}
 

@@ -89,7 +89,7 @@ class ImageTextTable(TableOptions, ImageTextData):
             raise InputError("'data.text_column' must be one column here: an image goes with one text.")
         return {"image": self.image_column, "text": self.text_column}
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         return self.table_sources(self.label_type, ImageColumnRules(self.root, self.skip_damaged, optional=True))
 
     def label_columns(self) -> dict[str, Column]:

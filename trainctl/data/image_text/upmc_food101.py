@@ -36,10 +36,12 @@ class UPMCFood101(PublishedPairs):
     def columns(self) -> dict[str, Any]:
         return {"image": 0, "text": 1}
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         root = self.folder_with("texts", _LAYOUT)
         # A part is a published table with its image folder. The validation split comes from the part `train`.
-        parts = [part for part in ("train", "test") if _table(root, part).exists() or (part == "train" and not scoring)]
+        parts = [
+            part for part in ("train", "test") if _table(root, part).exists() or (part == "train" and not evaluating)
+        ]
         split_file = root / "split.json"
         names_by_split = read_splits(split_file) if split_file.exists() else dict.fromkeys(parts)
 

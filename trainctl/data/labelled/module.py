@@ -55,11 +55,11 @@ class LabelledData(HoldOutOptions, DataModule):
             raise InputError("The run's data does not say how an image or a text becomes the model's input.")
         return bundled_preprocessor(preprocessing)
 
-    def sources(self, scoring: bool) -> dict[str, Source]:
+    def sources(self, evaluating: bool) -> dict[str, Source]:
         """Find the splits, without reading them.
 
         Args:
-            scoring: Whether a trained model is being evaluated, so that there need be no `train`.
+            evaluating: Whether a trained model is being evaluated, so that there need be no `train`.
 
         Returns:
             By split name, a function that reads the split.
@@ -97,7 +97,7 @@ class LabelledData(HoldOutOptions, DataModule):
 
     def fold_names(self) -> list[str]:
         """Return a name for each value of `fold`. It needs no `setup`, and decodes no image."""
-        train = read_training_split(self.sources(scoring=False))
+        train = read_training_split(self.sources(evaluating=False))
         return self.names_of_folds(train, self.groups(train))
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
