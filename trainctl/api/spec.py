@@ -112,7 +112,7 @@ class TrainerSpec:
         ready = self.optimizer if isinstance(self.optimizer, ReadyOptimizers) else None
         finetuning = {key: self.options[key] for key in Finetuning.__annotations__ if key in self.options}
         unbuilt = parts.default_part("optimizer", "adamw") if ready else self.optimizer
-        plan, implied, initialise = optimization(config | finetuning, fresh, unbuilt, self.schedule)  # type: ignore[arg-type]
+        plan, implied, load_weights = optimization(config | finetuning, fresh, unbuilt, self.schedule)  # type: ignore[arg-type]
         task.averages = Averages()
         with ExitStack() as stack:
             stack.callback(model_config.remember, task.model, config["model"], self._surgery())
@@ -121,7 +121,7 @@ class TrainerSpec:
                 apply_model_surgery(task.model, in_rank_order(self.algorithms), self.settings.seed)
                 task = copy.deepcopy(task)
             settings = replace(self.settings, **changes)
-            job = Job(settings, task, data, ready or plan, self.algorithms, initialise=initialise, config=config)
+            job = Job(settings, task, data, ready or plan, self.algorithms, load_weights=load_weights, config=config)
             if trains:
                 job = replace(job, algorithms=self.algorithms | implied, callbacks=self.callbacks, loggers=self.loggers)
                 freeze = implied.get("freeze")

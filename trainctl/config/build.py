@@ -36,7 +36,7 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
     algorithms = build_entries(config, "algorithm", Algorithm)
     callbacks = build_entries(config, "callback", Callback)
     loggers = build_entries(config, "logger", Logger)
-    optimizers, extra_algorithms, initialise = optimization(config, fresh=resumed is None)
+    optimizers, extra_algorithms, load_weights = optimization(config, fresh=resumed is None)
     if settings.distributed.comm_hook:
         strategy.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
 
@@ -50,12 +50,14 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
         data.info.architecture = architecture
     if resumed is None and "mean" in data.info.preprocessing:
         attach_preprocessing(model, config["model"])
-    if initialise:
-        initialise.lend_preprocessing(model)
+    if load_weights:
+        load_weights.lend_preprocessing(model)
     data.adapt(model)
     describe_contents(data)
     task = build_task(config, model, data.info)
-    return Job(settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, initialise, config)
+    return Job(
+        settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, load_weights, config
+    )
 
 
 def build_data(

@@ -28,7 +28,7 @@ class Job:
     algorithms: dict[str, Algorithm] = field(default_factory=dict)
     callbacks: dict[str, Callback] = field(default_factory=dict)
     loggers: dict[str, Logger] = field(default_factory=dict)
-    initialise: Callable[[nn.Module, DataInfo], None] | None = None
+    load_weights: Callable[[nn.Module, DataInfo], None] | None = None
     """Loads starting weights, after model surgery. Not called when a checkpoint supplies them."""
     config: dict[str, Any] = field(default_factory=dict)
     """Stored with the run and with every checkpoint."""

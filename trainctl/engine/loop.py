@@ -101,7 +101,7 @@ class TrainLoop:
         """Load a checkpoint: this run's own, or that of another run from which this one branches."""
         state = self.state
         self.checkpoint_state.restore(checkpoint)
-        coupled = self.step.cache is not None or self.evaluator.coupling is not None
+        coupled = self.step.gradient_cache is not None or self.evaluator.coupling is not None
         announce_corrections(checkpoint, self.prepared, coupled, resuming=True)
 
         is_branch = checkpoint.run_id != self.context.run_id
@@ -167,7 +167,7 @@ class TrainLoop:
         with closing(self.step.batches()) as batches:
             while not self.progress.done:
                 batch = self.next_batch(batches)
-                self.train_step(batch, start_time)
+                self.take_step(batch, start_time)
                 self.evaluate_log_and_save(log_interval.due(), eval_interval.due(), save_interval.due())
 
     def next_batch(self, batches: Iterator[LocalBatch]) -> LocalBatch:
@@ -180,7 +180,7 @@ class TrainLoop:
         state.data_seconds += time.perf_counter() - wait_start
         return batch
 
-    def train_step(self, batch: LocalBatch, start_time: float) -> None:
+    def take_step(self, batch: LocalBatch, start_time: float) -> None:
         """Update the weights on one batch, and advance the clock."""
         clock = self.clock
         self.call_callbacks("on_step_start")

@@ -95,8 +95,8 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         apply_model_surgery(task.model, job.algorithms, settings.seed)
         if fresh and split == "train":
             initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, loaders))
-        if fresh and job.initialise:
-            job.initialise(task.model, job.data.info)
+        if fresh and job.load_weights:
+            job.load_weights(task.model, job.data.info)
         _refuse_unshardable(job, strategy)
         if settings.distributed.activation_checkpointing and split == "train":
             checkpoint_activations(task.model, settings.distributed.wrap)

@@ -68,11 +68,13 @@ class Step:
         coupling = self._find_coupling(wrapped=bool(wrappers)) if several_passes else None
         self._compiler = Compiler(prepared, plain_loss=self._default_train_step and not wrappers and coupling is None)
         self._gradients = Gradients(prepared, self._compiler)
-        self.cache: GradientCache | None = None
+        self.gradient_cache: GradientCache | None = None
         """Set if the loss is coupled and the step may take several passes."""
         if coupling:
-            self.cache = GradientCache(prepared, coupling, self._task_loss, self._reseed_microbatch, self._compiler)
-        self._loads_whole_batch = self.cache is not None and self.cache.loads_whole_batch
+            self.gradient_cache = GradientCache(
+                prepared, coupling, self._task_loss, self._reseed_microbatch, self._compiler
+            )
+        self._loads_whole_batch = self.gradient_cache is not None and self.gradient_cache.loads_whole_batch
         self._may_split = has_microbatches or self._loads_whole_batch
         self._tested_losses: set[str] = set()  # by optimizer
 
@@ -84,7 +86,9 @@ class Step:
     def batches(self) -> Generator[LocalBatch, None, None]:
         """Yield this rank's part of each training batch, without end. The caller advances the clock after each."""
         state = self._state
-        microbatch_size = self.cache.microbatch_size if self.cache else lambda total: state.microbatch_size
+        microbatch_size = (
+            self.gradient_cache.microbatch_size if self.gradient_cache else lambda total: state.microbatch_size
+        )
         return self._prepared.loaders.training(state.clock, microbatch_size, self._loads_whole_batch)
 
     def __call__(self, local_batch: LocalBatch) -> int:
@@ -144,7 +148,7 @@ class Step:
         if self._rollback:
             self._rollback.mark()
         with self._freezing_other_parameters(optimizer) if len(self._parameters) > 1 else nullcontext():
-            self._backward(batch, loss, optimizer)
+            self._compute_gradients(batch, loss, optimizer)
         self._updates += 1
         if state.phase:
             state.phase("optimizer")
@@ -224,13 +228,13 @@ class Step:
         place = (self._state.settings.seed, "batch", clock.step)
         return Draws(place, start, stop, local_batch.total, clock.epoch, indices)
 
-    def _backward(self, batch: DeviceBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
+    def _compute_gradients(self, batch: DeviceBatch, loss: Callable[[Batch], Loss] | None, optimizer: str) -> None:
         """Compute the gradient, inside the algorithms' `gradients` hooks.
 
         An algorithm such as SAM may compute it twice. Only the first time is logged and measured.
         """
         averages = self._task.averages
-        cache = None if loss else self.cache
+        cache = None if loss else self.gradient_cache
         attempts = 0
         mark_after_first: int | None = None
 

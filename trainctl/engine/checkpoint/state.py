@@ -72,7 +72,7 @@ class CheckpointState:
         self._nan_buffers = {name for name, value in self._float_buffers() if local(value).isnan().any()}
         # A model with adapters names what to save, and its config builds the rest again, unless load_weights gave it.
         self._base: dict[str, str] = {}
-        keys = None if job.initialise else getattr(state.model, "checkpoint_keys", lambda: None)()
+        keys = None if job.load_weights else getattr(state.model, "checkpoint_keys", lambda: None)()
         if keys is not None:
             self._base = {name: fingerprint(value) for name, value in self._frozen().items() if name not in keys}
 

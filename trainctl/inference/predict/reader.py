@@ -36,7 +36,7 @@ class Item(NamedTuple):
     raw: dict[str, Any]
     """The arguments of `Preprocessor.encode`."""
     place: str = ""
-    """Where to look if it is at fault, where its name does not say."""
+    """Its location for error messages, such as `table.csv, line 3`, unless its name says that."""
 
 
 class InputReader:
