@@ -8,7 +8,7 @@ from tests.support.fake_cuda import fake_fit
 from tests.support.tiny_recipes import RECIPES, tiny
 
 UNAVOIDABLE_WAITS = {
-    "backbone.py:_close_gaps": "ViLT reads a pass's longest sequence, to spare the work on its padding",
+    "backbone.py:_remove_padding": "ViLT reads a pass's longest sequence, to spare the work on its padding",
 }
 
 PROBES = """

@@ -1,5 +1,7 @@
 """Logging of the predictions for a few validation samples."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any
 
 from trainctl.callbacks.sample_display import SampleDisplay, ShownSample
@@ -61,12 +63,13 @@ class Predictions(Callback):
             return
         self._split = split
         first = self._seen
-        self._seen += length(batch)
+        count, describe_row = self._rows(state, batch, outputs)
+        self._seen += count
         while self._seen > 4 * self.count * self._stride:
             self._kept = self._kept[::2]
             self._stride *= 2
-        for row in range(-first % self._stride, length(batch), self._stride):
-            self._kept.append(self._describe_sample(state, batch, outputs, row))
+        for row in range(-first % self._stride, count, self._stride):
+            self._kept.append(describe_row(row))
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
         """Log `count` of the kept samples, or of the example batch if there is no validation data."""
@@ -76,18 +79,22 @@ class Predictions(Callback):
         kept = [kept[int((index + 0.5) * len(kept) / count)] for index in range(count)]
         if not state.ranks.gather(count)[0]:  # there is no validation data
             outputs = None if self._generative_task else state.try_forward(state.example)
-            samples = range(min(self.count, length(state.example)))
-            kept = [self._describe_sample(state, state.example, outputs, row) for row in samples]
+            count, describe_row = self._rows(state, state.example, outputs)
+            kept = [describe_row(row) for row in range(min(self.count, count))]
         if self._generative_task:
             _log_completions(state, self._generative_task, state.ranks.gather(kept)[0])
         else:
             _log_samples(state, kept)
 
-    def _describe_sample(self, state: State, batch: Batch, outputs: Any, row: int) -> Any:
-        """Return one row of the batch as a `ShownSample`, or as its prompt and reference for a generative task."""
-        sample = rows(batch, row, row + 1)
+    def _rows(self, state: State, batch: Batch, outputs: Any) -> tuple[int, Callable[[int], Any]]:
+        """Return the batch's size, and what gives a row as a `ShownSample`, or as its prompt and reference."""
         if self._generative_task:
-            return self._generative_task.prompt_and_reference(sample)
+            pairs = self._generative_task.prompts_and_references(batch)
+            return len(pairs), pairs.__getitem__
+        return length(batch), partial(self._describe_sample, state, batch, outputs)
+
+    def _describe_sample(self, state: State, batch: Batch, outputs: Any, row: int) -> ShownSample:
+        sample = rows(batch, row, row + 1)
         return self._display(sample, state.task.predict(rows(outputs, row, row + 1))[0])
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from trainctl.cli.arguments import Parser
 from trainctl.utils.errors import InputError
 
-_SUFFIXES = {"onnx": ".onnx", "pt2": ".pt2", "torchscript": ".pt", "safetensors": ".safetensors", "hf": ""}
+_SUFFIXES = {"onnx": ".onnx", "pt2": ".pt2", "torchscript": ".pt", "safetensors": ".safetensors", "hf": "", "peft": ""}
 _EXAMPLES = """\
   trainctl export RUN --format onnx                 writes RUN/export/model.onnx and model.onnx.json
   trainctl export RUN --output deploy/food.pt2      the name gives the format"""
@@ -15,10 +15,19 @@ def run(arguments: list[str]) -> int:
     """Export a run's best checkpoint, and return the exit status."""
     parser = Parser("export", "Write a run's best model as a file that runs without trainctl.", _EXAMPLES)
     parser.add_run()
-    parser.add_argument("--format", choices=list(_SUFFIXES), help="hf is a folder for from_pretrained")
+    parser.add_argument(
+        "--format", choices=list(_SUFFIXES), help="hf is a folder for from_pretrained, and peft one of LoRA's adapters"
+    )
+    parser.add_argument(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="of an hf folder's weights (default: a language model's own)",
+    )
     parser.add_argument("-o", "--output", metavar="PATH", help="a file or a folder (default: RUN/export/)")
     options = parser.parse(arguments)
     export_format = _choose_format(options.format, options.output)
+    if options.dtype and export_format != "hf":
+        raise InputError("--dtype applies only to --format hf.")
 
     from trainctl.inference.export.command import export
     from trainctl.inference.protected import refuse_overwriting
@@ -33,7 +42,7 @@ def run(arguments: list[str]) -> int:
         refuse_overwriting(written, [checkpoint.config])
     trained = restore(checkpoint, origin, trust=options.trust)
     with signals.watching(quiet=True):
-        export(trained, checkpoint, export_format, target)
+        export(trained, checkpoint, export_format, target, options.dtype)
     print(target)
     return 0
 
@@ -62,14 +71,14 @@ def _choose_target(output: str | None, export_format: str, run: str, origin: Pat
 
     is_whole_run = origin == absolute(run) and is_run(absolute(run))
     stem = "model" if is_whole_run else f"step-{step:06}"
-    name = stem + _SUFFIXES[export_format]
+    name = stem + ("-adapters" if export_format == "peft" else _SUFFIXES[export_format])
     if output is None:
         folder = origin / "export" if origin and is_run(origin) else Path.cwd() / "export"
         if folder.is_relative_to(Path.cwd()):
             folder = folder.relative_to(Path.cwd())
         return folder / name
     path = reachable(output)
-    if export_format == "hf":
+    if export_format in ("hf", "peft"):
         if path.exists() and not path.is_dir():
             raise InputError(f"--output must be a folder, and {path} is not.")
         return path

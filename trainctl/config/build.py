@@ -55,9 +55,8 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
     data.adapt(model)
     describe_contents(data)
     task = build_task(config, model, data.info)
-    return Job(
-        settings, task, data, optimizers, algorithms | extra_algorithms, callbacks, loggers, load_weights, config
-    )
+    algorithms |= extra_algorithms
+    return Job(settings, task, data, optimizers, algorithms, callbacks, loggers, load_weights, config)
 
 
 def build_data(

@@ -136,8 +136,13 @@ def _finish(
     _drop_auto_microbatch(config, edits, notes)
     hydra = config.pop("hydra", None) or {}
     if resolve:
-        config = interpolation.resolve(config)
         edited_keys = {key for edit in edits for key in (edit.key, *flatten({edit.key: edit.value}))}
+        if not stored and config.get("inherit") and config.get("load_weights"):
+            from trainctl.config.inheritance import inherit  # it imports the storage, which few commands need so early
+
+            if inherited := inherit(config, edited_keys):
+                notes.append(f"These are as in the run that load_weights names: {', '.join(inherited)}.")
+        config = interpolation.resolve(config)
         refuse_idle_keys(config, edited_keys, stored)
     return Composed(config, invented, notes, hydra)
 

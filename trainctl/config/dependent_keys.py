@@ -43,7 +43,13 @@ _RULES = (
         lambda strategy, checkpointing: strategy == "fsdp" or checkpointing,
         "strategy=fsdp or distributed.activation_checkpointing=true",
     ),
-    _Rule("model", {"lora.alpha": None, "lora.dropout": 0, "lora.modules": None}, ("lora.rank",), bool, "{}lora.rank"),
+    _Rule(
+        "model",
+        {"lora.alpha": None, "lora.dropout": 0, "lora.modules": None, "lora.base": "fp32"},
+        ("lora.rank",),
+        bool,
+        "{}lora.rank",
+    ),
     _Rule(
         "model",
         {"prompt_length": 16, "prompt_layers": 6},

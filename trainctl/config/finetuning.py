@@ -27,6 +27,7 @@ class Finetuning:
     """The top-level keys for fine-tuning. `configs/finetuning.yaml` explains each."""
 
     load_weights: Path | str | WeightSource | None = None
+    inherit: list[str] = field(default_factory=list)
     freeze: Pattern | list[Pattern] | dict[str, Any] | None = None
     param_groups: dict[str, Any] | None = None
     layer_decay: PositiveFraction | None = None

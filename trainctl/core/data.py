@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -123,6 +124,10 @@ class DataModule:
             The batch as the task gets it.
         """
         return batch
+
+    def first_microbatch_size(self, device: torch.device) -> int | None:
+        """Return the size at which `microbatch_size=auto` starts. None, the default, starts with the whole batch."""
+        return None
 
     def refresh(self, epoch: int) -> None:
         """Change what `datasets["train"]` holds, but not its length, before an epoch. A resume calls it again.

@@ -80,17 +80,24 @@ class GenerativeTask(Task):
         """Return the text that follows `prompt`."""
         return self.codec.after(prompt, list(self.stream(prompt, self.generation)))
 
+    def generate_all(self, prompts: list[list[int]]) -> list[Any]:
+        """Return the text that follows each prompt. Override it to generate in batches."""
+        return [self.generate(prompt) for prompt in prompts]
+
     def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
-        """Continue each prompt by itself, so that an answer does not depend on its neighbours."""
-        return [{"prediction": self.generate(prompt + self.codec.separator)} for prompt in _prompts_in(inputs)]
+        """Continue each prompt. An answer does not depend on its neighbours."""
+        prompts = [prompt + self.codec.separator for prompt in _prompts_in(inputs)]
+        return [{"prediction": text} for text in self.generate_all(prompts)]
 
     def output_spec(self) -> OutputSpec:
         return OutputSpec("text")
 
-    def prompt_and_reference(self, sample: Batch) -> tuple[list[int], list[int]]:
-        """Split a batch of one into a prompt and what should follow: its response, or else the rest of its text."""
-        tokens = tokens_in(sample)[0].tolist()
-        targets = sample[1][0].tolist()
+    def prompts_and_references(self, batch: Batch) -> list[tuple[list[int], list[int]]]:
+        """Split each sample into a prompt and what should follow: its response, or else the rest of its text."""
+        samples = zip(tokens_in(batch).tolist(), batch[1].tolist(), strict=True)
+        return [self._prompt_and_reference(tokens, targets) for tokens, targets in samples]
+
+    def _prompt_and_reference(self, tokens: list[int], targets: list[int]) -> tuple[list[int], list[int]]:
         scored = [position for position, target in enumerate(targets) if target != IGNORE_INDEX] or [0]
         if self.codec.responds:
             return tokens[: scored[0] + 1], [target for target in targets if target != IGNORE_INDEX]

@@ -2,7 +2,7 @@
 
 import inspect
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -127,6 +127,19 @@ class Preprocessor:
     def file_candidates(self, cell: str, table: Path) -> list[str]:
         """List other paths, relative to `table`, at which the file that one of its cells names may be."""
         return []
+
+    def read_table(self, path: Path, options: Mapping[str, Any]) -> Iterator[tuple[str, Any, dict[str, Any]]] | None:
+        """Read a table whose rows are more than a cell for each field, for `predict`.
+
+        Args:
+            path: The table.
+            options: `FIELD_column`, `encoding` and `delimiter`, as far as the user gave them.
+
+        Returns:
+            For each row its location, what to show as its `input`, and the arguments of `encode`. None, the default,
+            leaves the table to trainctl.
+        """
+        return None
 
     def describe(self) -> dict[str, Any]:
         """Return what a checkpoint needs to rebuild this preprocessor, for `DataInfo.preprocessing`."""

@@ -17,8 +17,10 @@ from trainctl.core.outputs import EvalReport, ExportSpec, OutputSpec
 from trainctl.utils.errors import InputError
 
 if TYPE_CHECKING:
+    import numpy as np
     from torchmetrics import Metric
 
+    from trainctl.core.data import DataModule
     from trainctl.core.hooks import Callback
 
 
@@ -54,6 +56,30 @@ class Stepper(Protocol):
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """All-reduce something that was counted on this step's batch. A rank without samples adds nothing."""
+
+
+class Passes(Protocol):
+    """What `Task.precompute` is given to run the model on the job's data with. Every rank must make the same calls."""
+
+    data: DataModule
+    used: Mapping[str, np.ndarray]
+    """By split, the indices of the samples that the job will read, as far as that is known."""
+
+    def map(
+        self,
+        compute: Callable[[Batch], Any],
+        split: str,
+        indices: np.ndarray,
+        weights: Mapping[str, torch.Tensor] | None = None,
+    ) -> list[Any]:
+        """Return `compute` of each microbatch of some samples, from all ranks. It runs in evaluation mode.
+
+        Args:
+            compute: Takes a microbatch on the device. Its tensors are returned on the CPU.
+            split: The split's name.
+            indices: The samples to take.
+            weights: Entries of the model's state dict, to use for now in place of its own.
+        """
 
 
 class Task(nn.Module):
@@ -113,6 +139,12 @@ class Task(nn.Module):
         Args:
             example: A few samples on the device.
             forward: Gives the outputs of a batch in evaluation mode, without autocast, and leaves no trace.
+        """
+
+    def precompute(self, passes: Passes) -> None:
+        """Compute what the loss needs to know of each sample, such as a reference model's outputs.
+
+        It runs before training or evaluation, once the model has its weights and the task any saved state.
         """
 
     def parameter_sets(self) -> dict[str, nn.Module]:

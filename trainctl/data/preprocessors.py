@@ -12,7 +12,7 @@ from trainctl.utils.errors import InputError
 
 BUNDLED = {
     "image": "trainctl.data.image.preprocessor:ImagePreprocessor",
-    "text": "trainctl.data.text.preprocessor:TextPreprocessor",
+    "text": "trainctl.data.text.prompts:text_preprocessor",
     "characters": "trainctl.data.text.preprocessor:CharacterPreprocessor",
     "image_text": "trainctl.data.image_text.preprocessor:image_text_preprocessor",
 }

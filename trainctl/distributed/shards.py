@@ -1,5 +1,7 @@
 """Tensors that FSDP has spread over the ranks, handled like plain ones."""
 
+import hashlib
+
 import torch
 
 
@@ -26,3 +28,10 @@ def like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         placements = template.placements  # type: ignore[attr-defined]
         return distribute_tensor(values.to(template.device, copy=True), mesh, placements, src_data_rank=None)
     return torch.empty_like(template, dtype=values.dtype).copy_(values)
+
+
+def fingerprint(tensor: torch.Tensor) -> str:
+    """Hash about a thousand evenly spaced values, which is enough to tell one pretrained model from another."""
+    values = whole(tensor.detach()).reshape(-1)
+    sample = values[:: len(values) // 1024 + 1].to("cpu", torch.float32).contiguous()
+    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:12]

@@ -19,6 +19,7 @@ from trainctl.engine.coupled_loss.outputs import join_outputs
 from trainctl.engine.device_batch import DeviceBatch, split_stacked
 from trainctl.engine.job import Job
 from trainctl.engine.metrics import MetricSet
+from trainctl.engine.precompute import precompute
 from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.weights import load_trained, swapped
 from trainctl.loading.sampler import LocalBatch
@@ -33,6 +34,7 @@ def evaluate(job: Job, strategy: Strategy, splits: list[str], checkpoint: Checkp
     with prepare_job(job, strategy, splits[0], fresh=checkpoint is None) as prepared:
         if checkpoint:
             load_trained(job.task, checkpoint)
+        precompute(prepared, splits)
         evaluator = Evaluator(prepared)
         if checkpoint:
             announce_corrections(checkpoint, prepared, evaluator.coupling is not None, resuming=False)

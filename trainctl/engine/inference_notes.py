@@ -19,7 +19,8 @@ def note_for_inference(prepared: PreparedJob) -> None:
     with generators_kept(state.device):
         # The bundled preprocessors know their own shapes.
         if info.preprocessing.get("type") in (None, "tensor", CUSTOM):
-            info.batch_spec = _batch_spec(prepared)
+            resumed = prepared.job.data.resumed
+            info.batch_spec = (resumed and resumed.batch_spec) or _batch_spec(prepared)
         if not state.task.predicts:
             info.predicts_from = "nothing"
         elif _is_untested(state.task) and not prepared.strategy.sharded:

@@ -19,6 +19,7 @@ from trainctl.engine.evaluate import Evaluator
 from trainctl.engine.inference_notes import note_for_inference
 from trainctl.engine.job import Job
 from trainctl.engine.monitor import ranking_for
+from trainctl.engine.precompute import precompute
 from trainctl.engine.progress import Progress
 from trainctl.engine.recorder import MetricsRecorder
 from trainctl.engine.run_context import RunContext
@@ -91,6 +92,7 @@ class TrainLoop:
             stack.callback(self.checkpoint_writer.close)
             if checkpoint:
                 self.restore(checkpoint)
+            precompute(self.prepared, ["train", *self.loaders.splits("val"), *self.loaders.splits("test")])
             stack.enter_context(signals.deferred())  # from here on, a signal is acted on between steps
             stack.push(lambda kind, error, traceback: self.teardown(error))
             self.start()

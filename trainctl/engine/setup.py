@@ -119,6 +119,10 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         )
         if isinstance(settings.microbatch_size, int):
             state.microbatch_size = settings.microbatch_size
+        elif settings.microbatch_size == "auto":
+            first_size = job.data.first_microbatch_size(device)
+            largest = max([settings.batch_size, settings.eval_batch_size or 0, *dict(settings.batch_sizes()).values()])
+            state.microbatch_size = first_size if first_size and first_size < largest else None
         state.stacked_batches = stacked
         state.example_size = first_batch.total
         prepared = PreparedJob(job, state, loaders, strategy, precision, split, dummy_batch or first_batch, held)

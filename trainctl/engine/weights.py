@@ -1,6 +1,5 @@
 """Putting weights into a model, permanently or temporarily."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,7 +11,7 @@ from trainctl.core.batch import Batch
 from trainctl.core.draws import address, seed_cpu
 from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.task import Task
-from trainctl.distributed.shards import is_sharded, like, whole
+from trainctl.distributed.shards import fingerprint, is_sharded, like
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.utils.errors import InputError, abridge
 
@@ -77,13 +76,6 @@ def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] 
         name: like(current[name], value) if is_sharded(current[name]) else value for name, value in entries.items()
     }
     task.load_state_dict(placed, strict=not base)
-
-
-def fingerprint(tensor: torch.Tensor) -> str:
-    """Hash about a thousand evenly spaced values, which is enough to tell one pretrained model from another."""
-    values = whole(tensor.detach()).reshape(-1)
-    sample = values[:: len(values) // 1024 + 1].to("cpu", torch.float32).contiguous()
-    return hashlib.sha256(sample.numpy().tobytes()).hexdigest()[:12]
 
 
 def eval_weights(algorithms: Iterable[Algorithm]) -> dict[str, torch.Tensor]:

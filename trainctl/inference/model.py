@@ -91,7 +91,7 @@ class TrainedModel:
             inputs: A preprocessed batch, which is a tensor or an array of shape (batch, ...) or a dict of them. Or
                 one raw input or several: a path to a file, folder or table, a PIL image, a file's bytes, a text, or
                 a dict of the preprocessor's fields, such as `image` and `text`. A model that takes text reads every
-                `str` as text, so give it paths as `Path`s.
+                `str` as text, so give it paths as `Path`s. A chat model also takes dialogues, each a list of turns.
             top_k: How many classes to give for each input.
             batch_size: How many inputs go into one forward pass.
 
@@ -215,7 +215,15 @@ class TrainedModel:
     def _is_single_input(self, inputs: Any) -> bool:
         if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
             return True
-        return isinstance(inputs, tuple) and self._is_pair(inputs)
+        return self._is_dialogue(inputs) or (isinstance(inputs, tuple) and self._is_pair(inputs))
+
+    def _is_dialogue(self, raw: Any) -> bool:
+        """Return whether the model writes text, and `raw` is a list of turns or a dict with `messages`."""
+        if not isinstance(self.task, GenerativeTask):
+            return False
+        if isinstance(raw, list):
+            return bool(raw) and isinstance(raw[0], Mapping) and "role" in raw[0]
+        return isinstance(raw, Mapping) and "messages" in raw
 
     def _is_pair(self, raw: Any) -> bool:
         """Return whether `raw` is two texts, and the model takes pairs of texts."""
@@ -230,6 +238,8 @@ class TrainedModel:
         reader = InputReader(self.preprocessor)
         if isinstance(raw, str) and kinds == ["text"]:
             return [reader.text_item(raw)]
+        if self._is_dialogue(raw):
+            return [Item({"input": index}, {names[0]: raw}, f"Input {index}")]
         if self._is_pair(raw):
             return [reader.text_item(join_pair(*raw))]
         if isinstance(raw, str | os.PathLike):

@@ -1,5 +1,6 @@
 """A data module's splits as the engine reads them."""
 
+import copy
 import math
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
@@ -135,17 +136,32 @@ class DataLoaders:
             per_rank = settings.batch_size
         if isinstance(reader, Stream):
             return reader.evaluation(per_rank, samples, grouped)
-        assert samples is not None
-        # A limited split is sampled evenly, since its first samples may all be of one class.
-        spread = 1 if self._overfit else len(self._dataset(split)) / samples
-        indices = (np.arange(samples) * spread).astype(np.int64)
+        indices = self._evaluated_indices(split, samples or 0)
         if only is not None:
             indices = indices[np.isin(indices, only)]
+        return self.read(split, indices, per_rank, microbatch_size, grouped)
+
+    def read(
+        self, split: str, indices: np.ndarray, per_rank: int, microbatch_size: int | None, grouped: bool = False
+    ) -> Iterator[LocalBatch]:
+        """Yield this rank's batches of some samples of a split that is no stream, as `evaluation` does."""
+        strategy = self._strategy
         slots = [
             slot._replace(indices=indices[slot.indices], microbatch_size=microbatch_size)
             for slot in evaluation_indices(len(indices), per_rank, strategy.rank, strategy.size, grouped)
         ]
-        return reader.read(slots)
+        return self._reader(split).read(slots)  # type: ignore[union-attr]
+
+    def used_indices(self, split: str, clock: Clock) -> np.ndarray:
+        """Return the indices of the samples that a run reads of a split, from its start to the end of `clock`."""
+        if split != "train":
+            return self._evaluated_indices(split, self.samples(split) or 0)
+        clock = copy.copy(clock)
+        while not clock.finished and not clock.epoch:
+            clock.advance(clock.next_batch())
+        if self._overfit or (clock.finished and clock.epoch == 1 and not clock.offset):
+            return self._order(0)[: self.samples(split)]
+        return np.arange(len(self._dataset(split))) if clock.epoch else self._order(0)[: clock.offset]
 
     def example(self, split: str, size: int = 2) -> LocalBatch:
         """Return the split's first samples, the same on every rank.
@@ -227,6 +243,11 @@ class DataLoaders:
 
     def _dataset(self, split: str) -> Any:
         return self._data.datasets["train" if self._overfit else split]
+
+    def _evaluated_indices(self, split: str, samples: int) -> np.ndarray:
+        """A limited split is sampled evenly, since its first samples may all be of one class."""
+        spread = 1 if self._overfit else len(self._dataset(split)) / samples
+        return (np.arange(samples) * spread).astype(np.int64)
 
     def _batch_size(self) -> int:
         train = self._data.datasets.get("train")

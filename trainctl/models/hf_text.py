@@ -8,10 +8,12 @@ from torch import nn
 
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt, absolute
+from trainctl.models.added_tokens import add_rows, find_added_tokens
 from trainctl.models.hub import hub_errors, transformers
 from trainctl.models.lora import LoRA, add_adapters
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.messages import log
+from trainctl.utils.text import plural
 
 _OPTIONS_FROM_DATA = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
 
@@ -96,7 +98,7 @@ def _build_config(name: str, pretrained: bool, options: dict[str, Any] | None, i
         if key in ("dtype", "torch_dtype") and value not in (None, "float32"):
             raise InputError(
                 f"'model.options.{key}' would do nothing: the weights that train are kept in float32. To compute in "
-                "16 bits, set precision=amp_bf16."
+                "16 bits, set precision=amp_bf16. To hold a frozen base in them, set model.lora.base=bf16."
             )
         if isinstance(getattr(config, key, None), bool) and isinstance(value, str):
             raise InputError(f"'model.options.{key}' must be true or false, not '{value}'.")
@@ -113,7 +115,7 @@ def _build_config(name: str, pretrained: bool, options: dict[str, Any] | None, i
             # Build it again, so that what it derives from the options, such as the size of a head, follows them.
             config = type(config)(**overrides)
         config.update(overrides)
-    if config.vocab_size < vocab_size:
+    if config.vocab_size < vocab_size and not pretrained:  # a pretrained model gets rows for added tokens
         raise InputError(f"'data.tokenizer' has {vocab_size:,} tokens, but '{name}' knows only {config.vocab_size:,}.")
     return config
 
@@ -129,17 +131,41 @@ def _build_model(auto: str, config: Any, name: str, pretrained: bool, lora: LoRA
         raise InputError("'model.lora' adapts a pretrained model, but model.pretrained is false.")
     source = stored["source"] if stored else _source(name)
     new: set[str] = set()
+    kept = dict(stored or _starting_facts(source, pretrained, info))
+    added_tokens = kept.get("added_tokens", [])
     # An adapter-only checkpoint has none of the base model's weights.
     if pretrained and (adapters or not stored):
-        model, new = _load(auto_class, source, config)
+        rows = max(config.vocab_size, info.extra.get("vocab_size", 0))
+        if added_tokens:
+            config.vocab_size = kept["source_rows"]
+        # The weights that train are fp32, and `precision` says what the forward and backward passes use.
+        dtype = "bfloat16" if adapters and adapters.base != "fp32" else "float32"
+        model, new = _load(auto_class, source, config, dtype)
+        if added_tokens:
+            add_rows(model, added_tokens, rows)
+        config.vocab_size = model.config.vocab_size
     else:
         with hub_errors(name):
             model = auto_class.from_config(config, dtype="float32", trust_remote_code=False)
     if adapters:
-        add_adapters(model, adapters, new)
+        add_adapters(model, adapters, new, added_tokens)
     described = json.loads(config.to_json_string(use_diff=False))
-    model.architecture = (stored or _for_export(model, info)) | {"source": source, "config": described}
+    model.architecture = (kept if stored else kept | _for_export(model, info)) | {"source": source, "config": described}
     return model
+
+
+def _starting_facts(source: str, pretrained: bool, info: DataInfo) -> dict[str, Any]:
+    """Return the `dtype` of a pretrained model's files, and any `added_tokens` with its own number of `source_rows`."""
+    if not pretrained:
+        return {}
+    with hub_errors(source):
+        published = transformers().AutoConfig.from_pretrained(source, trust_remote_code=False)
+    rows = published.get_text_config().vocab_size
+    facts: dict[str, Any] = {"dtype": str(published.dtype or "float32").removeprefix("torch.")}
+    if added_tokens := find_added_tokens(source, rows, info.preprocessing["tokenizer"]):
+        facts |= {"added_tokens": added_tokens, "source_rows": rows}
+        log.info(f"{plural(len(added_tokens), 'added token')}: their embeddings are new, and are trained.")
+    return facts
 
 
 def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
@@ -147,7 +173,10 @@ def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
     kept: dict[str, Any] = {}
     if model.can_generate():
         kept["generation_config"] = json.loads(model.generation_config.to_json_string())
-    if name := info.preprocessing.get("tokenizer", {}).get("name"):
+    description = info.preprocessing.get("tokenizer", {})
+    if description.get("chat_template"):  # the one that training uses
+        kept |= {key: description[key] for key in ("special_tokens", "chat_template")}
+    elif name := description.get("name"):
         with hub_errors(name):
             tokenizer = transformers().AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         kept["special_tokens"] = tokenizer.special_tokens_map
@@ -155,13 +184,13 @@ def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
     return kept
 
 
-def _load(auto_class: Any, source: str, config: Any) -> tuple[Any, set[str]]:
+def _load(auto_class: Any, source: str, config: Any, dtype: str) -> tuple[Any, set[str]]:
     """Load pretrained weights. Return the model, and the names of the weights that had to be newly initialised."""
     with hub_errors(source):
         model, report = auto_class.from_pretrained(
             source,
             config=config,
-            dtype="float32",  # the master weights; `precision` says what the forward and backward passes use
+            dtype=dtype,
             trust_remote_code=False,
             ignore_mismatched_sizes=True,
             output_loading_info=True,

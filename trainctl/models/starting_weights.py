@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from trainctl.core.info import DataInfo
+from trainctl.distributed.shards import fingerprint
 from trainctl.models.named_rows import match_rows
 from trainctl.models.parts import head_parameters, require_matching
 from trainctl.models.weight_files import SavedWeights, read_weights
@@ -56,12 +58,14 @@ class LoadWeights:
         target = model.state_dict(keep_vars=True)
         source, renaming = align_names(saved.tensors, target, self.rename)
         source, matched = match_rows(model, source, saved.info, info or DataInfo())
-        match = _Match(model, target, source, self.skip)
+        match = _Match(model, target, source, self.skip, saved.base)
         match.require_valid(self.path)
         entries = OrderedDict(match.loaded)
         # Without the metadata, layers assume an old format.
         entries._metadata = getattr(target, "_metadata", None)  # type: ignore[attr-defined]
         model.load_state_dict(entries, strict=False)
+        if hasattr(model, "checkpoint_keys"):  # its config can no longer build what has been loaded
+            model.checkpoint_keys = partial(set, model.checkpoint_keys() | match.filled())  # type: ignore[assignment,operator]
 
         how = f", reading {renaming}" if renaming else ""
         log.info(f"Loaded {len(match.loaded):,} of the model's {len(target):,} tensors from {self.path}{how}.")
@@ -78,9 +82,14 @@ class _Match:
         target: Its state dict, with the parameters themselves as values.
         source: The saved tensors, already under the model's names.
         skip: Patterns of the parts not to load.
+        base: If `source` is only adapters, the fingerprints of the weights that they were trained on, by name.
     """
 
-    def __init__(self, model: nn.Module, target: Weights, source: Weights, skip: list[str]) -> None:
+    def __init__(
+        self, model: nn.Module, target: Weights, source: Weights, skip: list[str], base: Mapping[str, str]
+    ) -> None:
+        self._base = set(base)
+        self._other_base = [name for name in base if name in target and fingerprint(target[name]) != base[name]]
         self._target = target
         self._source = source
         tensors = {value: name for name, value in target.items() if isinstance(value, torch.Tensor)}
@@ -101,6 +110,11 @@ class _Match:
         """
         target = self._target
         source = self._source
+        if self._other_base:
+            raise InputError(
+                f"'load_weights': {path} holds adapters for another base model, which differs from this job's in "
+                f"{abridge(self._other_base, 2)}. Give 'model' the name and the settings that it has there."
+            )
         has_body = bool(target.keys() - self._skipped - self._head)
         ignored = self._skipped | self._head if has_body else self._skipped
 
@@ -121,13 +135,17 @@ class _Match:
             if isinstance(target[name], nn.Parameter) and not value.to(target[name].dtype).isfinite().all():
                 raise InputError(f"'load_weights': {name} in {path} is not finite. Use an earlier checkpoint.")
 
+    def filled(self) -> set[str]:
+        """Return the names of the loaded entries, and of those tied to them, which a file holds only once."""
+        loaded = {id(self._target[name]) for name in self.loaded}
+        return {name for name, value in self._target.items() if id(value) in loaded}
+
     def report(self) -> None:
         """Log which tensors are new, unused or of another shape."""
         target = self._target
         source = self._source
-        # A file holds tied weights under only one of their names.
-        filled = {id(target[name]) for name in self.loaded}
-        new = [name for name in target if id(target[name]) not in filled and not name.endswith("num_batches_tracked")]
+        known = self.filled() | self._base
+        new = [name for name in target if name not in known and not name.endswith("num_batches_tracked")]
         unused = [name for name in source if name not in target]
         if new:
             log.info(f"  new ({len(new):,}): {summarise_names(new, target)}")

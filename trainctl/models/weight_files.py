@@ -33,6 +33,8 @@ class SavedWeights(NamedTuple):
     """The config of the run that made the weights, or empty if no run did."""
     info: DataInfo
     """Their classes, tokens and preprocessing, as far as those are stated."""
+    base: Mapping[str, str] = {}
+    """If they are only adapters, the fingerprints of the base model's weights, by name."""
 
 
 def read_weights(source: Path | str) -> SavedWeights:
@@ -52,7 +54,7 @@ def read_weights(source: Path | str) -> SavedWeights:
             if files := sorted(file.name for file in path.glob("*") if file.suffix in _SUFFIXES):
                 raise InputError(f"{path} is not a run. Name one of its files: {abridge(files)}.")
     checkpoint = best_checkpoint(source)
-    return SavedWeights(checkpoint.weights(), checkpoint.config, checkpoint.info)
+    return SavedWeights(checkpoint.weights(), checkpoint.config, checkpoint.info, checkpoint.progress["base"])
 
 
 def _exported_info(path: Path) -> DataInfo:

@@ -13,6 +13,7 @@ Weights = dict[str, Any]
 
 _WRAPPERS = ("module.", "model.", "module.model.", "model.module.")  # DDP's, and Lightning's convention
 _INNER_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+_ADAPTER_WRAPPERS = ("base_layer", "token_adapter")  # under which peft keeps a layer that it has adapted
 
 
 def align_names(source: Weights, target: Weights, rename: Mapping[str, str]) -> tuple[Weights, str]:
@@ -27,6 +28,8 @@ def align_names(source: Weights, target: Weights, rename: Mapping[str, str]) -> 
         The renamed state dict, and a few words on how the names were changed.
     """
     source = {name if name in target else _strip_wrappers(name): value for name, value in source.items()}
+    inside_adapters = {_strip_wrappers(name, _ADAPTER_WRAPPERS): name for name in target}
+    source = {name if name in target else inside_adapters.get(name, name): value for name, value in source.items()}
     renames = {_dotted(old): _dotted(new) for old, new in rename.items()} or _guess_renames(source, target)
     for old in renames:
         if not any(f"{name}.".startswith(old) for name in source):
@@ -94,8 +97,8 @@ def _describe_renames(renames: Iterable[tuple[str, str]]) -> str:
     return abridge((f"'{old}*' as '{new}*'" for old, new in renames), 4)
 
 
-def _strip_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _INNER_WRAPPERS)
+def _strip_wrappers(name: str, wrappers: tuple[str, ...] = _INNER_WRAPPERS) -> str:
+    return ".".join(part for part in name.split(".") if part not in wrappers)
 
 
 def _dotted(prefix: str) -> str:

@@ -5,6 +5,8 @@ from trainctl.utils.lazy import exports
 __getattr__, __all__ = exports(
     __name__,
     {
+        "Chat": "chat.supervised",
+        "DPO": "chat.dpo",
         "Classification": "supervised.classification",
         "GAN": "gan.task",
         "LanguageModeling": "language_modeling.causal",

@@ -18,9 +18,11 @@ from trainctl.utils.messages import log
 Column = str | int  # a name, in any letter case, or a position from 0
 Cell = str | list[str] | bytes  # lists come from JSON and Parquet, and bytes from Parquet
 
-_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _PARQUET_SUFFIXES = (".parquet", ".pq")
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *_JSON_SUFFIXES, *_PARQUET_SUFFIXES)
+TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *JSON_SUFFIXES, *_PARQUET_SUFFIXES)
+WORKBOOK_MAGIC = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # zip and .xls
+GZIP_MAGIC = b"\x1f\x8b"
 
 _LOOKAHEAD = 200  # lines searched for the header and the delimiter
 _JSON_LOOKAHEAD = 10_000  # records searched for a field
@@ -79,7 +81,7 @@ def read_table(
     try:
         with path.open("rb") as file:
             magic = file.read(4)
-        if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or magic.startswith(b"\x1f\x8b"):  # zip, .xls, gzip
+        if magic in WORKBOOK_MAGIC or magic.startswith(GZIP_MAGIC):
             raise InputError(f"{path} is a workbook or an archive. Save its table as CSV, or unpack it.")
         if magic == b"PAR1" or path.suffix.lower() in _PARQUET_SUFFIXES:
             yield from _read_parquet(path, wanted)
@@ -87,7 +89,7 @@ def read_table(
         encoding = encoding or encoding_of(path)
         with path.open(encoding=encoding) as text:
             lines = chain([text.readline().removeprefix("\ufeff")], text)
-            if path.suffix.lower() in _JSON_SUFFIXES:
+            if path.suffix.lower() in JSON_SUFFIXES:
                 yield from _read_json(lines, wanted)
             else:
                 yield from _read_delimited(lines, wanted, header, delimiter)
@@ -162,10 +164,11 @@ def _positions(column: Column, names: Sequence[str]) -> list[int]:
     if isinstance(column, int):
         return [column] if 0 <= column < len(names) else []
     exact = [index for index, name in enumerate(names) if name == column]
-    return exact or [index for index, name in enumerate(names) if _normalize_name(name) == _normalize_name(column)]
+    return exact or [index for index, name in enumerate(names) if normalize_name(name) == normalize_name(column)]
 
 
-def _normalize_name(name: str) -> str:
+def normalize_name(name: str) -> str:
+    """Return a column's name in lower case, with underscores between its words."""
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("# ").casefold())
 
 
@@ -215,7 +218,7 @@ def _read_delimited(
 def _has_usual_name(cells: list[str], positions: Mapping[str, int]) -> bool:
     """Return whether any wanted cell holds a usual name for its column, such as `label`."""
     return any(
-        _normalize_name(cells[position]) in _USUAL_NAMES.get(key.partition(":")[0], ())
+        normalize_name(cells[position]) in _USUAL_NAMES.get(key.partition(":")[0], ())
         for key, position in positions.items()
     )
 
@@ -284,8 +287,8 @@ def _read_json(lines: Iterable[str], wanted: _WantedColumns) -> Iterator[Row]:
     for number, record in islice(objects, _JSON_LOOKAHEAD):
         lookahead.append((number, record))
         if not record.keys() <= seen.keys():
-            known = set(map(_normalize_name, seen))
-            seen |= dict.fromkeys(name for name in record if _normalize_name(name) not in known)
+            known = set(map(normalize_name, seen))
+            seen |= dict.fromkeys(name for name in record if normalize_name(name) not in known)
             if all(_positions(column, list(seen)) for column in wanted.columns.values()):
                 break
     if not lookahead:
@@ -304,7 +307,8 @@ def _read_json(lines: Iterable[str], wanted: _WantedColumns) -> Iterator[Row]:
 
 def _json_objects(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each record as a dict, with its number. A list becomes a dict keyed by position."""
-    for number, record in _json_records(lines, path):
+    decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # 1.10 stays as it was written
+    for number, record in json_values(lines, path, decoder):
         if isinstance(record, list):
             record = {str(index): value for index, value in enumerate(record)}
         if not isinstance(record, dict):
@@ -312,9 +316,8 @@ def _json_objects(lines: Iterable[str], path: Path) -> Iterator[tuple[int, dict[
         yield number, record
 
 
-def _json_records(lines: Iterable[str], path: Path) -> Iterator[tuple[int, Any]]:
+def json_values(lines: Iterable[str], path: Path, decoder: json.JSONDecoder) -> Iterator[tuple[int, Any]]:
     """Yield the numbered values of JSON Lines, or of one JSON array of objects."""
-    decoder = json.JSONDecoder(parse_int=str, parse_float=str)  # 1.10 stays as it was written
     lines = iter(lines)
     for number, line in enumerate(lines, start=1):
         try:

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from trainctl.data.io.encoding import encoding_of
 from trainctl.data.io.folders import find_files
-from trainctl.data.io.tables import TABLE_SUFFIXES, Column, MissingColumn, Row, read_table
+from trainctl.data.io.tables import TABLE_SUFFIXES, Column, MissingColumn, Row, normalize_name, read_table
+from trainctl.data.text.dialogues import with_input
 from trainctl.storage.files import cause
 from trainctl.utils.errors import InputError
 
@@ -44,17 +45,23 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in TABLE_SUFFIXES and path.suffix.lower() != ".txt"
 
 
-def pair_columns(path: Path, layout: Layout) -> dict[str, Column] | None:
-    """Return the columns of a table of prompts and responses, or None for any other file."""
+def pair_columns(path: Path, layout: Layout, reads_input: bool = True) -> dict[str, Column] | None:
+    """Return the columns of a table of prompts and responses, or None for any other file.
+
+    With `reads_input`, a prompt that is called `instruction` comes with Alpaca's `input`, if the table has that.
+    """
     if not is_table(path):
         return None
+    is_default = (layout.prompt_column, layout.response_column) == (Layout.prompt_column, Layout.response_column)
     responses = _RESPONSE_NAMES if layout.response_column == Layout.response_column else (layout.response_column,)
-    for response in responses:
-        columns: dict[str, Column] = {"prompt": layout.prompt_column, "response": response}
+    attempts: list[dict[str, Column]] = [{"prompt": layout.prompt_column, "response": name} for name in responses]
+    if reads_input and normalize_name(str(layout.prompt_column)) == "instruction":
+        attempts = [columns | {"input": "input"} for columns in attempts] + attempts
+    for columns in attempts:
         try:
             next(read_table(path, columns, encoding=layout.encoding, delimiter=layout.delimiter), None)
         except MissingColumn:
-            if (layout.prompt_column, layout.response_column) != (Layout.prompt_column, Layout.response_column):
+            if columns is attempts[-1] and not is_default:
                 raise
         else:
             return columns
@@ -67,7 +74,8 @@ def pairs(path: Path, columns: dict[str, Column], layout: Layout) -> Iterator[tu
         response = _text(row, "response")
         if not response.strip():
             raise InputError(f"{row.place}: the response is empty.")
-        yield _text(row, "prompt"), response
+        prompt = _text(row, "prompt")
+        yield with_input(prompt, _text(row, "input")) if "input" in columns else prompt, response
 
 
 def pieces(path: Path, layout: Layout) -> Iterator[tuple[str, bool]]:
@@ -83,7 +91,8 @@ def pieces(path: Path, layout: Layout) -> Iterator[tuple[str, bool]]:
                 yield text, True
     except MissingColumn as error:
         raise InputError(
-            f"{error} For prompts and responses, set data.prompt_column and data.response_column."
+            f"{error} For prompts and responses, set data.prompt_column and data.response_column. "
+            "For dialogues, use +recipe=chat_sft."
         ) from None
 
 

@@ -16,11 +16,10 @@ from trainctl.data.splits.holdout import hold_out
 from trainctl.data.splits.positional_splits import hold_out_unstratified
 from trainctl.data.text import corpus_files, token_sets
 from trainctl.data.text.corpus_files import Layout
+from trainctl.data.text.lm_tokenizer import backend_of, lm_tokenizer, with_end_of_turn
 from trainctl.data.text.token_cache import CachedTokens, format_1_fingerprint, load_or_tokenize
 from trainctl.data.text.token_sets import PackedDataset, PromptResponseDataset
-from trainctl.data.text.tokenizer import pretrained_tokenizer
 from trainctl.utils.errors import InputError
-from trainctl.utils.extras import require
 from trainctl.utils.messages import log
 
 _MAX_PROMPT_LENGTH = 1_000_000  # the task keeps a prompt's end, so the tokenizer must not cut it off
@@ -64,6 +63,7 @@ class SubwordCorpus(DataModule):
             tokenizer = trained.preprocessing["tokenizer"]
         else:
             tokenizer = getattr(self, "_prepared_tokenizer", None) or self._load_tokenizer()
+        self._start_ids = tokenizer.get("start_ids", [])
         # Evaluating a model on separate files does not need the training text.
         needed = [split for split in self.files if not (trained and split == "train" and "val" in self.files)]
         tokens = {split: self._tokens(split, tokenizer) for split in needed}
@@ -85,6 +85,8 @@ class SubwordCorpus(DataModule):
             "pairs": first.pairs is not None,
             "columns": {"text": self.layout.text_column if first.pairs is None else self.layout.prompt_column},
         }
+        if first.metadata["has_input"]:
+            preprocessing["columns"]["input"] = "input"
         self.info = DataInfo(
             input_shape=[self.sequence_length],
             preprocessing=trained.preprocessing if trained else preprocessing,
@@ -105,7 +107,8 @@ class SubwordCorpus(DataModule):
             return
         path = self.files["train"]
         held = set(self._held.tolist())
-        pairs = corpus_files.pairs(path, corpus_files.pair_columns(path, self.layout) or {}, self.layout)
+        columns = corpus_files.pair_columns(path, self.layout, "input" in self.info.preprocessing["columns"])
+        pairs = corpus_files.pairs(path, columns or {}, self.layout)
         yield from ({"input": prompt} for index, (prompt, _) in enumerate(pairs) if index in held)
 
     @one_row_per_sample
@@ -132,9 +135,20 @@ class SubwordCorpus(DataModule):
 
     def _load_tokenizer(self) -> dict[str, Any]:
         """Return the tokenizer's description, with the token ids of the separator."""
-        tokenizer = pretrained_tokenizer(self.tokenizer)
-        backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"])
-        return tokenizer | {"separator": backend.encode(self.separator, add_special_tokens=False).ids}
+        tokenizer = lm_tokenizer(self.tokenizer, chat=False)
+        tokenizer["separator"] = backend_of(tokenizer).encode(self.separator, add_special_tokens=False).ids
+        if self.resumed and "start_ids" not in self.resumed.preprocessing["tokenizer"]:
+            return {key: tokenizer[key] for key in self.resumed.preprocessing["tokenizer"]}  # as in format 1
+        path = self.files["train"]
+        has_pairs = path.is_file() and corpus_files.pair_columns(path, self.layout) is not None
+        if not (has_pairs and tokenizer["chat_template"]):
+            return tokenizer | {"chat_template": None}
+        if self.separator != "\n":
+            raise InputError(
+                f"'data.prompt_separator' would do nothing, since prompts go through the chat template of "
+                f"'{self.tokenizer}'. For another format, use +recipe=chat_sft data.chat_template=FILE."
+            )
+        return with_end_of_turn(tokenizer)
 
     def _tokens(self, split: str, tokenizer: dict[str, Any]) -> CachedTokens:
         return load_or_tokenize(self.files[split], f"data.{split}", tokenizer, self.layout)
@@ -143,7 +157,7 @@ class SubwordCorpus(DataModule):
         """Build a split's dataset from all the tokens, or from `part`: indices of pairs, or a text's (start, stop)."""
         if tokens.pairs is not None:
             indices = np.arange(len(tokens.pairs)) if part is None else part
-            return PromptResponseDataset(tokens, indices, self.sequence_length)
+            return PromptResponseDataset(tokens, indices, self.sequence_length, self._start_ids)
         start, stop = part or (0, len(tokens.ids))
         context = 0 if split == "train" else self.eval_context
         return PackedDataset(tokens, start, stop, self.sequence_length, context)
@@ -151,16 +165,20 @@ class SubwordCorpus(DataModule):
     def _hold_out(self, tokens: CachedTokens, seed: int) -> dict[str, PackedDataset | PromptResponseDataset]:
         """Divide the training tokens into a training and a validation dataset."""
         if tokens.pairs is None:
-            train, val = self._split_text(len(tokens.ids))
+            train, val = self._split_text(len(tokens.ids), tokens.document_ends)
         else:
             train, val = self._split_pairs(tokens, len(tokens.pairs), seed)
         return {"train": self._dataset(tokens, "train", train), "val": self._dataset(tokens, "val", val)}
 
-    def _split_text(self, size: int) -> tuple[Any, Any]:
+    def _split_text(self, size: int, document_ends: np.ndarray) -> tuple[Any, Any]:
         """Return the training and validation ranges. The end is held out, since neighbouring windows are related."""
         held = max(2, round((self.val_fraction or 0) * size))
         boundary = max(0, size - held)
-        log.info(f"Holding out the last {held:,} tokens for validation.")
+        if len(document_ends) > 1:
+            nearest = int(document_ends[np.abs(document_ends[:-1] - boundary).argmin()])
+            if abs(nearest - boundary) <= self.sequence_length:  # so that no short document is on both sides
+                boundary = nearest
+        log.info(f"Holding out the last {size - boundary:,} tokens for validation.")
         return (0, boundary), (boundary, size)
 
     def _split_pairs(self, tokens: CachedTokens, size: int, seed: int) -> tuple[Any, Any]:

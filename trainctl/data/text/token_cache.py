@@ -1,46 +1,33 @@
-"""A disk cache of tokenized corpora, which are memory-mapped for training."""
+"""Tokenizing a corpus of documents, or of prompts with responses, into the disk cache.
 
-import hashlib
-import json
-import os
-import shutil
+A tokenizer's description without `start_ids` is that of a run in format 1, which keeps the way it was trained: no chat
+template, no start token before a document, and documents that are not kept apart.
+"""
+
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
-from functools import cached_property
-from itertools import chain, islice
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from trainctl.data.io.cache_folder import cache_folder
 from trainctl.data.io.hashing import hash_text
 from trainctl.data.text import corpus_files
+from trainctl.data.text.cache_entry import CacheEntry, batched, digest_of, entry_name, token_dtype
+from trainctl.data.text.chat_template import ChatTemplate, trained_tokens
 from trainctl.data.text.corpus_files import Layout
-from trainctl.storage.files import cause, sync
+from trainctl.data.text.lm_tokenizer import backend_of, with_start
+from trainctl.data.text.messages import turn
 from trainctl.utils.errors import InputError
-from trainctl.utils.extras import require
-from trainctl.utils.messages import log
 
-T = TypeVar("T")
-
-_VERSION = 2  # of the files and of how text becomes tokens
+_VERSION = 3  # of the files and of how text becomes tokens
 
 
-@dataclass
-class CachedTokens:
-    """One corpus in the cache. It pickles as its path, so each worker maps the files itself."""
-
-    folder: Path
-
-    @cached_property
-    def metadata(self) -> dict[str, Any]:
-        return json.loads((self.folder / "facts.json").read_bytes())
-
-    @cached_property
-    def ids(self) -> np.ndarray:
-        return np.memmap(self.folder / "tokens.bin", self.metadata["dtype"], "r")
+class CachedTokens(CacheEntry):
+    """One corpus in the cache."""
 
     @cached_property
     def pairs(self) -> np.ndarray | None:
@@ -48,131 +35,124 @@ class CachedTokens:
         return np.memmap(self.folder / "pairs.bin", "<i8", "r").reshape(-1, 3) if self.metadata["pairs"] else None
 
     @cached_property
-    def prompt_hashes(self) -> np.ndarray:
-        """The hash of each pair's prompt, taken as text so that the hold-out does not depend on the tokenizer."""
-        return np.fromfile(self.folder / "prompts.bin", "<u8").astype(np.uint64)
-
-    def is_complete(self) -> bool:
-        """Return whether every file exists and has its recorded size."""
-        try:
-            return all((self.folder / name).stat().st_size == size for name, size in self.metadata["bytes"].items())
-        except (OSError, ValueError, KeyError):
-            return False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"folder": self.folder}
+    def document_ends(self) -> np.ndarray:
+        """The offset after each document that is to be kept apart from the next."""
+        return np.fromfile(self.folder / "documents.bin", "<i8")
 
 
 def load_or_tokenize(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> CachedTokens:
     """Return a corpus's tokens from the cache, tokenizing it first if they are not there.
 
-    The cache's key is the files' contents, the tokenizer and the layout, and not any name.
-
     Args:
         path: A text file, a folder of them or a table.
         key: The option that names `path`, for error messages.
-        tokenizer: The result of `pretrained_tokenizer`, with the separator's token ids as `separator`.
+        tokenizer: The result of `lm_tokenizer`, with the separator's token ids as `separator`.
         layout: How to read the files.
     """
     files = corpus_files.files_of(path, key)
-    folder = cache_folder("tokens") / _cache_key(files, key, _VERSION, tokenizer, asdict(layout))
-    if not CachedTokens(folder).is_complete():
-        log.info(f"Tokenising {path}, once, into {folder}")
-        temporary = folder.with_name(f".{folder.name}.{os.uname().nodename}.{os.getpid()}")
-        try:
-            temporary.mkdir(parents=True, exist_ok=True)
-            if not _write(files, temporary, tokenizer, layout):
-                raise InputError(f"'{key}': {path} holds no text.")
-            if not CachedTokens(folder).is_complete():  # another process may have got there first
-                shutil.rmtree(folder, ignore_errors=True)
-                temporary.rename(folder)
-        except OSError as error:
-            if not CachedTokens(folder).is_complete():
-                raise InputError(
-                    f"Cannot write {folder}: {cause(error)}. TRAINCTL_CACHE chooses another place."
-                ) from None
-        finally:
-            shutil.rmtree(temporary, ignore_errors=True)
-    return CachedTokens(folder)
+    rules = [_VERSION, {name: value for name, value in tokenizer.items() if name != "name"}, asdict(layout)]
+    write = partial(_write, files, _Encoder(tokenizer), layout, f"'{key}': {path}")
+    return CachedTokens.load_or_write(entry_name(files, key, rules), path, write)
 
 
 def format_1_fingerprint(path: Path, key: str, tokenizer: Mapping[str, Any], layout: Layout) -> str:
     """Return the fingerprint that a run in format 1 recorded for its training text."""
     names = ("text_column", "prompt_column", "response_column", "encoding")
     old_layout = {name: getattr(layout, name) for name in names}
-    return _cache_key(corpus_files.files_of(path, key), key, 1, tokenizer, old_layout)
+    rules = [1, tokenizer["definition"], tokenizer["end_id"], tokenizer["separator"], old_layout]
+    return entry_name(corpus_files.files_of(path, key), key, rules)
 
 
-def _cache_key(files: list[Path], key: str, version: int, tokenizer: Mapping[str, Any], layout: dict[str, Any]) -> str:
-    rules = [version, tokenizer["definition"], tokenizer["end_id"], tokenizer["separator"], layout]
-    digest = hashlib.sha256(json.dumps(rules).encode())
-    try:
-        for path in files:
-            with path.open("rb") as file:
-                digest.update(path.suffix.lower().encode() + hashlib.file_digest(file, "sha256").digest())
-    except OSError as error:
-        raise InputError(f"'{key}': cannot read {error.filename}: {cause(error)}.") from None
-    return digest.hexdigest()[:32]
+class _Encoder:
+    """Turns pairs and documents into tokens, with one start and one end token each."""
+
+    def __init__(self, tokenizer: Mapping[str, Any]) -> None:
+        self.description = tokenizer
+        self.is_format_1 = "start_ids" not in tokenizer
+        self.saw_spaced_text = False
+        self._end = [] if tokenizer["end_id"] is None else [tokenizer["end_id"]]
+
+    @cached_property
+    def _backend(self) -> Any:
+        return backend_of(self.description)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.description)
+
+    def pairs(self, prompts: Sequence[str], responses: Sequence[str]) -> Iterator[tuple[list[int], list[int]]]:
+        """Yield the tokens of each prompt and of its response."""
+        description = self.description
+        if description.get("chat_template"):
+            dialogues = [[turn("user", a), turn("assistant", b)] for a, b in zip(prompts, responses, strict=True)]
+            texts = [self._template.training_texts(dialogue)[0] for dialogue in dialogues]
+            for ids, trained in trained_tokens(self._backend, texts):
+                start = int(trained.argmax())
+                yield ids[:start].tolist(), ids[start:].tolist()
+            return
+        prompt_ids = self._encode(prompts, special=self.is_format_1)
+        response_ids = self._encode([self._without_end(text, description.get("stop_ids", [])) for text in responses])
+        for prompt, response in zip(prompt_ids, response_ids, strict=True):
+            has_end = bool(response) and response[-1] in description.get("stop_ids", ())
+            prompt = with_start(prompt, description.get("start_ids", []))
+            yield prompt + description["separator"], response if has_end else response + self._end
+
+    def documents(self, pieces: Iterator[tuple[str, bool]]) -> Iterator[tuple[list[int], bool]]:
+        """Yield the tokens of each piece of text, and whether it ends a document."""
+        starts_document = True
+        end = [] if self.is_format_1 else self._end
+        for batch in batched(pieces, 64):
+            texts = [self._without_end(text, end) if is_last else text for text, is_last in batch]
+            for ids, (_, is_last) in zip(self._encode(texts), batch, strict=True):
+                if starts_document:
+                    ids = with_start(ids, self.description.get("start_ids", []))
+                if is_last and (self.is_format_1 or ids[-1:] != self._end):
+                    ids += self._end
+                starts_document = is_last
+                yield ids, is_last
+
+    def _without_end(self, text: str, end_ids: list[int]) -> str:
+        """Drop the white space after an end token that the text has already."""
+        ends = tuple(map(self._backend.id_to_token, end_ids))
+        return text.rstrip() if text.rstrip().endswith(ends) else text
+
+    def _encode(self, texts: Sequence[str], special: bool = False) -> list[list[int]]:
+        self.saw_spaced_text = self.saw_spaced_text or any(text != text.strip() for text in texts)
+        return [encoding.ids for encoding in self._backend.encode_batch(list(texts), add_special_tokens=special)]
 
 
-def _write(files: list[Path], folder: Path, tokenizer: Mapping[str, Any], layout: Layout) -> int:
-    """Tokenize `files` into a cache entry in `folder`, and return the number of tokens."""
-    backend = require("tokenizers", "hf").Tokenizer.from_str(tokenizer["definition"])
-    backend.no_padding()
-    backend.no_truncation()
-    dtype = "<u2" if tokenizer["vocab_size"] <= 2**16 else "<u4"
-    end = [] if tokenizer["end_id"] is None else [tokenizer["end_id"]]
-    columns = corpus_files.pair_columns(files[0], layout)
+def _write(files: list[Path], encoder: _Encoder, layout: Layout, source: str, folder: Path) -> dict[str, Any]:
+    """Tokenize `files` into a cache entry in `folder`, and return its metadata."""
+    dtype = token_dtype(encoder.description["vocab_size"])
+    columns = corpus_files.pair_columns(files[0], layout, reads_input=not encoder.is_format_1)
     count = 0
     prompt_hashes = array("Q")
-    has_spaced_cells = False
-
-    def encode(texts: Sequence[str], special: bool = False) -> list[list[int]]:
-        nonlocal has_spaced_cells
-        if not has_spaced_cells and corpus_files.is_table(files[0]):
-            has_spaced_cells = any(text != text.strip() for text in texts)
-        return [encoding.ids for encoding in backend.encode_batch(list(texts), add_special_tokens=special)]
-
-    with (folder / "tokens.bin").open("wb") as tokens_file, (folder / "pairs.bin").open("wb") as pairs_file:
+    pair_offsets = array("q")
+    document_ends = array("q")
+    with (folder / "tokens.bin").open("wb") as tokens_file:
         if columns:
-            for batch in _batches(corpus_files.pairs(files[0], columns, layout), 256):
-                prompts, responses = zip(*batch, strict=True)
+            for batch in batched(corpus_files.pairs(files[0], columns, layout), 256):
                 prompt_hashes.extend(hash_text(prompt if prompt.strip() else response) for prompt, response in batch)
-                for prompt_ids, response_ids in zip(encode(prompts, special=True), encode(responses), strict=True):
-                    prompt_ids += tokenizer["separator"]
-                    response_ids += end
-                    offsets = np.cumsum([count, len(prompt_ids), len(response_ids)])
-                    pairs_file.write(offsets.astype("<i8").tobytes())
+                for prompt_ids, response_ids in encoder.pairs(*zip(*batch, strict=True)):
+                    pair_offsets.extend(np.cumsum([count, len(prompt_ids), len(response_ids)]).tolist())
                     tokens_file.write(np.array(prompt_ids + response_ids, dtype).tobytes())
                     count += len(prompt_ids) + len(response_ids)
         else:
             pieces = chain.from_iterable(corpus_files.pieces(path, layout) for path in files)
-            for piece_batch in _batches(pieces, 64):
-                texts, document_ends = zip(*piece_batch, strict=True)
-                for ids, ends_document in zip(encode(texts), document_ends, strict=True):
-                    if ends_document:
-                        ids += end
-                    tokens_file.write(np.array(ids, dtype).tobytes())
-                    count += len(ids)
+            for ids, ends_document in encoder.documents(pieces):
+                tokens_file.write(np.array(ids, dtype).tobytes())
+                count += len(ids)
+                if ends_document and not encoder.is_format_1:
+                    document_ends.append(count)
+    if not count:
+        raise InputError(f"{source} holds no text.")
     np.array(prompt_hashes, "<u8").tofile(folder / "prompts.bin")
-
-    with (folder / "tokens.bin").open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
-    digest.update((folder / "pairs.bin").read_bytes())
-    metadata = {
+    np.array(pair_offsets, "<i8").tofile(folder / "pairs.bin")
+    np.array(document_ends, "<i8").tofile(folder / "documents.bin")
+    return {
         "dtype": dtype,
         "pairs": bool(columns),
-        "bytes": {path.name: path.stat().st_size for path in folder.iterdir()},
-        "digest": digest.hexdigest()[:16],
-        "spaced_cells": has_spaced_cells,  # format 1 stripped the spaces around a cell
+        "has_input": "input" in (columns or ()),
+        "digest": digest_of(folder / "tokens.bin", folder / "pairs.bin", folder / "documents.bin"),
+        "spaced_cells": encoder.saw_spaced_text and corpus_files.is_table(files[0]),  # format 1 stripped a cell
     }
-    (folder / "facts.json").write_text(json.dumps(metadata))
-    for path in folder.iterdir():
-        sync(path)
-    return count
-
-
-def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    rest = iter(items)
-    while batch := list(islice(rest, size)):
-        yield batch

@@ -58,15 +58,25 @@ def pretrained_tokenizer(name: str) -> dict[str, Any]:
 
     Prediction then needs neither the hub nor `transformers`.
     """
+    return describe_tokenizer(name, load_tokenizer(name))
+
+
+def load_tokenizer(name: str) -> Any:
+    """Load a `transformers` tokenizer that has a `backend_tokenizer`."""
     transformers = require("transformers", "hf")
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        definition = loaded.backend_tokenizer.to_str()
+        loaded.backend_tokenizer  # noqa: B018
     except (OSError, ValueError, AttributeError) as error:
         raise InputError(f"'data.tokenizer': cannot load '{name}'. {str(error).splitlines()[0]}") from None
+    return loaded
+
+
+def describe_tokenizer(name: str, loaded: Any) -> dict[str, Any]:
+    """Return what `pretrained_tokenizer` does, for a tokenizer that is loaded already."""
     pad = next((token for token in (loaded.pad_token_id, loaded.eos_token_id) if token is not None), 0)
     special = {"pad_id": pad, "end_id": loaded.eos_token_id}
-    return {"name": name, **special, "vocab_size": len(loaded), "definition": definition}
+    return {"name": name, **special, "vocab_size": len(loaded), "definition": loaded.backend_tokenizer.to_str()}
 
 
 class Tokenizer:

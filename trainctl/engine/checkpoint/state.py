@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from trainctl.distributed.shards import is_sharded, local, whole
+from trainctl.distributed.shards import fingerprint, is_sharded, local, whole
 from trainctl.engine.checkpoint.optimizer_state import OptimizerState
 from trainctl.engine.setup import PreparedJob
 from trainctl.engine.step import Step
-from trainctl.engine.weights import eval_weights, fingerprint, load_trained
+from trainctl.engine.weights import eval_weights, load_trained
 from trainctl.storage import tensors
 from trainctl.storage.checkpoint import Checkpoint, describe_data
 from trainctl.storage.files import to_yaml
@@ -70,9 +70,9 @@ class CheckpointState:
         self._snapshots = Snapshots()
         # A buffer that holds NaN from the start is a placeholder, and no sign of divergence.
         self._nan_buffers = {name for name, value in self._float_buffers() if local(value).isnan().any()}
-        # A model with adapters names what to save, and its config builds the rest again, unless load_weights gave it.
+        # A model with adapters names what to save, and its config builds the rest again.
         self._base: dict[str, str] = {}
-        keys = None if job.load_weights else getattr(state.model, "checkpoint_keys", lambda: None)()
+        keys = getattr(state.model, "checkpoint_keys", lambda: None)()
         if keys is not None:
             self._base = {name: fingerprint(value) for name, value in self._frozen().items() if name not in keys}
 
@@ -168,6 +168,7 @@ class CheckpointState:
         progress = checkpoint.progress
         saved = checkpoint.state() if checkpoint.full else {"trained_weights": {}, "ranks": []}
         load_trained(state.task, checkpoint, checkpoint.weights() | saved["trained_weights"])
+        self._base = {name: expected for name, expected in self._base.items() if name in progress["base"]}
         state.clock.load_state_dict(progress["clock"])
         state.ranking.load_state_dict(progress["ranking"])
         state.metrics.update(progress["metrics"])

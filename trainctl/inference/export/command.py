@@ -13,7 +13,15 @@ import torch
 
 from trainctl.inference.destination import staged, writing
 from trainctl.inference.export.formats import GRAPH_FORMATS, METADATA, GraphExport, Reloaded
-from trainctl.inference.export.hugging_face import name_outputs, save_generation_config, save_tokenizer
+from trainctl.inference.export.hugging_face import (
+    ADAPTER_FILE,
+    cast_weights,
+    name_outputs,
+    require_adapters_only,
+    save_adapters,
+    save_generation_config,
+    save_tokenizer,
+)
 from trainctl.inference.export.signature import Signature, Tensors, describe
 from trainctl.inference.model import TrainedModel
 from trainctl.storage import tensors
@@ -30,10 +38,16 @@ _TRACED_SIZE = (2, 8)
 _CHECKED_SIZES = ((1, 5), (5, 24))
 
 
-def export(trained: TrainedModel, checkpoint: Checkpoint, form: str, target: Path) -> None:
-    """Write `target`, and beside it the description `target`.json. If anything fails, neither is touched."""
+def export(trained: TrainedModel, checkpoint: Checkpoint, form: str, target: Path, dtype: str | None = None) -> None:
+    """Write `target`, and beside it the description `target`.json. If anything fails, neither is touched.
+
+    `dtype` is that of the weights in an `hf` folder. By default a language model keeps the one it was published in.
+    """
     if form == "hf":
-        _export_pretrained(trained, checkpoint, target)
+        _export_pretrained(trained, checkpoint, target, dtype)
+        return
+    if form == "peft":
+        _export_adapters(trained, checkpoint, target)
         return
     with staged(target) as temporary:
         if form == "safetensors":
@@ -123,7 +137,7 @@ def _warn_of_weights_only(trained: TrainedModel) -> None:
         log.warning(f"{note} {advice}")
 
 
-def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Path) -> None:
+def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
     """Write a folder for `from_pretrained`, and check the weights that it loads."""
     model: Any = trained.model
     if hasattr(model, "merged"):
@@ -133,20 +147,41 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
             f"--format hf needs a Hugging Face model, with save_pretrained, and this one is a {type(model).__name__}. "
             "Use onnx, pt2, torchscript or safetensors."
         )
+    name_outputs(trained, model)
+    cast_weights(model, trained.info, dtype)
+    with _hugging_face_folder(trained, checkpoint, folder, "hf") as temporary:
+        model.save_pretrained(temporary)
+        save_generation_config(trained.info, temporary)
+        _require_equal(model.state_dict(), type(model).from_pretrained(temporary).state_dict())
+    _warn_of_weights_only(trained)
+
+
+def _export_adapters(trained: TrainedModel, checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a folder for peft, which names its base model and holds only the adapters."""
+    require_adapters_only(trained, checkpoint)
+    with _hugging_face_folder(trained, checkpoint, folder, "peft") as temporary:
+        weights = save_adapters(trained, temporary)
+        save_generation_config(trained.info, temporary)
+        _require_equal(weights, tensors.read([temporary / ADAPTER_FILE]))
+
+
+@contextmanager
+def _hugging_face_folder(trained: TrainedModel, checkpoint: Checkpoint, folder: Path, form: str) -> Iterator[Path]:
+    """Yield a temporary folder for the weights, which then gets the tokenizer and takes the place of `folder`."""
     source = (trained.info.architecture or {}).get("source")
     if source and Path(source).resolve() == folder.resolve():
         raise InputError(f"{folder} holds the model that this run started from. Choose another --output.")
-    name_outputs(trained, model)
+    other = "config.json" if form == "peft" else "adapter_config.json"
+    if (folder / other).exists():  # transformers would load one on top of the other
+        raise InputError(f"{folder} holds an export in another format ({other}). Choose another --output.")
     with staged(folder / METADATA) as temporary:
-        with _quiet_exporter("The model cannot be exported as hf"):
-            model.save_pretrained(temporary.parent)
+        with _quiet_exporter(f"The model cannot be exported as {form}"):
+            yield temporary.parent
             save_tokenizer(trained.info, temporary.parent)
-            save_generation_config(trained.info, temporary.parent)
-            reloaded = type(model).from_pretrained(temporary.parent)
-        _require_equal(model.state_dict(), reloaded.state_dict())
         with writing(folder):
             temporary.write_text(to_json(describe(trained, checkpoint)), "utf-8", "backslashreplace")
-    _warn_of_weights_only(trained)
+            for path in temporary.parent.glob("*.safetensors"):  # the library makes them private, whatever the umask
+                path.chmod(temporary.stat().st_mode)
 
 
 def _require_equal(weights: dict[str, Any], loaded: dict[str, Any]) -> None:

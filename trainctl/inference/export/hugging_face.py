@@ -1,12 +1,20 @@
-"""The parts of a Hugging Face folder other than the weights."""
+"""The parts of a folder for `transformers` or peft that `save_pretrained` does not write."""
 
+import copy
 import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from trainctl.core.info import DataInfo
 from trainctl.inference.model import TrainedModel
+from trainctl.storage.checkpoint import Checkpoint
+from trainctl.utils.errors import InputError
 from trainctl.utils.extras import require
+from trainctl.utils.messages import log
+
+ADAPTER_FILE = "adapter_model.safetensors"
 
 
 def name_outputs(trained: TrainedModel, model: Any) -> None:
@@ -24,10 +32,60 @@ def name_outputs(trained: TrainedModel, model: Any) -> None:
         model.config.label2id = {name: index for index, name in enumerate(names)}
 
 
+def cast_weights(model: Any, info: DataInfo, dtype: str | None) -> None:
+    """Give the weights `dtype`. By default a model that writes text gets the one it was published in."""
+    architecture = info.architecture or {}
+    dtype = dtype or (architecture.get("dtype") if "generation_config" in architecture else None) or "float32"
+    if dtype != "float32":
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(getattr(torch, dtype))
+        log.info(f"The weights are rounded to {dtype}. --dtype float32 keeps them as they were trained.")
+
+
+def require_adapters_only(trained: TrainedModel, checkpoint: Checkpoint) -> None:
+    """Refuse a model that its base and its adapters do not make up."""
+    if not hasattr(trained.model, "peft_config"):
+        raise InputError("--format peft needs a run with model.lora.rank. Use --format hf.")
+    frozen = {name for name, parameter in trained.model.named_parameters() if not parameter.requires_grad}
+    if trained.surgery or frozen - checkpoint.progress["base"].keys():
+        raise InputError(
+            "This run's base model is not the published one, so its adapters are not enough. Use --format hf."
+        )
+
+
+def save_adapters(trained: TrainedModel, folder: Path) -> dict[str, torch.Tensor]:
+    """Write the adapters and their config as `PeftModel.save_pretrained` does, and return the tensors."""
+    from safetensors.torch import save_file
+
+    peft = require("peft", "hf")
+    model: Any = trained.model
+    config = copy.deepcopy(model.peft_config["default"])
+    config.base_model_name_or_path = (trained.info.architecture or {}).get("source")
+    config.inference_mode = True
+    if not model.can_generate():
+        raise InputError("--format peft is for language models, and this one has a new head. Use --format hf.")
+    config.task_type = "CAUSAL_LM"
+    state = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    weights = {f"base_model.model.{name}": value.detach().clone().contiguous() for name, value in state.items()}
+    save_file(weights, folder / ADAPTER_FILE, metadata={"format": "pt"})
+    config.save_pretrained(folder)
+    return weights
+
+
 def save_generation_config(info: DataInfo, folder: Path) -> None:
-    """Write the starting model's stop tokens and sampling settings, which a model built from its config lacks."""
-    if settings := (info.architecture or {}).get("generation_config"):
-        (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+    """Write the starting model's sampling settings, with every token at which `predict` stops."""
+    settings = dict((info.architecture or {}).get("generation_config") or {})
+    if not settings:
+        return
+    tokenizer = info.preprocessing.get("tokenizer", {})
+    own_stops = settings.get("eos_token_id")
+    stops = [token for token in (own_stops if isinstance(own_stops, list) else [own_stops]) if token is not None]
+    if missing := [token for token in tokenizer.get("stop_ids", ()) if token not in stops]:
+        settings["eos_token_id"] = stops + missing
+    if tokenizer.get("chat_template"):
+        settings.setdefault("do_sample", False)  # as in `predict`. Where it is not said, `pipeline` samples
+        settings.pop("_from_model_config", None)
+    (folder / "generation_config.json").write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def save_tokenizer(info: DataInfo, folder: Path) -> None:

@@ -195,6 +195,10 @@ class InputReader:
                 yield from self._read_file(text)
 
     def _read_table(self, path: Path, encoding: str | None = None) -> Iterator[Item]:
+        own_rows = self._preprocessor.read_table(path, self._options)
+        if own_rows is not None:
+            yield from (Item({"input": shown}, raw, place) for place, shown, raw in own_rows)
+            return
         paths = ImagePaths(path, self._options.get("root"))
         count = 0
         empty_texts = 0

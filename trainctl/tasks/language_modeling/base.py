@@ -29,6 +29,7 @@ class NextTokenTask(GenerativeTask):
         generation: The sampling settings, for logged samples and for `predict`.
     """
 
+    codec: TextCodec
     loss_decomposes = True
 
     def __init__(self, model: nn.Module, generation: Generation) -> None:

@@ -1,0 +1,28 @@
+# Tune a chat model on preferences, with DPO and LoRA. Set data.train, and load_weights to start from a chat_sft run.
+defaults:
+  - override /task: dpo
+  - override /model: hf_causal_lm
+  - override /data: preferences
+  - override /optimizer: adamw
+  - override /scheduler: cosine
+
+max_duration: 1ep # more tends to overfit
+batch_size: 16 # pairs
+microbatch_size: auto # split the batch to fit the device
+eval_interval: 0.25dur # four times a run
+decay_norm_and_bias: false # matters only without adapters
+inherit: [model, data.tokenizer, data.chat_template, data.added_tokens] # from the run in load_weights
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # small enough for a CPU
+  lora:
+    rank: 8 # null trains the whole model, which wants a rate of about 1e-6
+
+optimizer:
+  lr: 1.0e-4 # for adapters
+
+scheduler:
+  floor: 0.1 # of the peak
+
+grad_clip:
+  threshold: 1.0 # on the norm

@@ -1,0 +1,27 @@
+# Fine-tune a chat model on dialogues, with LoRA. Set data.train.
+defaults:
+  - override /task: chat
+  - override /model: hf_causal_lm
+  - override /data: dialogues
+  - override /optimizer: adamw
+  - override /scheduler: cosine
+
+max_duration: 1ep # or in tokens, such as 2e6tok
+batch_size: 16 # dialogues
+microbatch_size: auto # split the batch to fit the device
+eval_interval: 0.25dur # four times a run
+decay_norm_and_bias: false # matters only without adapters
+
+model:
+  name: HuggingFaceTB/SmolLM2-135M-Instruct # small enough for a CPU
+  lora:
+    rank: 8 # null trains the whole model, which wants a rate of about 2e-5
+
+optimizer:
+  lr: 5.0e-4 # for adapters
+
+scheduler:
+  floor: 0.1 # of the peak
+
+grad_clip:
+  threshold: 1.0 # on the norm

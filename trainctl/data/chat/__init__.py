@@ -1,0 +1,1 @@
+"""Dialogues and preferences between replies, as data for a chat model."""

@@ -1,0 +1,1 @@
+"""Fine-tuning chat models: on dialogues, and on preferences between replies."""
