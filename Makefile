@@ -27,7 +27,7 @@ gpu-report: ## Check and time trainctl on this GPU, into gpu-report.md: [DEVICE=
 chaos: $(VENV)/.installed-dev ## Kill a run at 100 moments and compare the endings
 	$(BIN)/python -m tests.chaos
 
-bench: $(VENV)/.installed-bench ## Time trainctl against its peers: [ROWS='step startup'] [CIFAR10=DIR]
+bench: $(VENV)/.installed-bench ## Time trainctl against its peers: [ROWS='step startup'] [CIFAR10=DIR] [GSM8K=FILE]
 	$(BIN)/python -m benchmarks $(ROWS)
 
 bench-gpu: $(VENV)/.installed-bench ## The same on CUDA

@@ -1,4 +1,4 @@
-"""Measure trainctl against a hand-written loop and Lightning, and print the table as Markdown."""
+"""Measure trainctl against a hand-written loop, Lightning and TRL, and print the table as Markdown."""
 
 import argparse
 import math
@@ -12,7 +12,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Bench, Skipped
+from benchmarks.harness import CHAT_MODEL, Bench, Skipped
 from benchmarks.isolation import run_isolated
 from benchmarks.rows import ROWS
 from benchmarks.table import HEADER, Line, machine
@@ -31,14 +31,17 @@ def parse() -> argparse.Namespace:
     add("rows", nargs="*", metavar="ROW", help="by default all")
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--cifar10", type=Path, default=os.environ.get("CIFAR10") or None, metavar="DIR", help="as data.root; $CIFAR10")
+    add("--gsm8k", type=Path, default=os.environ.get("GSM8K") or None, metavar="FILE", help="its train.jsonl; $GSM8K")
+    add("--chat-model", default=CHAT_MODEL, metavar="NAME", help="for the row `chat`: on the hub, or an absolute path")
     add("--quick", action="store_true", help="tiny sizes, to try the rows out; the figures mean nothing")
     add("--cpu-time", action="store_true", help="count CPU seconds, for a busy machine; use with OMP_NUM_THREADS=1")
     add("--in-process", action="store_true", help="only the rows' lines, and all their messages, for a profiler")
     options = parser.parse_intermixed_args()
     if unknown := [name for name in options.rows if name not in ROWS]:
         parser.error(f"there is no row '{unknown[0]}'. The rows are: {', '.join(ROWS)}")
-    if options.cifar10 and not options.cifar10.exists():
-        parser.error(f"{options.cifar10} does not exist")
+    for path in filter(None, (options.cifar10, options.gsm8k)):
+        if not path.exists():
+            parser.error(f"{path} does not exist")
     if options.cpu_time and options.device == "cuda":
         parser.error("--cpu-time is for --device cpu")
     options.rows = options.rows or [name for name, row in ROWS.items() if row.cpu_seconds or options.device == "cuda"]
@@ -51,6 +54,8 @@ def measure(name: str, options: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory(prefix="trainctl-bench-") as scratch, redirect_stdout(sys.stderr):
         cifar10 = options.cifar10 and options.cifar10.resolve()
         bench = Bench(Path(scratch), budget, options.device, cifar10, options.quick, options.cpu_time)
+        bench.gsm8k = options.gsm8k and options.gsm8k.resolve()
+        bench.chat_model = options.chat_model
         try:
             for number, line in enumerate(import_module(f"benchmarks.rows.{name}").measure(bench)):
                 print(line.markdown("" if number else row.title), file=out, flush=True)
@@ -62,6 +67,8 @@ def isolated(name: str, options: argparse.Namespace, seconds: float | None) -> b
     """Measure a row in a process of its own. Returns whether it ended well."""
     flags = ["--device", options.device, *["--quick"] * options.quick, *["--cpu-time"] * options.cpu_time]
     flags += ["--cifar10", str(options.cifar10.resolve())] if options.cifar10 else []
+    flags += ["--gsm8k", str(options.gsm8k.resolve())] if options.gsm8k else []
+    flags += ["--chat-model", options.chat_model]
     ending = run_isolated(["benchmarks", name, "--in-process", *flags], seconds, partial(print, flush=True))
     if ending.failure:
         print(Line(ending.failure, result="**failed**").markdown(ROWS[name].title), flush=True)

@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 CHECKOUT = Path(__file__).parents[1]
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Skipped(Exception):
@@ -36,6 +37,8 @@ class Bench:
     quick: bool = False
     cpu_time: bool = False
     precision: str = "auto"
+    gsm8k: Path | None = None
+    chat_model: str = CHAT_MODEL
     started: float = field(default_factory=time.monotonic)
 
     @property

@@ -67,7 +67,7 @@ def machine(device: str) -> str:
     if device == "cuda":
         parts += [torch.cuda.get_device_name(), f"CUDA {torch.version.cuda}"]
     software = [platform.system(), f"Python {platform.python_version()}"]
-    for name in ("trainctl", "torch", "torchvision", "lightning", "pillow"):
+    for name in ("trainctl", "torch", "torchvision", "lightning", "pillow", "transformers", "trl"):
         with suppress(PackageNotFoundError):
             software.append(f"{name} {version(name)}")
     threads = f"Threads in torch: {torch.get_num_threads()}. Load average at the start: {os.getloadavg()[0]:.1f}."

@@ -18,6 +18,9 @@ model:
   lora:
     rank: 8 # null trains the whole model, which wants a rate of about 1e-6
 
+data:
+  tokenizer: ${model.name} # the model's own
+
 optimizer:
   lr: 1.0e-4 # for adapters
 

@@ -17,6 +17,9 @@ model:
   lora:
     rank: 8 # null trains the whole model, which wants a rate of about 2e-5
 
+data:
+  tokenizer: ${model.name} # the model's own
+
 optimizer:
   lr: 5.0e-4 # for adapters
 

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import resource
+import time
 from pathlib import Path
 
 import torch
@@ -20,10 +21,36 @@ class ExitAfterFirstStep(Callback):
 
 class PrintPeaks(Callback):
     def on_fit_end(self, state) -> None:
-        peaks = {"resident": _resident_peak()}
-        if state.device.type == "cuda":
-            peaks["GPU"] = torch.cuda.max_memory_allocated()
-        print(json.dumps(peaks), flush=True)
+        print(json.dumps(peaks(state.device)), flush=True)
+
+
+class TimeLastEpoch(Callback):
+    """Prints the seconds from the start of the last epoch to the end of its last step, and the peaks of memory."""
+
+    def on_step_start(self, state) -> None:
+        if state.clock.step_in_epoch == 0:
+            self.began = now(state.device)
+
+    def on_step_end(self, state) -> None:
+        self.ended = now(state.device)
+
+    def on_fit_end(self, state) -> None:
+        print(json.dumps({"seconds": self.ended - self.began, **peaks(state.device)}), flush=True)
+
+
+def now(device: torch.device) -> float:
+    """Seconds, once the device has done all that it was given."""
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def peaks(device: torch.device) -> dict[str, int]:
+    """The most bytes that this process has held, by kind of memory."""
+    found = {"resident": _resident_peak()}
+    if device.type == "cuda":
+        found["GPU"] = torch.cuda.max_memory_allocated()
+    return found
 
 
 def _resident_peak() -> int:

@@ -5,7 +5,7 @@ val: null # likewise, in any layout; null holds out part of train
 test: null # likewise; scored at the end with the best weights
 val_fraction: 0.05 # the share held out if there is no val; 0 for none
 split_seed: 0 # another number holds out other samples; `seed` does not
-tokenizer: ${model.name} # a Hugging Face tokenizer, with its chat template
+tokenizer: ??? # a Hugging Face tokenizer's name or folder, with its chat template
 chat_template: null # a Jinja file, in place of the tokenizer's own template
 added_tokens: null # texts that become one new token each, such as ['<answer>']
 sequence_length: null # a longer dialogue loses its end; null is 2048 tokens, or the model's positions if those are fewer

@@ -14,6 +14,7 @@ from benchmarks.harness import CHECKOUT, Bench, Stopwatch
 from benchmarks.rows import ROWS
 from benchmarks.sides.workload import Setup
 from benchmarks.table import HEADER, Line, at_least, at_most, compare
+from tests.chat.support import save_model, write_rows
 from trainctl.data import CIFAR10
 
 
@@ -121,7 +122,11 @@ def test_every_side_makes_the_same_updates(bench, monkeypatch):
 
 @pytest.mark.slow
 def test_every_row_runs(bench):
-    printed = python("-m", "benchmarks", "--quick", "--in-process", "--cifar10", cifar.write(bench, 300, 50)).stdout
+    save_model(bench.scratch / "tiny")
+    questions = [{"question": f"{number} and 1?", "answer": f"#### {number + 1}"} for number in range(16)]
+    inputs = ["--cifar10", cifar.write(bench, 300, 50), "--chat-model", bench.scratch / "tiny"]
+    inputs += ["--gsm8k", write_rows(bench.scratch / "gsm8k.jsonl", questions)]
+    printed = python("-m", "benchmarks", "--quick", "--in-process", *inputs).stdout
     rows = table(printed)
     assert list(rows) == [row.title for row in ROWS.values() if row.cpu_seconds]
     for lines in rows.values():

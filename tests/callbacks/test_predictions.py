@@ -113,7 +113,7 @@ def test_a_gan_logs_its_own_picture_and_has_no_predictions():
     gan = ["+recipe=gan_fashion_mnist", "data=fashion_sample", "model.width=4", "batch_size=4", "accelerator=cpu"]
     fit(*gan, "logger=[]", HEARD, "debug.fast_dev_run=true")
     assert Path("run/samples/step-000001.png").read_bytes() == Path("heard-samples-1-0.png").read_bytes()
-    assert "logs samples by itself" in refused("fit", *gan, *SHOWN)
+    assert "pictures are in the run's samples/" in refused("fit", *gan, *SHOWN)
 
 
 def test_a_task_whose_outputs_cannot_be_read_is_refused(project):

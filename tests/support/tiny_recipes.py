@@ -11,6 +11,7 @@ from unittest import SkipTest
 import numpy as np
 import yaml
 
+from tests.chat import support as chat_support
 from tests.data.making import class_folders
 from tests.text.text_support import LABELS, TEXT, save_text_hub
 from tests.vilt import vilt_support
@@ -24,7 +25,7 @@ def tiny(recipe):
     chosen = {key.rpartition("/")[2]: value for entry in defaults for key, value in entry.items()}
     assert chosen["data"] in _DATA, f"add a stand-in for data={chosen['data']} to {__name__}"
     model = _MODELS[chosen["model"]]() if chosen["model"] in _MODELS else []
-    return [f"+recipe={recipe}", *_DATA[chosen["data"]](), *model, "batch_size=4"]
+    return [f"+recipe={recipe}", *model, *_DATA[chosen["data"]](), "batch_size=4"]
 
 
 def _require(library):
@@ -57,6 +58,13 @@ def _text_model(name):
     return [f"model.name=hub/{name}"]
 
 
+def _chat(name):
+    _require("transformers")
+    chat_support.save_model(Path("hub/chat"))
+    chat_support.write_files()
+    return [f"data.train={name}", "model.name=hub/chat", "task.generation.max_new_tokens=4"]
+
+
 def _timm():
     _require("timm")
     return ["model.pretrained=false"]
@@ -70,12 +78,14 @@ def _vilt():
 
 _DATA = {
     "cifar10": _cifar10,
+    "dialogues": lambda: _chat("chats.jsonl"),
     "fashion_mnist": lambda: ["data=fashion_sample", "debug.limit_val_batches=2"],
     "fashion_sample": lambda: ["debug.limit_val_batches=2"],
     "hateful_memes": lambda: [f"data.root={vilt_support.memes()}"],
     "image_folder": _photos,
     "image_text_table": lambda: [f"data.train={vilt_support.pairs()}"],
     "mmimdb": lambda: [f"data.root={vilt_support.films()}"],
+    "preferences": lambda: _chat("preferences.jsonl"),
     "text_corpus": lambda: [_written("text.txt", TEXT * 4), "data.sequence_length=16", "data.eval_context=0"],
     "text_table": lambda: [_written("labels.csv", LABELS), "data.max_length=32"],
     "upmc_food101": lambda: [f"data.root={vilt_support.food()}"],

@@ -1,7 +1,7 @@
 """The job that evaluates a run's checkpoint, built from the stored config and a command's overrides."""
 
 import math
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +94,7 @@ def plan_evaluation(
     targets.check(config["data"], "data", (), composed.invented)
     if output:
         refuse_overwriting(output, [checkpoint.config, config])
-
-    # A fetched checkpoint also holds its temporary folder, which must stay with this process.
-    plain_checkpoint = Checkpoint(**{field.name: getattr(checkpoint, field.name) for field in fields(Checkpoint)})
-    return config, EvaluationPlan(settings, plain_checkpoint, split, keys)
+    return config, EvaluationPlan(settings, checkpoint, split, keys)
 
 
 def build_evaluation_job(config: Config, strategy: Strategy, plan: EvaluationPlan) -> tuple[Job, list[str]]:
