@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
@@ -14,7 +14,7 @@ from trainctl.core.data import DataModule, KeyRoles
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Count, Range
 from trainctl.data.chat.packing import ChatSample, PackedBatch, pack
-from trainctl.data.chat.report import describe_lengths, describe_omissions, show_sample
+from trainctl.data.chat.report import describe_file, describe_lengths, describe_omissions, show_sample
 from trainctl.data.chat.tokenizing import CachedDialogues, Rules, load_or_tokenize
 from trainctl.data.io.hashing import split_fingerprint
 from trainctl.data.splits.dataset_contents import find_copies
@@ -22,7 +22,7 @@ from trainctl.data.splits.holdout import hold_out
 from trainctl.data.text.chat_template import is_default_template
 from trainctl.data.text.dialogues import DialogueLayout, read_dialogues
 from trainctl.data.text.lm_tokenizer import backend_of, lm_tokenizer, positions_of, with_end_of_turn
-from trainctl.utils.errors import InputError, abridge
+from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 _DEFAULT_LENGTH = 2048
@@ -62,7 +62,8 @@ class Dialogues(DataModule):
         chat_template: A Jinja file, in place of the tokenizer's own template.
         added_tokens: Texts that become one new token each.
         sequence_length: The most tokens of a dialogue. None is 2,048, or the model's positions if those are fewer.
-        messages_column: The column of turns. For each column, None looks for the usual names.
+        messages_column: The column of turns. None looks for the usual names, here and below.
+            So does `val` or `test`, if it lacks a named column.
         prompt_column: The column of prompts.
         input_column: A column that is put under the prompt, as Alpaca's `input` is.
         response_column: The column of responses.
@@ -99,7 +100,7 @@ class Dialogues(DataModule):
         with suppress(InputError):  # `setup` raises the same error, if it matters
             self._prepared_rules = self._rules(self.resumed)
             for split, path in self._files().items():
-                load_or_tokenize(path, f"data.{split}", self._prepared_rules)
+                _tokenize(path, split, self._prepared_rules)
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         """Open each split's cached tokens, hold out a validation split if there is none, and fill in `info`."""
@@ -108,7 +109,7 @@ class Dialogues(DataModule):
         self._layout = rules.layout
         self._openings: dict[str, list[str]] = {}
         files = self._files()
-        self._cached = {split: load_or_tokenize(path, f"data.{split}", rules) for split, path in files.items()}
+        self._cached = {split: _tokenize(path, split, rules) for split, path in files.items()}
         indices = {split: np.arange(len(cached.samples)) for split, cached in self._cached.items()}
         self.datasets = {split: ChatDataset(cached, indices[split]) for split, cached in self._cached.items()}
         fingerprints: dict[str, Any] = {split: cached.metadata["digest"] for split, cached in self._cached.items()}
@@ -174,12 +175,7 @@ class Dialogues(DataModule):
     def report(self) -> list[str]:
         lines = [f"{split}: {describe_lengths(data.cached, data.indices)}" for split, data in self.datasets.items()]
         for split, cached in self._cached.items():
-            metadata = cached.metadata
-            cut = (metadata["cut"] or [0])[0]
-            left_out = sum(count for count, _ in metadata["left_out"].values())
-            lines.append(f"data.{split}: {cut:,} rows are cut, and {left_out:,} are left out with nothing to learn")
-            if metadata["unread"]:
-                lines.append(f"data.{split}: these columns are not read: {abridge(map(repr, metadata['unread']), 8)}")
+            lines += [f"data.{split}: {line}" for line in describe_file(cached.metadata)]
         backend = backend_of(self.info.preprocessing["tokenizer"])
         return [*lines, *show_sample(self.datasets["train"][0], backend, self.holds_preferences)]
 
@@ -216,7 +212,7 @@ class Dialogues(DataModule):
         """Yield the user's first turn in each sample of a split."""
         files = self._files()
         rows = set(self.datasets[split].records()["row"].tolist())
-        dialogues = read_dialogues(files.get(split) or files["train"], self._layout)
+        dialogues = read_dialogues(files.get(split) or files["train"], self._layout, strict=False)
         return (dialogue.opening() for row, dialogue in enumerate(dialogues) if row in rows)
 
 
@@ -233,3 +229,9 @@ class Preferences(Dialogues):
     rejected_column: str | None = None
 
     holds_preferences: ClassVar[bool] = True
+
+
+def _tokenize(path: Path, split: str, rules: Rules) -> CachedDialogues:
+    """Return a split's samples. Only the training file must have the named columns: the others may differ in layout."""
+    is_lenient = split != "train" and bool(rules.layout.named())
+    return load_or_tokenize(path, f"data.{split}", replace(rules, strict=not is_lenient))

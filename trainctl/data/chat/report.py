@@ -9,6 +9,7 @@ import numpy as np
 
 from trainctl.data.chat.packing import ChatSample, TokenSequence
 from trainctl.data.chat.tokenizing import CachedDialogues
+from trainctl.utils.errors import abridge
 from trainctl.utils.text import plural, printable
 
 _SHOWN_CHARACTERS = 600  # of each trained or untrained part
@@ -23,13 +24,22 @@ def describe_omissions(metadata: Mapping[str, Any], path: Path, length: int) -> 
         yield f"{path}: {plural(count, 'row')} left out for having {reason}. The first is {first}."
 
 
+def describe_file(metadata: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the counts of rows that are cut or left out, and the columns that are not read."""
+    cut = metadata["cut"][0] if metadata["cut"] else 0
+    left_out = sum(count for count, _ in metadata["left_out"].values())
+    yield f"{plural(cut, 'row')} cut, and {plural(left_out, 'row')} left out with nothing to learn"
+    if metadata["unread"]:
+        yield f"columns that are not read: {abridge(map(repr, metadata['unread']), 8)}"
+
+
 def describe_lengths(cached: CachedDialogues, indices: np.ndarray) -> str:
     """Summarise the lengths of some samples."""
     records = cached.samples[indices]
     lengths = records["stop"] - records["start"]
     median, high = np.percentile(lengths, [50, 95])
     return (
-        f"{plural(len(lengths), 'row')} with {lengths.sum():,} tokens, of which {records['trained'].sum():,} are "
+        f"{plural(len(lengths), 'row')} with {lengths.sum():,} tokens, {records['trained'].sum():,} of them "
         f"trained. Tokens in a row: median {median:,.0f}, 95th percentile {high:,.0f}, most {lengths.max():,}"
     )
 

@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +22,12 @@ from trainctl.utils.text import plural
 
 MAX_ROW_CHARACTERS = 2_000_000
 
-_VERSION = 1  # of the files and of how a dialogue becomes tokens
+_VERSION = 2  # of the files and of how a dialogue becomes tokens
 # The bits of each token's flags
 _TRAINED = 1
 _STARTS_SEQUENCE = 2
 _REJECTED = 4
+_NO_REPLY = "no reply to learn"
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,14 @@ class Rules:
         layout: How to read the file.
         length: The most tokens of a sequence.
         preferences: Whether each row is a pair of replies.
+        strict: Whether the file must have the columns that `layout` names.
     """
 
     tokenizer: Mapping[str, Any]
     layout: DialogueLayout
     length: int
     preferences: bool
+    strict: bool = True
 
 
 class CachedDialogues(CacheEntry):
@@ -80,7 +83,7 @@ def load_or_tokenize(path: Path, key: str, rules: Rules) -> CachedDialogues:
     if not path.is_file():
         raise InputError(f"'{key}': {path} {'is a folder. Name one file' if path.is_dir() else 'does not exist'}.")
     tokenizer = {name: value for name, value in rules.tokenizer.items() if name != "name"}
-    name = entry_name([path], key, ["chat", _VERSION, tokenizer, asdict(rules.layout), rules.length, rules.preferences])
+    name = entry_name([path], key, ["chat", _VERSION, asdict(replace(rules, tokenizer=tokenizer))])
     return CachedDialogues.load_or_write(name, path, partial(_write, path, rules))
 
 
@@ -137,6 +140,8 @@ def _write(path: Path, rules: Rules, folder: Path) -> dict[str, Any]:
             f" {plural(number, 'row')} left out for having {reason}."
             for reason, (number, _) in left_out.as_dict().items()
         )
+        if _NO_REPLY in left_out.as_dict() and not rules.preferences:
+            reasons += "\nName the column of replies with data.response_column. For plain text, use +recipe=gpt2_text."
         raise InputError(f"{path} has no rows to learn from.{reasons}")
     np.array(samples, "<i8").tofile(folder / "samples.bin")
     np.array(prompt_hashes, "<u8").tofile(folder / "prompts.bin")
@@ -155,7 +160,7 @@ def _tokenized(path: Path, rules: Rules, left_out: _Tally) -> Iterator[tuple[int
     template = ChatTemplate(rules.tokenizer)
     backend = backend_of(rules.tokenizer)
     render = _preference_texts if rules.preferences else _dialogue_texts
-    for batch in batched(enumerate(read_dialogues(path, rules.layout)), 128):
+    for batch in batched(enumerate(read_dialogues(path, rules.layout, rules.strict)), 128):
         rendered = []
         for row, dialogue in batch:
             try:
@@ -182,7 +187,7 @@ def _dialogue_texts(template: ChatTemplate, dialogue: Dialogue) -> list[list[Ren
     messages = [message | {UNTRAINED: True} if _is_empty(message) else message for message in dialogue.whole()]
     texts = template.training_texts(messages, dialogue.tools)
     if not texts:
-        raise _LeftOut("no reply to learn")
+        raise _LeftOut(_NO_REPLY)
     return [texts]
 
 
@@ -198,10 +203,12 @@ def _preference_texts(template: ChatTemplate, dialogue: Dialogue) -> list[list[R
         raise InputError("the row has no prompt. Name its column with data.prompt_column")
     if any(side and side[0]["role"] != "assistant" for side in sides):
         raise _LeftOut("sides that answer different prompts")
-    first = len(dialogue.messages)
-    texts = [template.training_texts(dialogue.messages + side, dialogue.tools, first) for side in sides]
+    if any(all(map(_is_empty, side)) for side in sides):
+        raise _LeftOut("an empty side")
+    prompt = [message | {UNTRAINED: True} for message in dialogue.messages]
+    texts = [template.training_texts(prompt + side, dialogue.tools) for side in sides]
     if not all(texts):
-        raise _LeftOut("no reply to learn")
+        raise _LeftOut(_NO_REPLY)
     if texts[0] == texts[1]:
         raise _LeftOut("equal sides")
     return texts

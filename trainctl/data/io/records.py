@@ -115,6 +115,20 @@ def _parquet_records(path: Path) -> Iterator[tuple[int, Any]]:
     try:
         with parquet.ParquetFile(path) as file:
             batches = file.iter_batches(256, use_threads=False)
-            yield from enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1)
+            for number, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), start=1):
+                yield number, _without_filled_keys(record, spared_levels=2)
     except arrow.ArrowException as error:
         raise InputError(f"{path} is not a valid Parquet file: {error}") from None
+
+
+def _without_filled_keys(value: Any, spared_levels: int) -> Any:
+    """Remove the nulls from objects below the outer levels, which are the row and its turns.
+
+    Parquet gives each object the keys of all the others in its column, such as the arguments of other tools.
+    """
+    if isinstance(value, list):
+        return [_without_filled_keys(item, spared_levels) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: item for key, item in value.items() if item is not None or spared_levels > 0}
+    return {key: _without_filled_keys(item, spared_levels - 1) for key, item in kept.items()}

@@ -1,7 +1,7 @@
 """The layouts of chat files: `messages`, ShareGPT, Alpaca, prompts with completions, and pairs of preferences."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -9,7 +9,16 @@ from typing import Any
 
 from trainctl.data.io.records import read_records
 from trainctl.data.io.tables import MissingColumn, normalize_name
-from trainctl.data.text.messages import Message, Tools, read_messages, read_tools, structured, text_of, turn
+from trainctl.data.text.messages import (
+    Message,
+    Tools,
+    holds_turns,
+    read_messages,
+    read_tools,
+    structured,
+    text_of,
+    turn,
+)
 from trainctl.utils.errors import InputError, abridge
 
 _USUAL_NAMES = {
@@ -20,12 +29,11 @@ _USUAL_NAMES = {
     "system": ("system", "system_prompt"),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
-    "tools": ("tools",),
+    "tools": ("tools", "functions"),
     "history": ("history",),
     "label": ("label",),
 }
 _SPEAKER = re.compile(r"(?:^|\n\n)(Human|Assistant):(?: |$|(?=\n))")  # as in Anthropic's hh-rlhf
-_PRINTED_TURNS = re.compile(r"""\[?\s*\{\s*["'](role|from|content|value)["']\s*:""")
 
 
 @dataclass(frozen=True)
@@ -106,21 +114,32 @@ class Dialogue:
         )
 
 
-def read_dialogues(path: Path, layout: DialogueLayout, strict: bool = True) -> Iterator[Dialogue]:
-    """Yield the rows of a chat file, whichever layout it has. A malformed row is named by its file and line."""
-    candidates = layout.candidates(strict)
+def read_dialogues(
+    path: Path, layout: DialogueLayout, strict: bool = True, ignored: Collection[str] = ()
+) -> Iterator[Dialogue]:
+    """Yield the rows of a chat file, whichever layout it has. A malformed row is named by its file and line.
+
+    Args:
+        path: The file.
+        layout: How to read it.
+        strict: Whether it must have the columns that `layout` names.
+        ignored: Kinds of column that are not read, such as `input`.
+    """
+    named = layout.named()
+    candidates = layout.candidates(strict) | dict.fromkeys(ignored, ())
     names = [name for names in candidates.values() for name in names]
     headers = [[name] for key in ("messages", "chosen", "prompt") for name in candidates[key]]
-    unseen = layout.named() if strict else {}
+    unseen = dict(named) if strict else {}
     try:
         for place, record in read_records(path, headers, names, layout.encoding, layout.delimiter):
             unseen = {key: name for key, name in unseen.items() if name not in record}
+            prefers_prompt = named.get("prompt") in record and "messages" not in named
             with located(place):
-                dialogue = read_dialogue(record, candidates, place)
+                dialogue = read_dialogue(record, candidates | {"messages": ()} if prefers_prompt else candidates, place)
             yield dialogue
     except MissingColumn as error:
         columns = str(error).partition("It has: ")[2].partition("\n")[0]
-        raise InputError(f"{path} {_no_prompt(columns.removesuffix('.'))}.") from None
+        raise InputError(f"{path} {_no_prompt(candidates, columns.removesuffix('.'))}.") from None
     for key, name in unseen.items():
         raise InputError(f"'data.{key}_column': {path} has no column '{name}'.")
 
@@ -141,7 +160,8 @@ def read_dialogue(record: dict[str, Any], candidates: dict[str, tuple[str, ...]]
     cells = {}
     for key, names in candidates.items():
         for name in names:
-            if name in rest and not (name == "text" and _has_dialogue(record, candidates)):
+            is_rendering = name == "text" and name != names[0] and _has_dialogue(record, candidates)
+            if name in rest and not is_rendering:
                 cells[key] = rest.pop(name)
                 break
     if cells.get("messages"):
@@ -151,7 +171,7 @@ def read_dialogue(record: dict[str, Any], candidates: dict[str, tuple[str, ...]]
     elif "chosen" in cells or "messages" in cells:
         messages = []
     else:
-        raise InputError(f"the row {_no_prompt(abridge(map(repr, record), 12))}")
+        raise InputError(f"the row {_no_prompt(candidates, abridge(map(repr, record), 12))}")
 
     dialogue = Dialogue(place, messages, read_tools(cells.get("tools")), unread=tuple(rest))
     dialogue.undesirable = str(cells.get("label")).lower() == "false"
@@ -175,16 +195,17 @@ def _has_dialogue(record: dict[str, Any], candidates: dict[str, tuple[str, ...]]
     return any(name in record for name in (*candidates["messages"], *candidates["chosen"]))
 
 
-def _no_prompt(columns: str) -> str:
+def _no_prompt(candidates: dict[str, tuple[str, ...]], columns: str) -> str:
+    *names, last = map(repr, (*candidates["messages"][:2], *candidates["prompt"][:2]))
     return (
-        f"has no 'messages', 'conversations', 'instruction' or 'prompt', but: {columns}.\n"
+        f"has no {', '.join(names)}{' or ' if names else ''}{last}, but: {columns}.\n"
         "Name its columns with data.prompt_column and data.response_column, or with data.messages_column"
     )
 
 
 def _turns(value: Any, name: str) -> list[Message] | None:
     """Return the turns that a cell holds, or None if it is plain text."""
-    if isinstance(value, list | dict) or (isinstance(value, str) and _PRINTED_TURNS.match(value)):
+    if holds_turns(value):
         return read_messages(value, name)
     if isinstance(value, str) and value.lstrip("\n").startswith("Human:") and "\n\nAssistant:" in value:
         _, *parts = _SPEAKER.split(value.lstrip("\n"))
@@ -194,10 +215,16 @@ def _turns(value: Any, name: str) -> list[Message] | None:
 
 
 def _prompt(value: Any, extra: Any) -> list[Message]:
+    """Return the turns of a prompt, with Alpaca's input under the last."""
     turns = _turns(value, "prompt")
     if turns is None:
-        return [turn("user", with_input(text_of(value, "the prompt"), text_of(extra, "the input")))]
-    return turns[:-1] if turns[-1:] == [turn("assistant", "")] else turns
+        turns = [turn("user", text_of(value, "the prompt"))]
+    if turns[-1:] == [turn("assistant", "")]:
+        turns.pop()
+    extra = text_of(extra, "the input")
+    if turns and extra.strip():
+        turns[-1]["content"] = with_input(turns[-1]["content"], extra)
+    return turns
 
 
 def _reply(value: Any, name: str) -> list[Message]:
@@ -219,14 +246,14 @@ def _history(value: Any) -> list[Message]:
 
 def _add_preference(dialogue: Dialogue, chosen: list[Message], rejected: list[Message]) -> None:
     """Set the two sides. Where each is a whole dialogue, the turns that they share are the prompt."""
-    if chosen and chosen[0]["role"] != "assistant":
+    if not dialogue.messages or (chosen and chosen[0]["role"] != "assistant"):
         shared = 0
         while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
             shared += 1
         dialogue.messages = chosen[:shared]
         chosen = chosen[shared:]
         rejected = rejected[shared:]
-    elif dialogue.messages and dialogue.messages[-1]["role"] == "assistant":
+    elif dialogue.messages[-1]["role"] == "assistant":
         dialogue.messages = dialogue.question()
     dialogue.chosen = chosen
     dialogue.rejected = rejected

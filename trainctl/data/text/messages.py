@@ -2,16 +2,20 @@
 
 import ast
 import json
+import re
 from typing import Any
 
 from trainctl.utils.errors import InputError
 
 Message = dict[str, Any]
-"""`role` and `content`, and perhaps `tool_calls` and the keys in `_PASSED_ON`."""
+"""`role` and `content`, and perhaps `tool_calls`, `REASONING` and the keys in `_PASSED_ON`."""
 Tools = list[dict[str, Any]] | None
 
 UNTRAINED = "untrained"
 """A key that marks an assistant's turn as context only."""
+REASONING = "reasoning_content"
+REASONING_KEYS = (REASONING, "reasoning", "thinking")
+"""The names that files and templates have for what the assistant thinks before it replies."""
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -20,8 +24,11 @@ _ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "function_response", "tool_response", "ipython"), "tool"),
 }
-_PASSED_ON = ("name", "tool_call_id", "reasoning_content", "thinking")
+_PASSED_ON = ("name", "tool_call_id")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train")
+_PRINTED_OBJECT = re.compile(r"""\[?\s*\{\s*["']""")
+_PRINTED_ROLE = re.compile(rf"""["'](role|from)["']\s*:\s*["']({"|".join(_ROLES)})["']""", re.IGNORECASE)
+_PRINTED_CONTENT = re.compile(r"""["'](content|value|tool_calls)["']\s*:""", re.IGNORECASE)
 
 
 def turn(role: str, content: str) -> Message:
@@ -48,6 +55,13 @@ def structured(value: Any, name: str) -> Any:
         except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
             continue
     raise InputError(f"{name} must be a list or an object, as in JSON, but is the text {value[:40]!r}")
+
+
+def holds_turns(value: Any) -> bool:
+    """Return whether a cell is meant as turns. A text that is other JSON, as a reply may well be, is not."""
+    if not isinstance(value, str):
+        return isinstance(value, list | dict)
+    return bool(_PRINTED_OBJECT.match(value) and _PRINTED_ROLE.search(value) and _PRINTED_CONTENT.search(value))
 
 
 def read_messages(value: Any, name: str) -> list[Message]:
@@ -86,11 +100,14 @@ def _read_message(item: Any, name: str) -> Message:
     if speaker in ("function_call", "tool_call"):
         calls = content
         content = None
-    elif _ROLES[speaker] == "tool" and isinstance(content, dict):
+    elif _ROLES[speaker] == "tool" and isinstance(content, list | dict) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
 
     message = turn(_ROLES[speaker], _content(content, name))
     message |= {key: text_of(fields[key], f"'{key}' in {name}") for key in _PASSED_ON if fields.get(key)}
+    reasoning = next(filter(None, map(fields.get, REASONING_KEYS)), None)
+    if reasoning:
+        message[REASONING] = text_of(reasoning, f"the reasoning in {name}")
     if calls:
         message["tool_calls"] = _tool_calls(calls, name)
     weights = [fields[key] for key in _WEIGHT_KEYS if fields.get(key) is not None]
@@ -102,6 +119,13 @@ def _read_message(item: Any, name: str) -> Message:
     return message
 
 
+def _is_parts(content: Any) -> bool:
+    """Return whether a tool's result is a list of typed parts, as opposed to data."""
+    if not isinstance(content, list) or not content:
+        return False
+    return all(isinstance(part, dict) and part.get("type") == "text" for part in content)
+
+
 def _content(content: Any, name: str) -> str:
     """Return a turn's text, which may come as a list of typed parts."""
     if not isinstance(content, list):
@@ -111,7 +135,9 @@ def _content(content: Any, name: str) -> str:
         if isinstance(part, dict):
             if part.get("type", "text") != "text":
                 raise InputError(f"{name} has a part of type {part['type']!r}, and only text can be trained on")
-            part = part.get("text", part.get("value"))
+            if not part.keys() & {"text", "value", "content"}:
+                raise InputError(f"{name} has a part with no 'text'")
+            part = part.get("text") or part.get("value") or part.get("content")
         texts.append(text_of(part, f"a part of {name}"))
     return "".join(texts)
 

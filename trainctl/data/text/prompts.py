@@ -37,7 +37,9 @@ class PromptPreprocessor(TextPreprocessor):
         layout = DialogueLayout(
             **named, prompt_column=prompt_column, encoding=options.get("encoding"), delimiter=options.get("delimiter")
         )
-        return map(self._row, read_dialogues(path, layout, strict="text_column" in options))
+        is_corpus = "separator" in self.settings["tokenizer"]  # whose prompts have an input only if `columns` says so
+        ignored = ["input"] if is_corpus and "input" not in columns else []
+        return map(self._row, read_dialogues(path, layout, "text_column" in options, ignored))
 
     def _row(self, dialogue: Dialogue) -> tuple[str, Any, dict[str, Any]]:
         last_text = "".join(message["content"] for message in dialogue.question()[-1:])
