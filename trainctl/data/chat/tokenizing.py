@@ -199,7 +199,8 @@ def _preference_texts(template: ChatTemplate, dialogue: Dialogue) -> list[list[R
             "data.rejected_column. For single replies, use +recipe=chat_sft"
         )
     sides = (dialogue.chosen, dialogue.rejected)
-    if not dialogue.messages and all(side and side[0]["role"] == "assistant" for side in sides):
+    has_prompt = any(message["role"] != "system" for message in dialogue.messages)
+    if not has_prompt and all(side and side[0]["role"] == "assistant" for side in sides):
         raise InputError("the row has no prompt. Name its column with data.prompt_column")
     if any(side and side[0]["role"] != "assistant" for side in sides):
         raise _LeftOut("sides that answer different prompts")

@@ -176,9 +176,9 @@ def read_dialogue(record: dict[str, Any], candidates: dict[str, tuple[str, ...]]
     dialogue = Dialogue(place, messages, read_tools(cells.get("tools")), unread=tuple(rest))
     dialogue.undesirable = str(cells.get("label")).lower() == "false"
     if "response" in cells and not (cells.get("messages") and messages and messages[-1]["role"] == "assistant"):
-        dialogue.response = _reply(cells["response"], "response")
+        dialogue.response = _reply(cells, "response")
     if "chosen" in cells and "rejected" in cells:
-        _add_preference(dialogue, _reply(cells["chosen"], "chosen"), _reply(cells["rejected"], "rejected"))
+        _add_preference(dialogue, _reply(cells, "chosen"), _reply(cells, "rejected"))
     system = text_of(cells.get("system"), "'system'")
     if system.strip() and not any(message["role"] == "system" for message in dialogue.messages[:1]):
         dialogue.messages.insert(0, turn("system", system))
@@ -203,11 +203,15 @@ def _no_prompt(candidates: dict[str, tuple[str, ...]], columns: str) -> str:
     )
 
 
+def _is_transcript(value: Any) -> bool:
+    return isinstance(value, str) and value.lstrip("\n").startswith("Human:") and "\n\nAssistant:" in value
+
+
 def _turns(value: Any, name: str) -> list[Message] | None:
     """Return the turns that a cell holds, or None if it is plain text."""
     if holds_turns(value):
         return read_messages(value, name)
-    if isinstance(value, str) and value.lstrip("\n").startswith("Human:") and "\n\nAssistant:" in value:
+    if _is_transcript(value):
         _, *parts = _SPEAKER.split(value.lstrip("\n"))
         speakers = ["user" if speaker == "Human" else "assistant" for speaker in parts[::2]]
         return [turn(role, text_of(text, name)) for role, text in zip(speakers, parts[1::2], strict=True)]
@@ -227,9 +231,13 @@ def _prompt(value: Any, extra: Any) -> list[Message]:
     return turns
 
 
-def _reply(value: Any, name: str) -> list[Message]:
-    turns = _turns(value, name)
-    return [turn("assistant", text_of(value, f"'{name}'"))] if turns is None else turns
+def _reply(cells: dict[str, Any], name: str) -> list[Message]:
+    turns = _turns(cells[name], name)
+    if turns is not None:
+        return turns
+    text = text_of(cells[name], f"'{name}'")
+    follows_marker = _is_transcript(cells.get("prompt"))  # and so begins with the space after "Assistant:"
+    return [turn("assistant", text.removeprefix(" ") if follows_marker else text)]
 
 
 def _history(value: Any) -> list[Message]:

@@ -21,6 +21,7 @@ from trainctl.data.text.token_cache import CachedTokens, format_1_fingerprint, l
 from trainctl.data.text.token_sets import PackedDataset, PromptResponseDataset
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
+from trainctl.utils.text import plural
 
 _MAX_PROMPT_LENGTH = 1_000_000  # the task keeps a prompt's end, so the tokenizer must not cut it off
 
@@ -76,7 +77,9 @@ class SubwordCorpus(DataModule):
             if not len(dataset):
                 raise InputError(f"The {split} text is too short: it needs at least two tokens.")
             if cut := getattr(dataset, "too_long", 0):
-                log.warning(f"{cut:,} {split} pairs are cut to data.sequence_length={self.sequence_length} tokens.")
+                log.warning(
+                    f"{split}: {plural(cut, 'pair')} cut to data.sequence_length={self.sequence_length} tokens."
+                )
         first = next(iter(tokens.values()))
         preprocessing = {
             "type": "text",

@@ -10,6 +10,7 @@ from torch.utils.data import Dataset
 
 from trainctl.core.task import IGNORE_INDEX
 from trainctl.data.text.token_cache import CachedTokens
+from trainctl.utils.text import plural
 
 Sample = tuple[torch.Tensor, ...]
 
@@ -53,7 +54,7 @@ class PackedDataset(Dataset[Sample]):
         return *map(torch.cat, zip(*parts, strict=True)), positions
 
     def report(self) -> str:
-        return f"{self._size:,} tokens in {len(self):,} windows"
+        return f"{self._size:,} tokens in {plural(len(self), 'window')}"
 
 
 def _window_edges(targets_before: np.ndarray, length: int) -> np.ndarray:
@@ -106,7 +107,7 @@ class PromptResponseDataset(Dataset[Sample]):
 
     def report(self) -> str:
         prompts, responses = np.diff(self._spans).sum(0).tolist()
-        return f"{len(self):,} pairs, with {prompts:,} tokens in prompts and {responses:,} in responses"
+        return f"{plural(len(self), 'pair')}, with {prompts:,} tokens in prompts and {responses:,} in responses"
 
 
 def collate(samples: list[Sample], pad: int) -> Any:
