@@ -1,9 +1,13 @@
 """What `check` says about chat files, and how they are split."""
 
+import io
+from contextlib import redirect_stdout
+
 import pytest
 
 from tests.chat.support import ANIMALS, DPO, SFT, save_model, turns, write_files, write_rows
 from tests.support.commands import cli, refused
+from trainctl.cli import main
 from trainctl.data import Dialogues, Preferences
 from trainctl.data.text.codec import TextCodec
 
@@ -51,6 +55,13 @@ def test_check_shows_both_sides_of_a_preference_and_counts_the_flawed_ones():
     assert f"  chosen:\n{prompt}  | ⟦yes<eot>⟧\n  rejected:\n{prompt}  | ⟦no<eot>⟧\n" in printed
     for line, reason in enumerate(("equal sides", "an empty side", "sides that answer different prompts"), start=2):
         assert f"1 row left out for having {reason}. The first is line {line}." in printed
+
+
+def test_check_escapes_what_its_output_cannot_encode():
+    write_rows("chats.jsonl", [{"prompt": "Hi", "completion": "é"}])
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as output:
+        assert main(["check", *SFT, "data.val_fraction=0"]) == 0
+    assert rb"\u27e6\xe9<eot>\u27e7" in output.buffer.getvalue()
 
 
 def test_check_states_the_template_that_a_base_model_gets():

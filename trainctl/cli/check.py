@@ -1,5 +1,7 @@
 """The `trainctl check` command."""
 
+import io
+import sys
 from pathlib import Path
 
 from trainctl.cli.arguments import Parser
@@ -25,6 +27,8 @@ def run(arguments: list[str]) -> int:
     picture = reachable(options.picture) if options.picture else None
     if picture:
         refuse_overwriting(picture, [config])
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample of the data may hold any character
     for line in check(config, picture):
         print(line)
     return 0
