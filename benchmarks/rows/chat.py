@@ -18,7 +18,7 @@ def measure(bench: Bench) -> Iterator[Line]:
     if not bench.gsm8k:
         raise Skipped("It needs GSM8K's train.jsonl: give --gsm8k FILE")
     rows = bench.scratch / "rows.jsonl"
-    tokens = _write_rows(bench, rows, BATCH_SIZE * bench.size(3, quick=1, cuda=10))
+    tokens = _write_rows(bench.gsm8k, rows, bench.chat_model, BATCH_SIZE * bench.size(3, quick=1, cuda=10))
     epochs = bench.size(1, quick=1, cuda=2)  # only the last is timed
 
     def run(*command: object) -> dict[str, float]:
@@ -40,13 +40,13 @@ def measure(bench: Bench) -> Iterator[Line]:
         yield compare(f"trainctl / {peer}, peak {memory} memory", sizes["trainctl"], sizes[peer], "GiB", targets[1])
 
 
-def _write_rows(bench: Bench, path: Path, count: int) -> int:
+def _write_rows(gsm8k: Path, path: Path, model: str, count: int) -> int:
     """Write GSM8K's first rows as dialogues, and return how many tokens they have in the model's template."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(bench.chat_model)
+    tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = 0
-    with open(str(bench.gsm8k), encoding="utf-8") as source, path.open("w", encoding="utf-8") as file:
+    with gsm8k.open(encoding="utf-8") as source, path.open("w", encoding="utf-8") as file:
         for row in map(json.loads, islice(source, count)):
             prompt = [{"role": "user", "content": row["question"]}]
             completion = [{"role": "assistant", "content": row["answer"]}]

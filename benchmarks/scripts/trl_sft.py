@@ -3,6 +3,7 @@
 import argparse
 import json
 from contextlib import nullcontext
+from pathlib import Path
 
 import torch
 from datasets import Dataset
@@ -26,7 +27,7 @@ class TimeLastEpoch(TrainerCallback):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("rows", help="JSON Lines, with `prompt` and `completion` as lists of messages")
+    parser.add_argument("rows", type=Path, help="JSON Lines, with `prompt` and `completion` as lists of messages")
     parser.add_argument("device", choices=("cpu", "cuda"))
     parser.add_argument("epochs", type=int)
     parser.add_argument("--settings", type=json.loads, default={}, help="further arguments of SFTConfig, as JSON")
@@ -48,7 +49,7 @@ def main() -> None:
         disable_tqdm=True,
         **options.settings,
     )
-    with open(options.rows, encoding="utf-8") as file:
+    with options.rows.open(encoding="utf-8") as file:
         rows = Dataset.from_list([json.loads(line) for line in file])
     adapters = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     trainer = SFTTrainer(options.model, config, train_dataset=rows, peft_config=adapters, callbacks=[TimeLastEpoch()])

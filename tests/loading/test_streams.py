@@ -117,7 +117,7 @@ def test_a_stream_resumes_exactly(kind, step):
 
 def test_only_a_stream_without_state_is_read_again(capsys):
     stateful = assert_resumes(partial(Cursor, 400), 6)
-    assert stateful.reads <= 2 * 16 + 16  # and a few samples at the start
+    assert stateful.reads <= 2 * 16 + 24  # the last two steps, and the samples that every start inspects
     assert "read again" not in capsys.readouterr().err
 
 

@@ -50,6 +50,8 @@ class FakeCuda(FakeTensorMode):
             self._record(function, arguments, options, tensors)
         if function is aten._local_scalar_dense.default:
             return _any_value(arguments[0].dtype)
+        if function is aten.equal.default:
+            return _any_value(torch.bool)
         if _copies_to_host(function, arguments, options):
             return _on_host(function, arguments, options)
         if function.__name__.startswith(_FUSED):
