@@ -33,13 +33,22 @@ if "trainctl.serving.web.server" in " ".join(sys.orig_argv):
 """
 
 
+def pages_under(parent, recursive=True):
+    """The pages' processes among the descendants of a process. Those that have ended have no command line."""
+    pages = []
+    for child in parent.children(recursive):
+        with suppress(psutil.NoSuchProcess):  # which a zombie raises too
+            if "trainctl.serving.web.server" in " ".join(child.cmdline()):
+                pages.append(child)
+    return pages
+
+
 def page_of(process):
     """The page's process, and its scratch folder."""
 
     def found():
         with suppress(psutil.Error):
-            children = psutil.Process(process.pid).children(recursive=True)
-            return [child for child in children if "trainctl.serving.web.server" in " ".join(child.cmdline())]
+            return pages_under(psutil.Process(process.pid))
 
     process.until(found)
     (page,) = found()
@@ -220,7 +229,7 @@ def test_the_password_stays_out_of_the_run_and_a_short_run_does_not_wait_for_its
     monkeypatch.setenv("TRAINCTL_PASSWORD", "sesame")
     cli("fit", *jobs.images(), *SERVE, "output_dir=run")
     assert not [path for path in Path("run").rglob("*") if path.is_file() and b"sesame" in path.read_bytes()]
-    assert not [child for child in psutil.Process().children() if "serving.web.server" in " ".join(child.cmdline())]
+    assert not pages_under(psutil.Process(), recursive=False)
 
 
 def test_a_browser_uploads_a_file_for_a_users_own_preprocessor(tab):
