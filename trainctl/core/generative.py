@@ -70,6 +70,8 @@ class GenerativeTask(Task):
 
     codec: Codec
     generation: Generation
+    context_length: int | None = None
+    """The most tokens that the model can read at once, if it has such a limit."""
     predict_options: ClassVar[tuple[str, ...]] = ("generation",)
 
     def stream(self, prompt: list[int], settings: Generation) -> Iterator[int]:

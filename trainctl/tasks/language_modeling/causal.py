@@ -39,6 +39,7 @@ class LanguageModeling(NextTokenTask):
     """
 
     compiles_with_loss = True
+    context_length: int
 
     def __init__(
         self, model: nn.Module, prompts: list[str] | None = None, generation: Generation | None = None
@@ -49,7 +50,7 @@ class LanguageModeling(NextTokenTask):
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
         super().setup(info, outputs)
-        self._context_length = self._max_positions() or (info.input_shape or [1024])[0]
+        self.context_length = self._max_positions() or (info.input_shape or [1024])[0]
         if "start_ids" in info.preprocessing.get("tokenizer", {}):  # a run in format 1 stops where it did
             self.codec.stops |= set(stop_tokens(info.architecture))
 
@@ -81,13 +82,13 @@ class LanguageModeling(NextTokenTask):
         return each_document_alone(self._logits, tokens, position_ids)
 
     def stream(self, prompt: list[int], settings: Generation) -> Iterator[int]:
-        return continuation(self.model, prompt, settings, self.codec, self._context_length)
+        return continuation(self.model, prompt, settings, self.codec, self.context_length)
 
     def generate_all(self, prompts: list[list[int]]) -> list[Any]:
         kind = type(self)
         if kind.stream is not LanguageModeling.stream or kind.generate is not LanguageModeling.generate:
             return super().generate_all(prompts)
-        new_tokens = continuations(self.model, prompts, self.generation, self.codec, self._context_length)
+        new_tokens = continuations(self.model, prompts, self.generation, self.codec, self.context_length)
         return [self.codec.after(prompt, new) for prompt, new in zip(prompts, new_tokens, strict=True)]
 
     def sample_prompt(self, example: Batch) -> list[int]:
