@@ -24,7 +24,8 @@ def printed(server, count=1):
 class PageClient:
     """A user of the page, without a browser."""
 
-    def __init__(self, url, password=None):
+    def __init__(self, url, password=None, fn_index=1):
+        self.fn_index = fn_index
         auth = password and ("anyone", password)
         self.http = httpx.Client(base_url=url, auth=auth, timeout=120, trust_env=False)
 
@@ -39,7 +40,8 @@ class PageClient:
     def join(self, *values):
         session = secrets.token_hex(6)
         return session, self.http.post(
-            "gradio_api/queue/join", json={"data": [*values, session], "fn_index": 1, "session_hash": session}
+            "gradio_api/queue/join",
+            json={"data": [*values, session], "fn_index": self.fn_index, "session_hash": session},
         )
 
     @contextmanager

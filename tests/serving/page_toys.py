@@ -117,11 +117,15 @@ class NeedsLabels(trainctl.Task):
 class PausableServe(Serve):
     """The real page. While the file `paused` exists no request is taken, and `requests` lists those that wait.
 
-    The file `idle` exists while the model has no request to run.
+    The file `idle` exists while the model has no request to run. While `slow` exists, tokens come one by one.
     """
 
     def _run_requests(self, state):
-        if not Path("paused").exists():
+        paused = Path("paused").exists()
+        if not paused and Path("slow").exists():
+            self._scheduler.run(state.clock.step, 0.001)
+            time.sleep(0.3)
+        elif not paused:
             super()._run_requests(state)
         waiting = ["cancelled" if request.sample is None else "submitted" for request in list(self._server.requests)]
         Path("requests.part").write_text(" ".join(waiting))

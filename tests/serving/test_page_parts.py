@@ -49,7 +49,8 @@ def call(uploads):
         await send({"type": "http.response.body"})
 
     async def request(method, path, password="", options=None, **more):
-        transport = httpx.ASGITransport(AccessMiddleware(behind, options or ServerOptions(), password, uploads))
+        middleware = AccessMiddleware(behind, options or ServerOptions(), password, uploads, lambda body: None)
+        transport = httpx.ASGITransport(middleware)
         async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1:7860") as client:
             return (await client.request(method, path, **more)).status_code
 

@@ -21,6 +21,7 @@ class Form:
     model: str  # its description, for the heading
     sends_raw: bool = False  # the preprocessor is a user's, so only the model process can run it
     generation: dict[str, Any] = field(default_factory=dict)  # the initial settings, for "text" outputs
+    context_length: int | None = None  # of a language model that has one
 
 
 @dataclass

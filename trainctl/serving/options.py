@@ -16,6 +16,8 @@ PASSWORD_VARIABLE = "TRAINCTL_PASSWORD"
 MAX_PIXELS = 50_000_000
 MAX_CHARACTERS = 20_000
 MAX_PROMPT_TOKENS = 1024
+MAX_CHAT_TOKENS = 4096  # of the prompt that a chat's turns give
+MAX_EXCHANGES = 100  # of a chat's earlier messages, each with its reply
 MAX_ACTIVE_REQUESTS = 4  # the model runs them round-robin, and each generation in progress holds a cache
 
 

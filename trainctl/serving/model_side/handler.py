@@ -97,7 +97,8 @@ def _generation_form(task: GenerativeTask, model: str) -> Form:
     if not task.codec.size:
         raise InputError("The page needs to know how text becomes tokens, which data=text_corpus records.")
     settings = replace(task.generation, temperature=task.generation.temperature_for(task.codec.responds))
-    return Form(task.output_spec(), (InputField("text", "text"),), model, generation=asdict(settings))
+    fields = (InputField("text", "text"),)
+    return Form(task.output_spec(), fields, model, generation=asdict(settings), context_length=task.context_length)
 
 
 def _format_parameter_count(task: Task) -> str:

@@ -5,7 +5,7 @@ import base64
 import json
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -27,6 +27,7 @@ _ROUTES = {
 }
 _FILE_PREFIX = "/gradio_api/file="
 _UPLOAD_PATH = "/gradio_api/upload"
+_SUBMIT_PATH = "/gradio_api/queue/join"
 _MAX_JSON_BYTES = 256_000
 _MULTIPART_OVERHEAD_BYTES = 4096
 _SECURITY_HEADERS = [
@@ -48,12 +49,21 @@ class AccessMiddleware:
     """ASGI middleware that checks a request's origin, password, route, size and the files that it names.
 
     Gradio has many more routes than this page needs, so only those in `_ROUTES` and the uploaded files are served.
+    `submission_fault` says what is wrong with the JSON that submits the form, if anything.
     """
 
-    def __init__(self, app: ASGIApp, options: ServerOptions, password: str, uploads: Uploads) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        options: ServerOptions,
+        password: str,
+        uploads: Uploads,
+        submission_fault: Callable[[Any], str | None],
+    ) -> None:
         self._app = app
         self._options = options
         self._uploads = uploads
+        self._submission_fault = submission_fault
         self._password = password.encode(errors="surrogateescape")
         self._active_uploads = 0
 
@@ -125,18 +135,21 @@ class AccessMiddleware:
             await asyncio.to_thread(self._uploads.clean_up)
 
     async def _checked_json(self, scope: Scope, receive: Receive) -> Receive:
-        """Check that a JSON body names only uploaded files, and return a `receive` that replays it.
+        """Check a JSON body's shape and that it names only uploaded files, and return a `receive` that replays it.
 
         Gradio would fetch any URL that stands where it expects a file.
         """
         _require_length(scope, _MAX_JSON_BYTES, "The request is too long.")
         body = await Request(scope, receive).body()
         try:
-            paths = list(_paths(json.loads(body)))
+            parsed = json.loads(body)
+            paths = list(_paths(parsed))
         except (ValueError, RecursionError):
             raise _HTTPError(400, "The request is not JSON.") from None
         if not all(map(self._uploads.contains, paths)):
             raise _HTTPError(400, "The page takes uploaded files only, not a path or a URL.")
+        if scope["path"] == _SUBMIT_PATH and (fault := self._submission_fault(parsed)):
+            raise _HTTPError(400, fault)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:

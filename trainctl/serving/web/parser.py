@@ -13,6 +13,7 @@ from trainctl.data.text.codec import TextCodec
 from trainctl.data.text.tokenizer import join_pair
 from trainctl.serving.messages import Setup, Upload
 from trainctl.serving.options import MAX_CHARACTERS, MAX_PIXELS, MAX_PROMPT_TOKENS
+from trainctl.serving.web.chat_window import ChatPrompt, ChatWindow, Exchange
 from trainctl.serving.web.uploads import Uploads
 from trainctl.utils.errors import InputError
 
@@ -29,6 +30,8 @@ class RequestParser:
         self._uploads = uploads
         if setup.form.outputs.kind == "text":
             self.codec = TextCodec(setup.info.preprocessing)
+            if self.codec.chats:
+                self._window = ChatWindow(self.codec, setup.form.context_length)
         elif not setup.form.sends_raw:
             self._preprocessor = bundled_preprocessor(setup.info.preprocessing)
         decode.MAX_PIXELS = MAX_PIXELS  # this process reads no other images
@@ -63,8 +66,18 @@ class RequestParser:
             raise InputError(f"The prompt has {len(tokens):,} tokens, and the limit is {MAX_PROMPT_TOKENS:,}.")
         return tokens + self.codec.separator
 
+    def chat(self, message: Any, history: Any, system: Any, max_new_tokens: int) -> ChatPrompt:
+        """Return the prompt for the reply to a message, after the earlier exchanges and an optional system prompt."""
+        text = _checked_text(message)
+        if not text.strip():
+            raise InputError("The model needs a message.")
+        return self._window.prompt(_checked_text(system), _checked_history(history), text, max_new_tokens)
+
     def generation(self, **settings: Any) -> dict[str, Any]:
         """Check the form's generation settings against the limits, and return all fields of `Generation`."""
+        for name, value in settings.items():
+            if not isinstance(value, int | float | None):
+                raise InputError(f"'{name}' must be a number.")
         generation = load(Generation, settings)
         limits = {"max_new_tokens": self._options.max_new_tokens, "temperature": MAX_TEMPERATURE, "seed": 2**53}
         for name, limit in limits.items():
@@ -100,4 +113,21 @@ def _checked_text(text: Any) -> str:
         raise InputError("The text must be a string.")
     if len(text) > MAX_CHARACTERS:
         raise InputError(f"The text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}.")
+    return _without_surrogates(text)
+
+
+def _checked_history(history: Any) -> list[Exchange]:
+    """Check that a chat's history is pairs of texts. Only the size of a request limits their length."""
+    if history is None:
+        return []
+    if not isinstance(history, list) or not all(map(_is_exchange, history)):
+        raise InputError("The history must be a list of [message, reply] pairs of strings.")
+    return [(_without_surrogates(message), _without_surrogates(reply)) for message, reply in history]
+
+
+def _is_exchange(value: Any) -> bool:
+    return isinstance(value, list) and len(value) == 2 and all(isinstance(text, str) for text in value)
+
+
+def _without_surrogates(text: str) -> str:
     return text.encode(errors="replace").decode()

@@ -72,8 +72,8 @@ def _start_server(setup: "Setup", client: "ModelClient", listener: socket.socket
 
     uploads = Uploads(upload_folder, setup.options.max_upload_mb)
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    mount(app, setup, client, uploads)
-    guarded_app = AccessMiddleware(app, setup.options, setup.password, uploads)
+    submission = mount(app, setup, client, uploads)
+    guarded_app = AccessMiddleware(app, setup.options, setup.password, uploads, submission.fault)
     config = uvicorn.Config(guarded_app, log_level="error", ws="none", limit_concurrency=_MAX_CONNECTIONS)
     os.nice(5)  # where cores are short, training comes first
     threading.Thread(target=uploads.clean_up_forever, daemon=True).start()

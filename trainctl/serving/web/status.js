@@ -36,6 +36,7 @@
       lastStatus = null;
       requestTracker.fail();
     }
+    if (!status) chatPage.fail(); // Gradio reports no failure for a request that reaches no server
     run.classList.toggle("stale", notice.textContent !== "");
   }
 

@@ -22,7 +22,19 @@ window.requestTracker = (() => {
     fetch(url, { ...options, body: JSON.stringify({ ticket: current.ticket }) }).catch(() => {});
   }
 
+  function clear() {
+    cancel();
+    current = null;
+    showNote("");
+  }
+
   return {
+    // Cancel the request, and keep its note.
+    cancel,
+
+    // Cancel the request, and remove its note.
+    clear,
+
     // Start a request in place of the current one, and return the values to send.
     submit(inputs, settings) {
       cancel();
@@ -45,9 +57,7 @@ window.requestTracker = (() => {
     // Cancel the request and clear the output, if the inputs are no longer those that were submitted.
     edit(inputs, blank) {
       if (keyOf(inputs) === current?.inputKey) return UNCHANGED;
-      cancel();
-      current = null;
-      showNote("");
+      clear();
       return blank;
     },
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import gradio as gr
 
+from trainctl.serving.web.submission import Submission
 from trainctl.utils.errors import TrainctlError
 
 Updates = AsyncGenerator[tuple[Any, str], None]
@@ -21,7 +22,12 @@ class RequestTracker:
 
     The browser gives each request a random id, its ticket. Updates go to a hidden component with that ticket, and the
     browser decides whether to show them. Gradio alone would show any output, whatever the form holds by then.
+
+    Attributes:
+        submission: The shape of the form's requests, once its events have been added.
     """
+
+    submission: Submission
 
     def __init__(self) -> None:
         self._cancelled: deque[str] = deque(maxlen=_MAX_CANCELLED)
@@ -42,35 +48,60 @@ class RequestTracker:
             settings: The components whose change does neither.
             output: The component that shows the output.
         """
-        ticket = gr.Textbox(visible="hidden")
-        inbox = gr.JSON(visible="hidden")
         blank = json.dumps({} if isinstance(output, gr.Label) else "")
         input_values = f"all.slice(0, {len(inputs)})"
         setting_values = f"all.slice({len(inputs)}, {len(inputs) + len(settings)})"
+        submit = f"(...all) => requestTracker.submit({input_values}, {setting_values})"
+
+        # Gradio runs the listeners of an event one after the other, so the one that clears comes first.
+        gr.on(triggers, None, outputs=output, js=f"() => ({blank})")
+        inbox = self.add_submission(triggers, handle, [*inputs, *settings], submit, "requestTracker.fail", output)
+        receive = f"(update, ...all) => requestTracker.receive(update, {input_values}, {blank})"
+        inbox.change(None, [inbox, *inputs], output, js=receive, trigger_mode="multiple")
+        edit = f"(...all) => requestTracker.edit({input_values}, {blank})"
+        gr.on([component.change for component in inputs], None, inputs, output, js=edit, trigger_mode="multiple")
+
+    def add_submission(
+        self,
+        triggers: list[Any],
+        handle: Callable[..., Updates],
+        components: list[Any],
+        submit: str,
+        fail: str,
+        output: Any = None,
+    ) -> gr.JSON:
+        """Add the event that sends a request, and return the hidden component that gets its updates.
+
+        Args:
+            triggers: The events that submit a request.
+            handle: Takes the values that were sent, and yields the updates.
+            components: A component for each value.
+            submit: A JavaScript function from the components' values to those to send, followed by a ticket.
+            fail: The name of the JavaScript function to call if the server does not take the request.
+            output: The component that shows the output, if one does.
+        """
+        ticket = gr.Textbox(visible="hidden")
+        inbox = gr.JSON(visible="hidden")
 
         async def respond(*values: Any) -> AsyncIterator[Any]:
             async for update in self._browser_updates(values[-1], handle(*values[:-1]), output):
                 yield update
 
-        # Gradio runs the listeners of an event one after the other, so the one that clears comes first.
-        gr.on(triggers, None, outputs=output, js=f"() => ({blank})")
-        submission = gr.on(
+        event = gr.on(
             triggers,
             respond,
-            [*inputs, *settings, ticket],
+            [*components, ticket],
             inbox,
-            js=f"(...all) => requestTracker.submit({input_values}, {setting_values})",
+            js=submit,
             api_name="ask",
             # Gradio would open an upload itself, with none of the limits and in another way than training did.
             preprocess=False,
             trigger_mode="multiple",
             show_progress="hidden",
         )
-        submission.failure(None, js="() => requestTracker.fail()")
-        receive = f"(update, ...all) => requestTracker.receive(update, {input_values}, {blank})"
-        inbox.change(None, [inbox, *inputs], output, js=receive, trigger_mode="multiple")
-        edit = f"(...all) => requestTracker.edit({input_values}, {blank})"
-        gr.on([component.change for component in inputs], None, inputs, output, js=edit, trigger_mode="multiple")
+        event.failure(None, js=f"() => {fail}()")
+        self.submission = Submission(event["id"], len(components) + 1)
+        return inbox
 
     async def _browser_updates(self, ticket: Any, updates: Updates, output: Any) -> AsyncIterator[Any]:
         """Yield a request's updates in the form that `tracker.js` takes.
