@@ -20,7 +20,7 @@ ROWS = {
     "startup": Row("Command to first step", 160, 40),
     "checkpoint": Row("Stall per checkpoint", 120, 25),
     "memory": Row("Memory over a long run", 120, 30),
-    "chat": Row("Chat fine-tuning with LoRA", 900, 90),
+    "chat": Row("Chat fine-tuning with LoRA", 1200, 90),
     "waits": Row("Hidden waits for the GPU", None, 20),
     "compiled": Row("`compile=reduce-overhead`", None, 85),
 }

@@ -1,4 +1,7 @@
-"""An epoch of LoRA fine-tuning on some rows of GSM8K, against TRL. Each side runs in a process of its own."""
+"""LoRA fine-tuning on GSM8K, against TRL. Each side runs in a process of its own.
+
+Each round takes the next rows of the file. Every side trains two epochs on them, of which the second is timed.
+"""
 
 import json
 from collections.abc import Iterator
@@ -10,44 +13,56 @@ from benchmarks.harness import Bench, Skipped
 from benchmarks.table import Line, at_least, at_most, compare
 
 BATCH_SIZE = 16
-JOB = ["+recipe=chat_sft", "data.val_fraction=0", "task.prompts=[]", "microbatch_size=4", "precision=fp32"]
+ROUNDS = 3
+ROWS = "rows.jsonl"
+JOB = [
+    *("+recipe=chat_sft", f"data.train={ROWS}", "data.val_fraction=0", "task.prompts=[]", "max_duration=2ep"),
+    *("microbatch_size=4", "precision=fp32", "+callback.probe._target_=benchmarks.scripts.probes.TimeLastEpoch"),
+]
 TUNED = {"train_sampling_strategy": "batch_rebalance"}
 
 
 def measure(bench: Bench) -> Iterator[Line]:
     if not bench.gsm8k:
         raise Skipped("It needs GSM8K's train.jsonl: give --gsm8k FILE")
-    rows = bench.scratch / "rows.jsonl"
-    tokens = _write_rows(bench.gsm8k, rows, bench.chat_model, BATCH_SIZE * bench.size(3, quick=1, cuda=10))
-    epochs = bench.size(1, quick=1, cuda=2)  # only the last is timed
+    count = BATCH_SIZE * bench.size(1, quick=1, cuda=10)
+    paths = [bench.scratch / f"rows-{number}.jsonl" for number in range(ROUNDS)]
+    tokens = [
+        _write_rows(bench.gsm8k, number * count, count, bench.chat_model, path) for number, path in enumerate(paths)
+    ]
 
-    def run(*command: object) -> dict[str, float]:
+    def run(command: list[str], rows: Iterator[Path]) -> dict[str, float]:
         with bench.folder() as folder:
+            (folder / ROWS).write_bytes(next(rows).read_bytes())
             printed = bench.command(command, folder)[1]
         return next(json.loads(line) for line in printed.splitlines() if line.startswith('{"seconds"'))
 
-    job = [f"model.name={bench.chat_model}", f"data.train={rows}", f"max_duration={epochs}ep"]
-    job += [f"accelerator={bench.device}", "+callback.probe._target_=benchmarks.scripts.probes.TimeLastEpoch"]
-    trl = partial(run, "-m", "benchmarks.scripts.trl_sft", bench.chat_model, rows, bench.device, epochs)
-    peers = {"TRL": trl, "tuned TRL": partial(trl, "--settings", json.dumps(TUNED), "--keep-memory")}
-    found = bench.alternate({"trainctl": partial(run, "-m", "trainctl", "fit", *JOB, *job), **peers}, 3)
+    trl = ["-m", "benchmarks.scripts.trl_sft", bench.chat_model, ROWS, bench.device, "2"]
+    commands = {
+        "trainctl": ["-m", "trainctl", "fit", *JOB, f"model.name={bench.chat_model}", f"accelerator={bench.device}"],
+        "TRL": trl,
+        "tuned TRL": [*trl, "--settings", json.dumps(TUNED), "--keep-memory"],
+    }
+    found = bench.alternate({side: partial(run, command, iter(paths)) for side, command in commands.items()}, ROUNDS)
 
     memory = "GPU" if bench.cuda else "resident"
-    rates = {side: [tokens / each["seconds"] for each in runs] for side, runs in found.items()}
+    rates = {
+        side: [tokens[number] / each["seconds"] for number, each in enumerate(runs)] for side, runs in found.items()
+    }
     sizes = {side: [each[memory] / 2**30 for each in runs] for side, runs in found.items()}
     for peer, targets in {"TRL": (at_least(2), at_most(0.7)), "tuned TRL": (None, None)}.items():
         yield compare(f"trainctl / {peer}", rates["trainctl"], rates[peer], "tokens/s", targets[0])
         yield compare(f"trainctl / {peer}, peak {memory} memory", sizes["trainctl"], sizes[peer], "GiB", targets[1])
 
 
-def _write_rows(gsm8k: Path, path: Path, model: str, count: int) -> int:
-    """Write GSM8K's first rows as dialogues, and return how many tokens they have in the model's template."""
+def _write_rows(gsm8k: Path, first: int, count: int, model: str, path: Path) -> int:
+    """Write some of GSM8K's rows as dialogues, and return how many tokens they have in the model's template."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokens = 0
     with gsm8k.open(encoding="utf-8") as source, path.open("w", encoding="utf-8") as file:
-        for row in map(json.loads, islice(source, count)):
+        for row in map(json.loads, islice(source, first, first + count)):
             prompt = [{"role": "user", "content": row["question"]}]
             completion = [{"role": "assistant", "content": row["answer"]}]
             tokens += len(tokenizer.apply_chat_template(prompt + completion, return_dict=False))

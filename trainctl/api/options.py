@@ -87,8 +87,8 @@ Examples are in the shell's syntax. In Python, text is quoted, a.b=1 is a={"b": 
 
 
 def defaults() -> Config:
-    """Return the default value of every option."""
-    return plain(Settings()) | plain(Finetuning())
+    """Return the default value of every option. `inherit` is none, since a Python job's parts are already built."""
+    return plain(Settings()) | {key: value for key, value in plain(Finetuning()).items() if key != "inherit"}
 
 
 def with_options(config: Config, given: Mapping[str, Any], others: Sequence[str] = ()) -> Config:

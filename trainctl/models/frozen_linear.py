@@ -93,7 +93,7 @@ class _FrozenLinear(torch.autograd.Function):
         if not saved:
             return of_inputs, None, None, None, None
         inputs, narrow, down, up = saved
-        of_narrow = (gradient @ up).mul_(ctx.scaling)
+        of_narrow = (up.T @ gradient.T).T.mul_(ctx.scaling)  # a CPU is over twice as fast in this order
         if of_inputs is not None:
             of_inputs.addmm_(of_narrow, down)
         of_up = (narrow.T @ gradient).mul_(ctx.scaling).T

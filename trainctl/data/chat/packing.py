@@ -38,6 +38,8 @@ class PackedBatch:
         unpack: Where each sequence's tokens are in the row, of shape (sequences, longest). Padding points at 0.
         repack: Where each token of the row is in `unpack.flatten()`, of shape (tokens,).
         lengths: The number of tokens that the model reads of each sequence.
+        segments: The row's parts in order, each as the index of a sequence and the number of first tokens that it
+            shares. The part holds the rest of that sequence.
         predictors: The token of the row that predicts each target, of shape (targets,).
         targets: The trained tokens, of shape (targets,).
         target_groups: Twice the index of each target's sample, plus its side, of shape (targets,).
@@ -51,6 +53,7 @@ class PackedBatch:
     unpack: torch.Tensor
     repack: torch.Tensor
     lengths: list[int]
+    segments: list[list[int]]
     predictors: torch.Tensor
     targets: torch.Tensor
     target_groups: torch.Tensor
@@ -70,7 +73,7 @@ def pack(samples: list[ChatSample]) -> PackedBatch:
     sequences = [sequence for sample in samples for sequence in sample.sequences]
     owners = [index for index, sample in enumerate(samples) for _ in sample.sequences]
     inputs = [sequence.ids[:-1] for sequence in sequences]
-    unpack, repack = _share_beginnings(inputs)
+    unpack, repack, segments = _share_beginnings(inputs)
     longest = unpack.shape[1]
     padded = np.zeros_like(unpack)
     predictors = []
@@ -93,6 +96,7 @@ def pack(samples: list[ChatSample]) -> PackedBatch:
         unpack=torch.from_numpy(unpack),
         repack=torch.from_numpy(repack),
         lengths=[len(ids) for ids in inputs],
+        segments=segments,
         predictors=torch.from_numpy(np.concatenate(predictors)),
         targets=torch.from_numpy(np.concatenate([sequence.ids[sequence.trained] for sequence in sequences])),
         target_groups=torch.from_numpy(np.concatenate(groups)),
@@ -101,11 +105,12 @@ def pack(samples: list[ChatSample]) -> PackedBatch:
     )
 
 
-def _share_beginnings(inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Return `unpack` and `repack`. Once sorted, a sequence shares the most with the one before it."""
+def _share_beginnings(inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray, list[list[int]]]:
+    """Return `unpack`, `repack` and `segments`. Once sorted, a sequence shares the most with the one before it."""
     longest = max(map(len, inputs))
     unpack = np.zeros((len(inputs), longest), dtype=np.int64)
     repack = []
+    segments = []
     count = 0
     previous = None
     for index in sorted(range(len(inputs)), key=lambda index: inputs[index].tobytes()):
@@ -116,9 +121,11 @@ def _share_beginnings(inputs: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]
             unpack[index, :shared] = unpack[previous, :shared]
         unpack[index, shared:length] = np.arange(count, count + length - shared)
         repack.append(index * longest + np.arange(shared, length))
+        if length > shared:
+            segments.append([index, shared])
         count += length - shared
         previous = index
-    return unpack, np.concatenate(repack)
+    return unpack, np.concatenate(repack), segments
 
 
 def _shared_length(first: np.ndarray, second: np.ndarray) -> int:

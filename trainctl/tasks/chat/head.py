@@ -45,7 +45,9 @@ class _FrozenHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: torch.Tensor, targets: torch.Tensor, head: nn.Linear) -> torch.Tensor:
-        logits = head(hidden).float()
+        logits = (head.weight @ hidden.T).T.float()  # with few targets, a CPU is much faster in this order
+        if head.bias is not None:
+            logits += head.bias
         logits -= logits.amax(1, keepdim=True)
         of_targets = logits.gather(1, targets[:, None])
         weights = logits.exp_()
