@@ -37,8 +37,8 @@ def compress_base(model: nn.Module, names: Iterable[str], form: str) -> None:
         weight = layer.weight.detach()
         if form == "4bit":
             layer.full_shape = weight.shape
-            weight, state = _functional().quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
-            layer.scales = nn.Parameter(state.absmax, requires_grad=False)
+            weight, scales = quantized(weight)
+            layer.scales = nn.Parameter(scales, requires_grad=False)
         layer.weight = nn.Parameter(weight if form == "4bit" else weight.bfloat16(), requires_grad=False)
         layer.forward = partial(_frozen_forward, layer)
         compressed.add(layer.weight)
@@ -46,6 +46,12 @@ def compress_base(model: nn.Module, names: Iterable[str], form: str) -> None:
         if parameter not in compressed:
             parameter.data = parameter.data.float()
     fuse_adapters(model)
+
+
+def quantized(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a weight in 4 bits, two to a byte, and the scale of each block."""
+    packed, state = _functional().quantize_4bit(weight, blocksize=_BLOCK, quant_type="nf4")
+    return packed, state.absmax
 
 
 def expand_base(model: nn.Module) -> None:
