@@ -71,7 +71,7 @@ class Dialogues(DataModule):
         delimiter: A table's delimiter, as a character or a name such as `tab`, or None to detect it.
     """
 
-    train: Path | str
+    train: Path | str | None
     tokenizer: str
     val: Path | str | None = None
     test: Path | str | None = None
