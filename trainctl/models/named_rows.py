@@ -36,7 +36,8 @@ def match_rows(model: nn.Module, source: Weights, before: DataInfo, now: DataInf
         layers = _token_embeddings(model, len(new_tokens))
         if not now.num_classes and output_layer is not None:  # it predicts tokens
             layers.append(output_layer)
-        moved = [_reorder_rows(model, layer, source, old_tokens, new_tokens) for layer in layers]
+        untied = {tuple(_entries(model, layer, source)): layer for layer in layers}.values()
+        moved = [_reorder_rows(model, layer, source, old_tokens, new_tokens) for layer in untied]
         if any(moved):
             lines.append(_describe_match("token", old_tokens, new_tokens))
     if old_outputs and new_outputs and output_layer is not None:
@@ -92,6 +93,8 @@ def _output_layer(model: nn.Module) -> nn.Module | None:
 
 def _entries(model: nn.Module, layer: nn.Module, source: Weights) -> dict[str, nn.Parameter]:
     """Return the layer's parameters that `source` has, under each of their names."""
+    if hasattr(layer, "token_adapter"):  # peft's wrapper, which trains the rows of added tokens
+        layer = layer.get_submodule("token_adapter.base_layer")
     ids = {id(parameter) for parameter in layer.parameters(recurse=False)}
     named = model.named_parameters(remove_duplicate=False)
     return {name: parameter for name, parameter in named if id(parameter) in ids and name in source}
