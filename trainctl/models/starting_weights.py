@@ -14,6 +14,7 @@ from trainctl.core.info import DataInfo
 from trainctl.distributed.shards import fingerprint
 from trainctl.models.named_rows import match_rows
 from trainctl.models.parts import head_parameters, require_matching
+from trainctl.models.saved_adapters import fit_to_adapters, require_adapters_loaded, require_same_added_tokens
 from trainctl.models.weight_files import SavedWeights, read_weights
 from trainctl.models.weight_names import Weights, align_names, shape, summarise_names
 from trainctl.utils.errors import InputError, abridge
@@ -57,8 +58,10 @@ class LoadWeights:
         self._opened = None
         target = model.state_dict(keep_vars=True)
         source, renaming = align_names(saved.tensors, target, self.rename)
-        source, matched = match_rows(model, source, saved.info, info or DataInfo())
-        match = _Match(model, target, source, self.skip, saved.base)
+        info = info or DataInfo()
+        require_same_added_tokens(source, saved.info, info)
+        source, matched = match_rows(model, source, saved.info, info)
+        match = _Match(model, target, fit_to_adapters(model, source), self.skip, saved.base)
         match.require_valid(self.path)
         entries = OrderedDict(match.loaded)
         # Without the metadata, layers assume an old format.
@@ -115,6 +118,7 @@ class _Match:
                 f"'load_weights': {path} holds adapters for another base model, which differs from this job's in "
                 f"{abridge(self._other_base, 2)}. Give 'model' the name and the settings that it has there."
             )
+        require_adapters_loaded(source, [*self._mismatched, *(name for name in source if name not in target)])
         has_body = bool(target.keys() - self._skipped - self._head)
         ignored = self._skipped | self._head if has_body else self._skipped
 
