@@ -14,6 +14,9 @@ from trainctl.models.frozen_linear import compress_base, expand_base, is_linear
 from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.extras import require
 
+_MAMBA_TYPES = ("mamba", "mamba2", "falcon_mamba", "falcon_h1", "nemotron_h")
+_READ_BY_MAMBA = (".out_proj", ".dt_proj")  # it takes their weights without calling them, so an adapter cannot act
+
 
 @dataclass(frozen=True)
 class LoRA:
@@ -39,6 +42,8 @@ def add_adapters(model: Any, lora: LoRA, new: Collection[str], added_tokens: Seq
     peft = require("peft", "hf")
     body = f"{model.base_model_prefix}."
     linear = [name for name, module in model.named_modules() if name.startswith(body) and is_linear(module)]
+    if model.config.model_type in _MAMBA_TYPES:
+        linear = [name for name in linear if not name.endswith(_READ_BY_MAMBA)]
     endings = {name.rpartition(".")[2] for name in linear}
     for wanted in lora.modules or ():
         if wanted not in endings:
