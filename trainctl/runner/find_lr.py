@@ -16,6 +16,7 @@ from trainctl.core.hooks import Algorithm, Schedule, overriding
 from trainctl.core.modes import set_training_mode
 from trainctl.core.settings import Debug
 from trainctl.distributed.strategy import Strategy
+from trainctl.engine.precompute import precompute
 from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.step import Step
 from trainctl.optim.range_test import RangeTest
@@ -56,6 +57,7 @@ def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
     if len(job.task.parameter_sets()) > 1:
         raise InputError("find-lr needs one loss that training lowers, and this task has several optimizers.")
     with prepare_job(job, strategy) as prepared:
+        precompute(prepared, ["train"])
         return _run_range_test(prepared, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])
 
 
