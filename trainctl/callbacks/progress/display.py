@@ -19,6 +19,7 @@ from trainctl.utils.messages import FILE_ONLY, human_time, log
 _BAR_SECONDS = 0.1  # between updates with a bar
 _PLAIN_SECONDS = 1  # between updates without one
 _LINE_SECONDS = (2, 10, 30)  # between plain lines; short at first, to show the time left early
+_MOST_METRICS = 8  # in the line of an evaluation
 
 
 class Display(TimedCallback):
@@ -91,10 +92,10 @@ class Display(TimedCallback):
             self._bar.update(self._task, description="evaluating")
 
     def on_eval_end(self, state: State, metrics: dict[str, float]) -> None:
-        values = [f"{name} {value:.4f}" for name, value in metrics.items() if name.startswith(("train/", "val"))]
+        values = [f"{name} {metrics[name]:.4f}" for name in _shown_names(metrics, state.ranking.metric)]
         best = "  (best)" if state.picks_best and state.best and state.best.step == state.clock.step else ""
         skipped = f"  {state.skipped_steps} steps skipped" if state.skipped_steps else ""
-        log.info(f"{_position(state)}  {'  '.join(values[:8])}{skipped}{best}", extra=self._log_extra)
+        log.info(f"{_position(state)}  {'  '.join(values)}{skipped}{best}", extra=self._log_extra)
 
     def on_fit_end(self, state: State) -> None:
         if self._bar:
@@ -114,3 +115,13 @@ def _position(state: State) -> str:
     total = f"/{clock.total_steps}" if clock.total_steps else ""
     epoch = clock.epoch + 1 if clock.step_in_epoch > 0 else max(1, clock.epoch)
     return f"epoch {epoch}  step {clock.step}{total}"
+
+
+def _shown_names(metrics: dict[str, float], monitored: str | None) -> list[str]:
+    """Choose the metrics for one line: the losses and the monitored one first, and then validation's others."""
+    names = [name for name in metrics if name.startswith(("train/", "val"))]
+    leading = [name for name in names if name.endswith("/loss") or name == monitored]
+    leading.sort(key=lambda name: not name.endswith("/loss"))
+    others = [name for name in names if name not in leading]
+    others.sort(key=lambda name: name.startswith("train/"))
+    return leading + others[: max(0, _MOST_METRICS - len(leading))]
