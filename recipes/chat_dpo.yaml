@@ -11,7 +11,17 @@ batch_size: 16 # pairs
 microbatch_size: auto # split the batch to fit the device
 eval_interval: 0.25dur # four times a run
 decay_norm_and_bias: false # matters only without adapters
-inherit: [model, data.tokenizer, data.chat_template, data.added_tokens] # from the run in load_weights
+inherit: # from the run in load_weights
+  - model.name
+  - model.pretrained
+  - model.options
+  - model.lora.rank
+  - model.lora.alpha
+  - model.lora.modules
+  - model.lora.base
+  - data.tokenizer
+  - data.chat_template
+  - data.added_tokens
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # small enough for a CPU

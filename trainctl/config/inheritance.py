@@ -45,8 +45,8 @@ def _take(node: Config, source: Config, name: str, key: str, typed: Collection[s
         if own.get(TARGET) != value.get(TARGET):
             return []
         return [found for child in value for found in _take(own, value, child, f"{key}.{child}", typed, project)]
-    if isinstance(value, str) and value and project != Path.cwd() and (project / value).is_dir():
-        value = str(project / value)  # a folder that was named relative to that run's project
+    if isinstance(value, str) and value and project != Path.cwd() and (project / value).exists():
+        value = str(project / value)  # a path that was named relative to that run's project
     if value is None or value == own or key in typed or TARGET in repr(value):
         return []
     if isinstance(own, dict) and isinstance(value, dict):
