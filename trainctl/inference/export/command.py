@@ -41,7 +41,7 @@ _CHECKED_SIZES = ((1, 5), (5, 24))
 def export(trained: TrainedModel, checkpoint: Checkpoint, form: str, target: Path, dtype: str | None = None) -> None:
     """Write `target`, and beside it the description `target`.json. If anything fails, neither is touched.
 
-    `dtype` is that of the weights in an `hf` folder. By default a language model keeps the one it was published in.
+    `dtype` is that of the weights in an `hf` folder. None keeps them as they were trained.
     """
     if form == "hf":
         _export_pretrained(trained, checkpoint, target, dtype)
@@ -163,6 +163,8 @@ def _export_adapters(trained: TrainedModel, checkpoint: Checkpoint, folder: Path
         weights = save_adapters(trained, temporary)
         save_generation_config(trained.info, temporary)
         _require_equal(weights, tensors.read([temporary / ADAPTER_FILE]))
+    if any(parameter.dtype is torch.uint8 for parameter in trained.model.parameters()):
+        log.warning("The adapters were trained on a base in 4 bits. Open it in NF4 too, or use --format hf.")
 
 
 @contextmanager

@@ -33,13 +33,16 @@ def name_outputs(trained: TrainedModel, model: Any) -> None:
 
 
 def cast_weights(model: Any, info: DataInfo, dtype: str | None) -> None:
-    """Give the weights `dtype`. By default a model that writes text gets the one it was published in."""
-    architecture = info.architecture or {}
-    dtype = dtype or (architecture.get("dtype") if "generation_config" in architecture else None) or "float32"
-    if dtype != "float32":
+    """Round the weights to `dtype`. None keeps them as trained, since 16 bits can lose most of a small update."""
+    published = (info.architecture or {}).get("dtype", "float32")
+    if dtype is None and published != "float32":
+        log.info(
+            f"The weights are in float32, as they were trained. --dtype {published} gives the starting model's size, "
+            "and rounds away part of what was learnt."
+        )
+    if dtype is not None:
         for parameter in model.parameters():
             parameter.data = parameter.data.to(getattr(torch, dtype))
-        log.info(f"The weights are rounded to {dtype}. --dtype float32 keeps them as they were trained.")
 
 
 def require_adapters_only(trained: TrainedModel, checkpoint: Checkpoint) -> None:
