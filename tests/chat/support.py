@@ -62,11 +62,13 @@ def save_model(folder, template="chatml", kind="llama", dtype=torch.float32, **o
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<bos>", eos_token="<eos>", pad_token="<pad>"
     )
+    if kind == "qwen2":  # its tokenizer class would otherwise add a token for this
+        tokenizer.unk_token = "<pad>"
     tokenizer.chat_template = TEMPLATES.get(template, template)
     tokenizer.save_pretrained(folder)
     torch.manual_seed(0)
     special = {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.1}
-    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **special, **KINDS[kind] | options)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=len(tokenizer), **special | KINDS[kind] | options)
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
 
 
@@ -116,3 +118,52 @@ def reply_log_probs(model, tokenizer, messages, ending="{}<eot>"):
             logits = model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
             values.append(logits.log_softmax(1)[range(len(reply)), reply])
     return torch.cat(values)
+
+
+RATE = 0.5
+# Plain gradient descent on all the rows, which are scored again after each step.
+WHOLE_STEPS = [
+    *("optimizer=sgd", f"optimizer.lr={RATE}", "optimizer.momentum=0", "scheduler=constant", "~grad_clip"),
+    *(f"batch_size={len(ANIMALS)}", "max_duration=1ba", "eval_interval=1ba"),
+]
+
+
+def add_adapters(model, weights=None, rank=8, alpha=16):
+    """Put peft's adapters on each linear layer below the head: those in `weights`, or random ones that act."""
+    import peft
+
+    torch.manual_seed(1)
+    peft.inject_adapter_in_model(peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules="all-linear"), model)
+    for name, parameter in trainable(model).items():
+        parameter.data = weights[name].clone() if weights else torch.randn_like(parameter) * 0.05
+    return model
+
+
+def trainable(model):
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+
+
+def mean_loss(model, tokenizer, all_messages, ending="{}<eot>"):
+    return -torch.cat([reply_log_probs(model, tokenizer, messages, ending) for messages in all_messages]).mean()
+
+
+def descend(model, loss):
+    """Take one step of `WHOLE_STEPS`, and return the trained weights."""
+    loss.backward()
+    torch.optim.SGD(trainable(model).values(), RATE).step()
+    model.zero_grad()
+    return {name: parameter.detach().clone() for name, parameter in trainable(model).items()}
+
+
+def pair_log_probs(model, tokenizer, rows):
+    """The chosen and the rejected reply's log-probability, of shape (pairs, 2)."""
+    sides = [turns(row["prompt"], row[side]) for row in rows for side in ("chosen", "rejected")]
+    return torch.stack([reply_log_probs(model, tokenizer, messages).sum() for messages in sides]).view(-1, 2)
+
+
+def greedy_reply(model, tokenizer, messages, length, stops=(2, 3)):
+    """What `transformers` generates for one dialogue."""
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    tokens = model.generate(**inputs, max_new_tokens=length, do_sample=False, eos_token_id=list(stops))[0].tolist()
+    new = tokens[inputs["input_ids"].shape[1] :]
+    return tokenizer.decode([token for token in new if token not in stops], skip_special_tokens=True)
