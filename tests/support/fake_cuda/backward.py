@@ -42,7 +42,12 @@ def _run(node, gradients):
         return ()
     call = getattr(node, "apply", node)  # a function that is written in Python has `apply`
     results = call(*(gradients.get(slot) for slot in range(len(node._input_metadata))))
-    return results if isinstance(results, tuple) else (results,)
+    results = results if isinstance(results, tuple) else (results,)
+    if not hasattr(node, "needs_input_grad"):
+        return results
+    # Such a function has a result for each argument, but an edge only for each tensor.
+    needed = (result for result, is_needed in zip(results, node.needs_input_grad, strict=False) if is_needed)
+    return [None if child is None else next(needed) for child, _ in node.next_functions]
 
 
 def _accumulate(leaf, gradient):
