@@ -105,6 +105,8 @@ def has_stacked_batches(data: DataModule, example: LocalBatch, device: torch.dev
         copies = map_columns(lambda column: _repeat(column, count), first)
         return data.transform(to_device(copies, device), None)
 
+    if example.total == 1 and not is_stacked(example.batch):  # one sample is never split, so nothing else would tell
+        return False
     try:
         if example.split is not None and example.split(1) is not None:
             return False
