@@ -54,6 +54,8 @@ class ChatTask(LanguageModeling):
             wanted = "preferences" if self.takes_preferences else "dialogues"
             raise InputError(f"The task {type(self).__name__} needs data={wanted}.")
         super().setup(info, None)
+        if not self._max_positions():
+            self.context_length = info.preprocessing["sequence_length"] + self.generation.max_new_tokens
         if outputs is None:
             return
         longest = info.extra["longest_sequence"]
