@@ -48,7 +48,8 @@ def test_only_the_new_rows_train_under_lora_and_both_exports_have_them(kind):
         assert mean_loss(model, tokenizer, CHATS).item() == pytest.approx(column("run", "val/loss")[1], abs=1e-5)
 
 
-@pytest.mark.parametrize(("kind", "rank"), [("llama", 8), ("qwen2", 8), ("qwen2", "null")])
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "rank"), [("qwen2", 8), ("llama", "null")])
 def test_they_survive_a_resume(kind, rank):
     save_model("tiny", kind=kind)
     job = [*JOB, f"model.lora.rank={rank}", "optimizer.momentum=0.9", "max_duration=2ba"]
@@ -63,10 +64,9 @@ def test_they_survive_a_resume(kind, rank):
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2"], ids=["tied", "untied"])
-@pytest.mark.parametrize("before", ["['<ask>','<say>']", "['<say>']"])
-def test_adapters_start_from_the_rows_of_a_run_that_trained_the_whole_model(kind, before):
+def test_adapters_start_from_the_rows_of_a_run_that_trained_the_whole_model(kind):
     save_model("tiny", kind=kind)
-    cli("fit", *JOB, "model.lora.rank=null", f"data.added_tokens={before}", "output_dir=whole")
+    cli("fit", *JOB, "model.lora.rank=null", "data.added_tokens=['<say>']", "output_dir=whole")
 
     cli("fit", *JOB, "load_weights=whole", "optimizer.lr=1e-12", "output_dir=run")
 

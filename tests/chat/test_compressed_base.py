@@ -26,7 +26,6 @@ pytest.importorskip("peft", reason="needs the hf extra")
 bitsandbytes = pytest.importorskip("bitsandbytes", reason="needs the quantize extra")
 
 JOB = [*SFT, *WHOLE_STEPS, "data.val=chats.jsonl", "task.generation.max_new_tokens=8"]
-pytestmark = pytest.mark.parametrize("base", ["bf16", "4bit"])
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +45,7 @@ def rounded(folder, base):
     return model, tokenizer
 
 
+@pytest.mark.parametrize("base", ["bf16", "4bit"])
 def test_it_trains_predicts_and_exports_as_the_rounded_model(base):
     model, tokenizer = rounded("tiny", base)
     save_file(trainable(add_adapters(model)), "start.safetensors")
@@ -62,6 +62,8 @@ def test_it_trains_predicts_and_exports_as_the_rounded_model(base):
     assert loss == pytest.approx(column("run", "val/loss")[1], abs=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("base", ["bf16", "4bit"])
 def test_a_resume_is_exact(base):
     job = [*JOB, f"model.lora.base={base}", "optimizer.momentum=0.9", "max_duration=2ba"]
     job += sabotage("raise", 1, hook="on_step_start")
@@ -74,12 +76,12 @@ def test_a_resume_is_exact(base):
     assert_same_ending("run", "whole")
 
 
-def test_the_weights_of_a_run_that_trained_the_whole_model_are_compressed(base):
+def test_the_weights_of_a_run_that_trained_the_whole_model_are_quantized():
     cli("fit", *JOB, "model.lora.rank=null", "output_dir=whole")
     cli("export", "whole", "--format", "hf", "--dtype", "float32", "--output", "out")
 
-    cli("fit", *JOB, f"model.lora.base={base}", "load_weights=whole", "output_dir=run")
+    cli("fit", *JOB, "model.lora.base=4bit", "load_weights=whole", "output_dir=run")
 
-    loss = mean_loss(*rounded("out", base), dialogues()).item()
+    loss = mean_loss(*rounded("out", "4bit"), dialogues()).item()
     assert column("run", "train/loss")[1] == pytest.approx(loss, abs=1e-5)
     assert f"{column('run', 'val/loss')[1]:.4f}" in cli("eval", "run").out

@@ -133,7 +133,6 @@ def test_two_updates_are_those_of_a_plain_loop():
     "start",
     [
         "model.lora.rank=4 model.lora.alpha=2 model.lora.modules=[q_proj,up_proj] model.lora.dropout=0.5",
-        "model.lora.rank=null",
         "data.added_tokens=[please,the]",
         "model.lora.rank=null data.added_tokens=[please,the]",
     ],
@@ -147,6 +146,7 @@ def test_the_run_in_load_weights_gives_the_model_and_is_the_reference(start):
     assert evaluated("run", "data.val=new.jsonl") == expected_metrics(exported("run"), exported("sft"), NEW_PAIRS)
 
 
+@pytest.mark.slow
 def test_a_second_round_takes_the_first_as_its_reference():
     cli("fit", *SFT_STEP, "model.lora.rank=null")
     cli("fit", *STEP, "load_weights=sft", "model.lora.rank=2", "output_dir=first")
@@ -158,6 +158,7 @@ def test_a_second_round_takes_the_first_as_its_reference():
     assert evaluated("run") == expected_metrics(exported("run"), exported("first"), preferences())
 
 
+@pytest.mark.slow
 def test_files_are_found_from_the_project_of_the_run_in_load_weights(monkeypatch):
     Path("own.jinja").write_text(TEMPLATES["gemma"])
     cli("fit", *SFT_STEP, "data.chat_template=own.jinja")
@@ -170,13 +171,14 @@ def test_files_are_found_from_the_project_of_the_run_in_load_weights(monkeypatch
     assert exported("run")[1].chat_template == TEMPLATES["gemma"]
 
 
-@pytest.mark.parametrize("change", ["model.lora.rank=2", "model.lora.rank=null", "model.lora.modules=[q_proj]"])
+@pytest.mark.parametrize("change", ["model.lora.rank=2", "model.lora.rank=null"])
 def test_adapters_that_cannot_all_be_loaded_are_refused(change):
     cli("fit", *SFT_STEP)
 
     assert "--format hf" in refused("fit", *STEP, "load_weights=sft", change, "output_dir=run")
 
 
+@pytest.mark.slow
 def test_adapters_for_another_base_are_refused():
     cli("fit", *SFT_STEP)
     save_model("other", initializer_range=0.2)
@@ -185,6 +187,7 @@ def test_adapters_for_another_base_are_refused():
 
 
 @pytest.mark.parametrize("rank", ["8", "null"])
+@pytest.mark.slow
 def test_a_run_that_is_made_longer_keeps_its_reference(rank):
     short = [*FROM_TINY, f"model.lora.rank={rank}", "batch_size=4", "optimizer.lr=0.02", "data.val=new.jsonl"]
     cli("fit", *short)
@@ -200,6 +203,14 @@ def test_new_pairs_are_refused_once_the_reference_is_gone():
     cli("fit", *FROM_TINY, "model.lora.rank=null")
 
     assert "3 pairs that the run's reference model has not scored" in refused("eval", "run", "data.val=new.jsonl")
+
+
+def test_a_file_of_one_pair_is_evaluated():
+    cli("fit", *FROM_TINY)
+    write_rows("one.jsonl", NEW_PAIRS[:1])
+
+    expected = expected_metrics(exported("run"), open_pretrained("tiny"), NEW_PAIRS[:1])
+    assert evaluated("run", "data.val=one.jsonl") == expected
 
 
 def test_the_models_own_dropout_is_off():

@@ -9,7 +9,6 @@ import pytest
 import trainctl
 from tests.chat.support import (
     DPO,
-    KINDS,
     SFT,
     WHOLE_STEPS,
     dialogues,
@@ -71,7 +70,7 @@ def test_a_split_of_preferences_is_answered():
     assert predicted("preferences.jsonl") == expected
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["llama", "mistral", "gpt2", "bloom", "mamba"])
 def test_each_row_of_a_batch_ends_at_its_own_stop_token(kind):
     save_model("tiny", "inst", kind, tie_word_embeddings=False, initializer_range=0.3)
     stops = list(range(2, 260, 7))
@@ -84,6 +83,18 @@ def test_each_row_of_a_batch_ends_at_its_own_stop_token(kind):
     expected = expected_replies(questions, stops=stops)
     assert [row["prediction"] for row in rows] == expected
     assert expected != expected_replies(questions)
+
+
+def test_a_model_without_positions_reads_as_long_a_prompt_as_it_may_be_trained_on():
+    save_model("tiny", kind="bloom")
+    cli("fit", *SFT, *IDLE)
+    trained = trainctl.load("run")
+    lengths = []
+    trained.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: lengths.append(ids[0].shape[1]))
+
+    trained.predict("x" * 1100)
+
+    assert lengths[0] > 1100
 
 
 def test_a_sampled_reply_does_not_depend_on_its_batch():

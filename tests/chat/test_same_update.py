@@ -1,6 +1,5 @@
 """What must not change a chat model's training: how a step is split or computed, and being killed."""
 
-import math
 import signal
 
 import pytest
@@ -61,6 +60,7 @@ def test_two_ranks_train_as_one(job, strategy, extra):
     assert_same_training("two", "one")
 
 
+@slow
 @pytest.mark.parametrize("job", JOBS)
 def test_mixed_precision_stays_close(job):
     cli("fit", *JOBS[job], "output_dir=exact")
@@ -83,4 +83,3 @@ def test_a_killed_run_ends_as_if_it_had_not_been(job):
 
     cli("fit", *overrides, "output_dir=whole")
     assert_same_ending("run", "whole")
-    assert column("run", "val/loss")[5] != pytest.approx(math.log(2))

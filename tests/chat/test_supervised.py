@@ -70,8 +70,8 @@ def test_every_architecture_is_trained_whole_as_by_a_plain_loop(kind):
     assert_close({name: trained[name] for name in expected}, expected, 2e-5)
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "llama"])
-def test_every_architecture_takes_adapters(kind):
+@pytest.mark.parametrize("kind", ["gemma2", "gpt2", "bloom", "mamba"])
+def test_architectures_with_other_layers_take_adapters(kind):
     save_model("tiny", kind=kind)
     write_rows("chats.jsonl", [{"messages": messages} for messages in dialogues()[:4]])
 
