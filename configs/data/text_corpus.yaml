@@ -12,6 +12,6 @@ eval_context: 0 # tokens that a validation sample reads before those that are sc
 text_column: text # of a table of documents
 prompt_column: prompt # of a table of prompts and responses; only the responses are learnt
 response_column: response # a column named completion is found too
-prompt_separator: "\n" # put between a prompt and its response, in training and in predict
+prompt_separator: "\n" # put between a prompt and its response, unless the tokenizer has a chat template
 encoding: null # such as cp1252; null finds it out
 delimiter: null # a character, or comma | semicolon | tab | space | none; null finds it

@@ -22,6 +22,7 @@ from tests.chat.support import (
     write_rows,
 )
 from tests.support.commands import cli, refused
+from trainctl.inference.export.hugging_face import round_stochastically
 
 peft = pytest.importorskip("peft", reason="needs the hf extra")
 transformers = pytest.importorskip("transformers")
@@ -70,19 +71,42 @@ def test_the_pipeline_answers_as_predict_does(template, rank):
     assert_ordinary_modes("out")
 
 
-def test_a_model_published_in_bf16_is_rounded_to_that_only_on_request():
+def test_a_model_published_in_bf16_keeps_that_dtype_and_what_it_has_learnt():
     save_model("tiny", dtype=torch.bfloat16)
-    cli("fit", *SFT, *STEP)
+    cli("fit", *SFT, *STEP, "optimizer.lr=1e-4")
 
-    result = cli("export", "run", "--format", "hf", "--output", "exact")
-    cli("export", "run", "--format", "hf", "--output", "small", "--dtype", "bfloat16")
+    result = cli("export", "run", "--format", "hf", "--output", "small")
+    cli("export", "run", "--format", "hf", "--output", "again")
+    cli("export", "run", "--format", "hf", "--output", "exact", "--dtype", "float32")
 
     opened = transformers.AutoModelForCausalLM.from_pretrained
     torch.testing.assert_close(opened("exact")(TOKENS).logits, run_logits(), atol=1e-5, rtol=0)
-    assert "--dtype bfloat16" in result.err
     assert opened("small").dtype is torch.bfloat16
-    rounded = {name: value.bfloat16() for name, value in load_file("exact/model.safetensors").items()}
-    torch.testing.assert_close(load_file("small/model.safetensors"), rounded, atol=0, rtol=0)
+    assert "--dtype float32" in result.err
+    assert Path("small/model.safetensors").read_bytes() == Path("again/model.safetensors").read_bytes()
+    start, small, exact = (
+        torch.cat([value.float().flatten() for value in load_file(f"{folder}/model.safetensors").values()])
+        for folder in ("tiny", "small", "exact")
+    )
+    update = exact - start
+
+    def kept(weights):
+        return float((weights - start) @ update / (update @ update))
+
+    assert kept(exact.bfloat16().float()) < 0.6
+    assert kept(small) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_stochastic_rounding_takes_a_neighbour_and_is_right_on_average(dtype):
+    step = torch.finfo(dtype).eps
+    values = torch.tensor([0, 1, 1 + step / 8, -1 - step / 8, 1 + 7 * step / 8]).expand(20_000, -1)
+
+    rounded = round_stochastically(values, dtype, torch.Generator().manual_seed(0)).double()
+
+    neighbours = [[0], [1], [1, 1 + step], [-1 - step, -1], [1, 1 + step]]
+    assert [column.unique().tolist() for column in rounded.T] == neighbours
+    torch.testing.assert_close(rounded.mean(0), values[0].double(), atol=step / 100, rtol=0)
 
 
 def test_plain_text_stops_at_any_stop_token_and_its_export_keeps_the_models_settings():

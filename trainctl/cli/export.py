@@ -21,7 +21,7 @@ def run(arguments: list[str]) -> int:
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="of an hf folder's weights (default: as trained, in float32)",
+        help="of an hf folder's weights (default: a language model's published one, else float32)",
     )
     parser.add_argument("-o", "--output", metavar="PATH", help="a file or a folder (default: RUN/export/)")
     options = parser.parse(arguments)

@@ -41,7 +41,7 @@ _CHECKED_SIZES = ((1, 5), (5, 24))
 def export(trained: TrainedModel, checkpoint: Checkpoint, form: str, target: Path, dtype: str | None = None) -> None:
     """Write `target`, and beside it the description `target`.json. If anything fails, neither is touched.
 
-    `dtype` is that of the weights in an `hf` folder. None keeps them as they were trained.
+    `dtype` is that of the weights in an `hf` folder. By default a language model keeps the one it was published in.
     """
     if form == "hf":
         _export_pretrained(trained, checkpoint, target, dtype)

@@ -33,16 +33,28 @@ def name_outputs(trained: TrainedModel, model: Any) -> None:
 
 
 def cast_weights(model: Any, info: DataInfo, dtype: str | None) -> None:
-    """Round the weights to `dtype`. None keeps them as trained, since 16 bits can lose most of a small update."""
-    published = (info.architecture or {}).get("dtype", "float32")
-    if dtype is None and published != "float32":
-        log.info(
-            f"The weights are in float32, as they were trained. --dtype {published} gives the starting model's size, "
-            "and rounds away part of what was learnt."
-        )
-    if dtype is not None:
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(getattr(torch, dtype))
+    """Give the weights `dtype`. By default a model that writes text gets the one that it was published in."""
+    architecture = info.architecture or {}
+    published = architecture.get("dtype") if "generation_config" in architecture else None
+    dtype = dtype or published or "float32"
+    if dtype == "float32":
+        return
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data = round_stochastically(parameter.data.cpu(), getattr(torch, dtype), generator)
+    log.info(f"The weights are rounded to {dtype}. --dtype float32 keeps them exactly as they were trained.")
+
+
+def round_stochastically(values: torch.Tensor, dtype: torch.dtype, generator: torch.Generator) -> torch.Tensor:
+    """Round each value to one of its two neighbours in `dtype`, so that its expectation is the value.
+
+    Fine-tuning moves most weights by less than a step of bfloat16. Rounding to the nearest would put those back.
+    """
+    nearest = values.to(dtype)
+    error = values - nearest
+    other = torch.nextafter(nearest, torch.full_like(nearest, torch.inf).copysign(error.to(dtype)))
+    chance = error / (other.float() - nearest)
+    return torch.where(torch.rand(values.shape, generator=generator) < chance, other, nearest)
 
 
 def require_adapters_only(trained: TrainedModel, checkpoint: Checkpoint) -> None:
