@@ -10,6 +10,9 @@ import yaml
 from tests.durability.jobs import NOISY, contents, damage, scripted
 from tests.support import runs
 from tests.support.commands import callback, cli, job, refused, sabotage
+from trainctl.config.changes import differences
+from trainctl.config.compose import compose
+from trainctl.config.layers import Library
 from trainctl.storage.checkpoint import seal
 
 
@@ -134,6 +137,16 @@ def test_keys_that_a_later_release_adds_are_no_change():
     seal(checkpoint, runs.summary("run")["run_id"])
     assert "model.dropout: (not set) -> 0.45" in refused(*command, "model.dropout=0.45")
     assert "changed" not in cli(*command).err
+
+
+def test_every_option_of_the_first_release_is_unchanged_for_a_stored_run():
+    released = json.loads((Path(__file__).parents[1] / "fixtures/options-format-1.json").read_text())
+    library = Library()
+    found = {}
+    for choice, stored in released.items():
+        group = choice.lstrip("+").partition("=")[0]
+        found[choice] = differences({group: stored}, {group: compose([choice], library).config[group]})
+    assert {choice: changes for choice, changes in found.items() if changes} == {}
 
 
 def test_a_relative_path_that_has_come_to_exist_is_no_change():

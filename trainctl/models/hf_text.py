@@ -17,13 +17,15 @@ from trainctl.utils.text import plural
 
 _OPTIONS_FROM_DATA = {"num_labels", "id2label", "label2id", "problem_type", "pad_token_id"}
 
+_NO_ADAPTERS = LoRA()
+
 
 def hf_classifier(
     name: str,
     num_classes: PositiveInt,
     pretrained: bool = True,
     options: dict[str, Any] | None = None,
-    lora: LoRA | None = None,
+    lora: LoRA | None = _NO_ADAPTERS,
     data_info: Any = None,
 ) -> nn.Module:
     """Build a Hugging Face text encoder with a new classification head.
@@ -57,7 +59,7 @@ def hf_causal_lm(
     name: str,
     pretrained: bool = True,
     options: dict[str, Any] | None = None,
-    lora: LoRA | None = None,
+    lora: LoRA | None = _NO_ADAPTERS,
     data_info: Any = None,
 ) -> nn.Module:
     """Build a Hugging Face model that predicts the next token.
