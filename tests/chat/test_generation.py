@@ -144,3 +144,18 @@ def test_the_predictions_callback_and_the_prompts_log_replies():
         assert f"predicted: {reply}" in shown
         assert f"expected: {messages[-1]['content']}" in shown
     assert expected_replies([turns("Hello")])[0] in sample
+
+
+def test_predict_takes_the_column_keys_of_training():
+    cli("fit", *SFT, *IDLE)
+    dialogue = [{"role": "system", "content": "Growl"}, *turns("Name the cat")]
+    write_rows("odd.jsonl", [{"body": "Name the cat", "persona": "Growl", "talk": dialogue}])
+
+    expected = expected_replies([dialogue])
+    assert expected != expected_replies([dialogue[1:]])
+    assert "data.prompt_column" in refused("predict", "run", "odd.jsonl")
+    assert predicted("odd.jsonl", "data.prompt_column=body", "data.system_column=persona") == expected
+    assert predicted("odd.jsonl", "data.messages_column=talk") == expected
+    assert "no column 'mood'" in refused(
+        "predict", "run", "odd.jsonl", "data.prompt_column=body", "data.system_column=mood"
+    )

@@ -128,12 +128,16 @@ class Preprocessor:
         """List other paths, relative to `table`, at which the file that one of its cells names may be."""
         return []
 
+    def column_keys(self) -> list[str]:
+        """List the keys under `data` with which `predict` is told a table's columns."""
+        return [f"{field.name}_column" for field in self.fields]
+
     def read_table(self, path: Path, options: Mapping[str, Any]) -> Iterator[tuple[str, Any, dict[str, Any]]] | None:
         """Read a table whose rows are more than a cell for each field, for `predict`.
 
         Args:
             path: The table.
-            options: `FIELD_column`, `encoding` and `delimiter`, as far as the user gave them.
+            options: Those of `column_keys`, `encoding` and `delimiter`, as far as the user gave them.
 
         Returns:
             For each row its location, what to show as its `input`, and the arguments of `encode`. None, the default,

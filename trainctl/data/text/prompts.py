@@ -8,6 +8,8 @@ from trainctl.data.text.dialogues import Dialogue, DialogueLayout, located, read
 from trainctl.data.text.preprocessor import TextPreprocessor
 from trainctl.utils.errors import InputError
 
+_DIALOGUE_COLUMNS = ("messages_column", "prompt_column", "input_column", "response_column", "system_column")
+
 
 class PromptPreprocessor(TextPreprocessor):
     """Writes a prompt as the prompts of training were written: behind a start token, or through the chat template."""
@@ -27,19 +29,22 @@ class PromptPreprocessor(TextPreprocessor):
     def tokens(self, text: str) -> list[int]:
         return self._codec.encode(text)
 
+    def column_keys(self) -> list[str]:
+        return [*super().column_keys(), *(_DIALOGUE_COLUMNS if self._codec.chats else ())]
+
     def read_table(self, path: Path, options: Mapping[str, Any]) -> Iterator[tuple[str, Any, dict[str, Any]]] | None:
         """Read dialogues. The assistant's turns at the end of one are left for the model to write."""
         columns = self.settings.get("columns", {})
-        prompt_column = options.get("text_column", columns.get("text"))
+        typed = {key: str(options[key]) for key in _DIALOGUE_COLUMNS if key in options}
+        prompt_column = typed.get("prompt_column", options.get("text_column", columns.get("text")))
         if not (self._codec.chats or "input" in columns) or isinstance(prompt_column, int | list):
             return None
-        named = {f"{key}_column": columns.get(key) for key in ("messages", "input", "system")}
-        layout = DialogueLayout(
-            **named, prompt_column=prompt_column, encoding=options.get("encoding"), delimiter=options.get("delimiter")
-        )
+        trained = {f"{key}_column": columns.get(key) for key in ("messages", "input", "system")}
+        named = trained | {"prompt_column": prompt_column} | typed
+        layout = DialogueLayout(**named, encoding=options.get("encoding"), delimiter=options.get("delimiter"))
         is_corpus = "separator" in self.settings["tokenizer"]  # whose prompts have an input only if `columns` says so
-        ignored = ["input"] if is_corpus and "input" not in columns else []
-        return map(self._row, read_dialogues(path, layout, "text_column" in options, ignored))
+        ignored = ["input"] if is_corpus and not layout.input_column else []
+        return map(self._row, read_dialogues(path, layout, bool(typed) or "text_column" in options, ignored))
 
     def _row(self, dialogue: Dialogue) -> tuple[str, Any, dict[str, Any]]:
         last_text = "".join(message["content"] for message in dialogue.question()[-1:])

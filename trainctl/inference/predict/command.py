@@ -58,9 +58,8 @@ def _read_items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item
     texts = request.texts
     if texts and text_field is None:
         raise InputError(f"--text does not apply: the model takes {_with_article(fields[0].name)}.")
-    column_keys = [f"{input_field.name}_column" for input_field in fields]
     for key in request.table:
-        if key.endswith("_column") and key not in column_keys:
+        if key.endswith("_column") and key not in preprocessor.column_keys():
             raise InputError(f"'data.{key}' does not apply: the model takes {_with_article(fields[0].name)}.")
     has_file = len(fields) > 1
     if has_file and request.inputs and len(texts) > 1:
