@@ -1,5 +1,6 @@
 """A chat model's replies, against `transformers` on one dialogue at a time."""
 
+import io
 import json
 from decimal import Decimal
 from pathlib import Path
@@ -159,3 +160,13 @@ def test_predict_takes_the_column_keys_of_training():
     assert "no column 'mood'" in refused(
         "predict", "run", "odd.jsonl", "data.prompt_column=body", "data.system_column=mood"
     )
+
+
+def test_rows_of_json_on_standard_input_are_warned_of(monkeypatch):
+    cli("fit", *SFT, *IDLE)
+    monkeypatch.setattr("sys.stdin", io.StringIO("{cat}\n" + Path("val.jsonl").read_text()))
+
+    messages = cli("predict", "run", "-").err
+
+    assert messages.count("looks like JSON") == 1
+    assert "line 2 looks like JSON" in messages

@@ -26,6 +26,7 @@ MAX_TEXT = 1_000_000
 
 _FILE_SUFFIXES = (*TABLE_SUFFIXES, *IMAGE_SUFFIXES, ".npy", ".xlsx", ".xls", ".pdf", ".docx")
 _UNREADABLE_TABLES = (".xlsx", ".xls", ".gz")  # the table reader says how to save them
+_JSON_OBJECT = re.compile(r'\{\s*"\w+"\s*:.*\}')
 
 
 class Item(NamedTuple):
@@ -182,6 +183,7 @@ class InputReader:
 
     def _read_lines(self, lines: Iterable[str], path: Path | None) -> Iterator[Item]:
         paths = ImagePaths(path, self._options.get("root")) if path else None
+        has_warned = False
         for number, line in enumerate(lines, start=1):
             text = line.removeprefix("\ufeff").strip()
             if not text:
@@ -190,6 +192,9 @@ class InputReader:
             if self._file:
                 yield self._file_item(text, self._find(paths, text), place)
             elif self._text:
+                if not has_warned and _JSON_OBJECT.fullmatch(text):
+                    log.warning(f"{place} looks like JSON, but is read as one text. Give rows in a .jsonl file.")
+                    has_warned = True
                 yield self.text_item(text, place)
             else:
                 yield from self._read_file(text)
