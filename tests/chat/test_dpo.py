@@ -17,6 +17,8 @@ from tests.chat.support import (
     WHOLE_STEPS,
     add_adapters,
     descend,
+    dialogues,
+    mean_loss,
     open_pretrained,
     pair_log_probs,
     preferences,
@@ -237,3 +239,14 @@ def test_the_line_of_an_evaluation_has_the_losses_and_the_monitored_metric():
     names = [word for word in line.split() if word.startswith(("train/", "val/"))]
     assert names[:3] == ["train/loss", "val/loss", "val/reward_margin"]
     assert "val/reward_accuracy" in names
+
+
+def test_a_run_is_scored_on_dialogues():
+    cli("fit", *FROM_TINY)
+    assert "task=chat data=dialogues" in refused("eval", "run", "data.val=chats.jsonl")
+
+    exact_match = ["task.exact_match_after=''", "task.generation.max_new_tokens=2"]
+    scores = evaluated("run", "task=chat", "data=dialogues", "data.val=chats.jsonl", *exact_match)
+
+    assert scores["val/loss"] == pytest.approx(mean_loss(*exported("run"), dialogues()).item(), abs=1e-4)
+    assert scores["val/exact_match"] == 0

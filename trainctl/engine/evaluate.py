@@ -29,11 +29,16 @@ from trainctl.storage.checkpoint import Checkpoint
 from trainctl.utils.errors import RunError, Stopped
 
 
-def evaluate(job: Job, strategy: Strategy, splits: list[str], checkpoint: Checkpoint | None = None) -> dict[str, float]:
-    """Evaluate the job's model, with `checkpoint`'s weights if there is one, outside a training run."""
+def evaluate(
+    job: Job, strategy: Strategy, splits: list[str], checkpoint: Checkpoint | None = None, *, other_task: bool = False
+) -> dict[str, float]:
+    """Evaluate the job's model, with `checkpoint`'s weights if there is one, outside a training run.
+
+    For `other_task`, see `load_trained`.
+    """
     with prepare_job(job, strategy, splits[0], fresh=checkpoint is None) as prepared:
         if checkpoint:
-            load_trained(job.task, checkpoint)
+            load_trained(job.task, checkpoint, other_task=other_task)
         precompute(prepared, splits)
         evaluator = Evaluator(prepared)
         if checkpoint:

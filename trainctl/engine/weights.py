@@ -41,16 +41,20 @@ def initialise(
             vars(model)["_initialised"] = True
 
 
-def load_trained(task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] | None = None) -> None:
+def load_trained(
+    task: Task, checkpoint: Checkpoint, weights: Mapping[str, Any] | None = None, *, other_task: bool = False
+) -> None:
     """Load a checkpoint's weights into the task: its evaluation weights, unless `weights` is given.
+
+    With `other_task`, the task is not of the run's kind, and takes only what it has a place for of that one's state.
 
     Raises:
         InputError: If they do not fit the model, or are adapters that were trained on another base model.
     """
     vars(task.model)["_initialised"] = True
     entries = {f"model.{name}": value for name, value in (weights or checkpoint.weights()).items()}
-    entries |= checkpoint.task_state()
     current = task.state_dict()
+    entries |= {name: value for name, value in checkpoint.task_state().items() if name in current or not other_task}
     base = {f"model.{name}": expected for name, expected in checkpoint.progress["base"].items()}
     mismatches = [f"{name} is not in the checkpoint" for name in current if name not in entries and name not in base]
     mismatches += [f"{name} is not in the model" for name in base if name not in current]

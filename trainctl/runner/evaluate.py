@@ -59,7 +59,7 @@ def predict_on_split(
     job, splits = build_evaluation_job(config, strategy, plan)
     job.task.require_predictions()
     with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
-        load_trained(job.task, plan.checkpoint)
+        load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
         outputs = job.task.output_spec()
         for name in splits:
             for index, row in enumerate(predict_split(prepared, name, top_k)):
@@ -98,7 +98,7 @@ def _score_rank(config: Config, strategy: Strategy, plan: EvaluationPlan) -> Sco
     reports = _Reports(splits)
     job.callbacks["reports"] = reports
     _announce(job, splits, plan)
-    metrics = evaluate(job, strategy, splits, plan.checkpoint)
+    metrics = evaluate(job, strategy, splits, plan.checkpoint, other_task=plan.other_task)
     return Scores(metrics, reports.merged(job, strategy))
 
 

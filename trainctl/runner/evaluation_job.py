@@ -49,6 +49,8 @@ class EvaluationPlan:
     split: str | None
     keys: list[str]
     """The keys that the command line overrides."""
+    other_task: bool
+    """Whether it has chosen another kind of task than the run's."""
 
 
 def plan_evaluation(
@@ -79,6 +81,9 @@ def plan_evaluation(
     config = composed.config
     roles = _key_roles(config)
     _refuse_ineffective(arguments, roles)
+    for key in roles.fixed:  # another kind of data may require one, and the command line cannot give it
+        if config["data"].get(key) == "???":
+            config["data"][key] = checkpoint.config["data"].get(key, "???")
     config["debug"] |= {"fast_dev_run": False}
     settings = _on_this_machine(check_settings(config), checkpoint, keys)
     settings = _with_limits(settings, keys)
@@ -94,7 +99,8 @@ def plan_evaluation(
     targets.check(config["data"], "data", (), composed.invented)
     if output:
         refuse_overwriting(output, [checkpoint.config, config])
-    return config, EvaluationPlan(settings, checkpoint, split, keys)
+    other_task = config["task"].get(TARGET) != checkpoint.config["task"].get(TARGET)
+    return config, EvaluationPlan(settings, checkpoint, split, keys, other_task)
 
 
 def build_evaluation_job(config: Config, strategy: Strategy, plan: EvaluationPlan) -> tuple[Job, list[str]]:

@@ -196,7 +196,7 @@ def _preference_texts(template: ChatTemplate, dialogue: Dialogue) -> list[list[R
     if dialogue.chosen is None or dialogue.rejected is None:
         raise InputError(
             "a preference needs 'chosen' and 'rejected'. Name other columns with data.chosen_column and "
-            "data.rejected_column. For single replies, use +recipe=chat_sft"
+            "data.rejected_column. For single replies, use +recipe=chat_sft, or with eval task=chat data=dialogues"
         )
     sides = (dialogue.chosen, dialogue.rejected)
     has_prompt = any(message["role"] != "system" for message in dialogue.messages)
