@@ -250,3 +250,13 @@ def test_a_run_is_scored_on_dialogues():
 
     assert scores["val/loss"] == pytest.approx(mean_loss(*exported("run"), dialogues()).item(), abs=1e-4)
     assert scores["val/exact_match"] == 0
+
+
+def test_another_alpha_than_the_loaded_adapters_had_is_warned_of():
+    cli("fit", *SFT_STEP)
+
+    same = cli("fit", *STEP, "load_weights=sft", "model.lora.alpha=16", "output_dir=same")
+    other = cli("fit", *STEP, "load_weights=sft", "model.lora.alpha=64", "output_dir=other")
+
+    assert "scaled by" not in same.err
+    assert "At 64 their update is scaled by 4," in other.err

@@ -73,8 +73,23 @@ class LoadWeights:
         how = f", reading {renaming}" if renaming else ""
         log.info(f"Loaded {len(match.loaded):,} of the model's {len(target):,} tensors from {self.path}{how}.")
         match.report()
+        _warn_of_rescaled_adapters(model, saved)
         for line in matched:
             log.info(f"  {line}")
+
+
+def _warn_of_rescaled_adapters(model: nn.Module, saved: SavedWeights) -> None:
+    lora = saved.config.get("model", {}).get("lora")
+    if not isinstance(lora, dict) or not lora.get("rank"):
+        return
+    before = lora.get("alpha") or 2 * lora["rank"]
+    for adapters in getattr(model, "peft_config", {}).values():
+        if adapters.lora_alpha != before:
+            log.warning(
+                f"'load_weights': the adapters were trained with model.lora.alpha={before:g}. At "
+                f"{adapters.lora_alpha:g} their update is scaled by {adapters.lora_alpha / before:.3g}, so this run "
+                "does not start from that run's model."
+            )
 
 
 class _Match:
