@@ -260,3 +260,9 @@ def test_another_alpha_than_the_loaded_adapters_had_is_warned_of():
 
     assert "scaled by" not in same.err
     assert "At 64 their update is scaled by 4," in other.err
+
+
+def test_a_resume_with_another_beta_warns_that_the_best_may_be_stale():
+    cli("fit", *FROM_TINY)
+
+    assert "another scale" in cli("resume", "run", "max_duration=2ba", "task.beta=0.01").err
