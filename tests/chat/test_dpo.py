@@ -252,17 +252,16 @@ def test_a_run_is_scored_on_dialogues():
     assert scores["val/exact_match"] == 0
 
 
-def test_another_alpha_than_the_loaded_adapters_had_is_warned_of():
+def test_loaded_adapters_give_the_same_model_under_another_alpha():
     cli("fit", *SFT_STEP)
 
-    same = cli("fit", *STEP, "load_weights=sft", "model.lora.alpha=16", "output_dir=same")
-    other = cli("fit", *STEP, "load_weights=sft", "model.lora.alpha=64", "output_dir=other")
+    cli("fit", *STEP, "load_weights=sft", "model.lora.alpha=64", "optimizer.lr=0", "output_dir=other")
 
-    assert "scaled by" not in same.err
-    assert "At 64 their update is scaled by 4," in other.err
+    before, after = (exported(run)[0].state_dict() for run in ("sft", "other"))
+    torch.testing.assert_close(after, before, atol=1e-6, rtol=0)
 
 
-def test_a_resume_with_another_beta_warns_that_the_best_may_be_stale():
+def test_a_resume_with_another_beta_is_refused():
     cli("fit", *FROM_TINY)
 
-    assert "another scale" in cli("resume", "run", "max_duration=2ba", "task.beta=0.01").err
+    assert "ranked by the old loss" in refused("resume", "run", "max_duration=2ba", "task.beta=0.01")

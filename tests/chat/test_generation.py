@@ -170,3 +170,7 @@ def test_rows_of_json_on_standard_input_are_warned_of(monkeypatch):
 
     assert messages.count("looks like JSON") == 1
     assert "line 2 looks like JSON" in messages
+
+
+def test_the_sample_of_an_evaluation_is_printed_without_its_template():
+    assert "'Name the cat' -> " in cli("fit", *SFT, *IDLE, "task.prompts=[Name the cat]").err

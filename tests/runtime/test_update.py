@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from trainctl.runtime.update import update
+from trainctl.runtime.update import skip_capture_check, update
 
 
 def ready(kind=torch.optim.AdamW):
@@ -50,3 +50,17 @@ def test_the_profiler_sees_the_step():
     with torch.autograd.profiler.profile() as profile:
         update(optimizer)
     assert "Optimizer.step#AdamW.step" in {event.name for event in profile.function_events}
+
+
+def test_an_optimizer_on_the_cpu_need_not_ask_for_an_accelerator(monkeypatch):
+    weights = [torch.nn.Parameter(torch.ones(3)) for _ in range(2)]
+    plain, quick = (torch.optim.AdamW([weight], lr=0.1) for weight in weights)
+    for weight in weights:
+        weight.grad = torch.arange(3.0)
+    plain.step()
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: pytest.fail("it was asked"))
+
+    skip_capture_check(quick)
+    update(quick)
+
+    assert torch.equal(*weights)

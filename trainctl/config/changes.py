@@ -83,6 +83,10 @@ def refuse_fixed(changes: list[Change], old: Config, new: Config, branch: bool =
     if branch:
         del fixed["monitor"]
         del fixed["checkpoint.dir"]
+    else:
+        task = _locate_safely((new.get("task") or {}).get(TARGET))
+        for name in getattr(task, "loss_options", ()):
+            fixed[f"task.{name}"] = "the checkpoints were ranked by the old loss"
     for config in (old, new):
         for name, entry in (config.get("algorithm") or {}).items():
             if _modifies_model(entry):

@@ -101,6 +101,8 @@ class Task(nn.Module):
     """Whether calling a loaded model goes through `forward`, with None for the targets, and not straight to `model`."""
     predict_options: ClassVar[tuple[str, ...]] = ()
     """The constructor's arguments that `trainctl predict` may replace, such as a threshold."""
+    loss_options: ClassVar[tuple[str, ...]] = ()
+    """The constructor's arguments that set the loss's scale, and so may not change while a run ranks checkpoints."""
     label_type: ClassVar[str | None] = None
     """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
     loss_decomposes: bool | None = None

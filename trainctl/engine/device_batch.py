@@ -37,6 +37,7 @@ class DeviceBatch:
         # A transform may work in place, and the microbatches may share their memory with the whole.
         self._clones_whole = may_split and (loaded.split is not None or not stacked)
         self._whole: Batch = None
+        self._size = None if stacked else loaded.stop - loaded.start
         self._parts: dict[int, list[Microbatch]] = {}
 
     @classmethod
@@ -57,7 +58,9 @@ class DeviceBatch:
     @property
     def size(self) -> int:
         """The number of samples. An algorithm may change that of a stacked batch."""
-        return length(self.whole) if self._stacked else self._loaded.stop - self._loaded.start
+        if self._size is None:
+            self._size = length(self.whole)
+        return self._size
 
     @property
     def cuts_by_rows(self) -> bool:

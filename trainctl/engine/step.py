@@ -24,6 +24,7 @@ from trainctl.engine.metrics import MetricSet
 from trainctl.engine.microbatch import ForwardRollback
 from trainctl.engine.setup import PreparedJob
 from trainctl.loading.sampler import LocalBatch
+from trainctl.runtime.update import skip_capture_check
 from trainctl.utils.errors import InputError, RunError, suggest
 from trainctl.utils.messages import log
 from trainctl.utils.tree import map_tensors
@@ -44,6 +45,9 @@ class Step:
         self._precision = prepared.precision
         self._task = state.task
         self.groups = [group for optimizer in state.optimizers.values() for group in optimizer.param_groups]
+        if state.device.type == "cpu":
+            for optimizer in state.optimizers.values():
+                skip_capture_check(optimizer)
         self.metrics = MetricSet(state.task, prepared.strategy) if state.task.train_metrics else None
         self._parameters = {
             name: [parameter for group in optimizer.param_groups for parameter in group["params"]]

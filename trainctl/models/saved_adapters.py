@@ -39,6 +39,15 @@ def fit_to_adapters(model: nn.Module, source: Weights) -> Weights:
     return source
 
 
+def rescale_adapters(model: nn.Module, source: Weights, lora: object) -> Weights:
+    """Make adapters that were trained with the settings `lora` give the same outputs under the model's own alpha."""
+    config = getattr(model, "peft_config", {}).get(_ADAPTER)
+    if config is None or not isinstance(lora, dict) or not lora.get("rank"):
+        return source
+    factor = (lora.get("alpha") or 2 * lora["rank"]) / config.lora_alpha
+    return {name: value * factor if ".lora_B." in name else value for name, value in source.items()}
+
+
 def require_same_added_tokens(source: Weights, before: DataInfo, now: DataInfo) -> None:
     """Refuse adapters whose rows for added tokens would stand for other tokens."""
     old_tokens = token_names(before.preprocessing)

@@ -14,7 +14,12 @@ from trainctl.core.info import DataInfo
 from trainctl.distributed.shards import fingerprint
 from trainctl.models.named_rows import match_rows
 from trainctl.models.parts import head_parameters, require_matching
-from trainctl.models.saved_adapters import fit_to_adapters, require_adapters_loaded, require_same_added_tokens
+from trainctl.models.saved_adapters import (
+    fit_to_adapters,
+    require_adapters_loaded,
+    require_same_added_tokens,
+    rescale_adapters,
+)
 from trainctl.models.weight_files import SavedWeights, read_weights
 from trainctl.models.weight_names import Weights, align_names, shape, summarise_names
 from trainctl.utils.errors import InputError, abridge
@@ -61,6 +66,7 @@ class LoadWeights:
         info = info or DataInfo()
         require_same_added_tokens(source, saved.info, info)
         source, matched = match_rows(model, source, saved.info, info)
+        source = rescale_adapters(model, source, saved.config.get("model", {}).get("lora"))
         match = _Match(model, target, fit_to_adapters(model, source), self.skip, saved.base)
         match.require_valid(self.path)
         entries = OrderedDict(match.loaded)
@@ -71,25 +77,11 @@ class LoadWeights:
             model.checkpoint_keys = partial(set, model.checkpoint_keys() | match.filled())  # type: ignore[assignment,operator]
 
         how = f", reading {renaming}" if renaming else ""
+        how += ", on the same base model" if saved.base else ""
         log.info(f"Loaded {len(match.loaded):,} of the model's {len(target):,} tensors from {self.path}{how}.")
         match.report()
-        _warn_of_rescaled_adapters(model, saved)
         for line in matched:
             log.info(f"  {line}")
-
-
-def _warn_of_rescaled_adapters(model: nn.Module, saved: SavedWeights) -> None:
-    lora = saved.config.get("model", {}).get("lora")
-    if not isinstance(lora, dict) or not lora.get("rank"):
-        return
-    before = lora.get("alpha") or 2 * lora["rank"]
-    for adapters in getattr(model, "peft_config", {}).values():
-        if adapters.lora_alpha != before:
-            log.warning(
-                f"'load_weights': the adapters were trained with model.lora.alpha={before:g}. At "
-                f"{adapters.lora_alpha:g} their update is scaled by {adapters.lora_alpha / before:.3g}, so this run "
-                "does not start from that run's model."
-            )
 
 
 class _Match:

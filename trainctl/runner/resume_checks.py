@@ -17,8 +17,6 @@ from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable
 
-_LOSS_KEYS = ("task.loss", "task.beta", "task.label_smoothing")
-
 
 def review(
     config: Config,
@@ -67,7 +65,7 @@ def review(
     _log_changes(differences)
     for name in _edited_code(config, checkpoint):
         log.info(f"  changed {name}")
-    if not branch and any(change.under(*_LOSS_KEYS) for change in differences):
+    if not branch and any(change.under("task.loss") for change in differences):
         log.warning(
             "The loss is now on another scale. If it decides which checkpoint is best, an earlier one may stay the "
             "best. With another 'output_dir', a branch ranks its own."

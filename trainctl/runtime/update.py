@@ -1,4 +1,4 @@
-"""Calling an optimizer's `step` without the wrapper that torch puts around it for hooks and its profiler."""
+"""Calling an optimizer's `step` without the work that torch does around it for features that are not in use."""
 
 import sys
 
@@ -7,6 +7,18 @@ from torch.optim import Optimizer
 
 _WRAPPER = "Optimizer.profile_hook_step.<locals>.wrapper"
 _TORCH = vars(sys.modules[Optimizer.__module__])
+
+
+def skip_capture_check(optimizer: Optimizer) -> None:
+    """Keep an optimizer on the CPU from asking in each step whether a CUDA graph is being captured.
+
+    With a CUDA build of torch, that question loads the driver's library anew, which takes longer than a small update.
+    """
+    vars(optimizer)["_accelerator_graph_capture_health_check"] = _do_nothing
+
+
+def _do_nothing() -> None:
+    pass
 
 
 def update(optimizer: Optimizer) -> None:

@@ -31,6 +31,7 @@ class DPO(ChatTask):
 
     takes_preferences = True
     loss_decomposes = True
+    loss_options = ("beta", "loss", "label_smoothing")
 
     def __init__(
         self,

@@ -24,6 +24,8 @@ from trainctl.utils.messages import log
 
 _DEFAULT_PROMPT_TOKENS = 16
 
+_ANY_PROMPT = "qzq"
+
 
 class LanguageModeling(NextTokenTask):
     """Next-token prediction by a causal model.
@@ -150,6 +152,9 @@ class _SampleLogger(Callback):
         state.log_text("samples", BETWEEN_TEXTS.join(prompt + completion for prompt, completion in samples))
         if state.ranks.rank == 0 and state.settings.display != "none":
             prompt, completion = samples[0]
+            if codec.responds:  # leave out what a template writes around every prompt
+                before, _, after = codec.decode(codec.encode(_ANY_PROMPT)).partition(_ANY_PROMPT)
+                prompt = prompt.removeprefix(before).removesuffix(after)
             log.info(f"  {prompt[-60:]!r} -> {completion[:200]!r}")
 
 
