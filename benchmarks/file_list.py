@@ -1,12 +1,14 @@
 """CPU time and memory to open a folder and a table of images, at two sizes.
 
-    python benchmarks/file_list.py [--files 60000 600000]
+    python benchmarks/file_list.py [--files 20000 200000]
 
-The files are hard links to one small image. Each figure comes from a process of its own. `worker` is the memory that
-a forked process makes its own by looking up every path and label, which is what a loader worker does in an epoch.
+The files are one small image, each with other bytes behind it. The first start hashes them, and the other figures are
+of a later one. Each start has a process of its own. `worker` is the memory that a forked process makes its own by
+looking up every path and label, which is what a loader worker does in an epoch.
 """
 
 import argparse
+import io
 import os
 import resource
 import sys
@@ -25,17 +27,16 @@ MB = 1e6
 
 
 def make(root: Path, files: int) -> None:
+    image = io.BytesIO()
+    Image.new("RGB", (8, 8)).save(image, "JPEG")
     with (root / "labels.csv").open("w") as table:
         table.write("image,label\n")
         for index in range(files):
             label, number = f"class_{index // PER_CLASS:04}", index % PER_CLASS
             name = f"images/{label}/IMG_{index:08}.jpg"
             if number == 0:
-                first = root / name
-                first.parent.mkdir(parents=True)
-                Image.new("RGB", (8, 8)).save(first)
-            else:
-                os.link(first, root / name)
+                (root / name).parent.mkdir(parents=True)
+            (root / name).write_bytes(image.getvalue() + index.to_bytes(4))
             table.write(f"{name},{label}\n")
 
 
@@ -70,20 +71,21 @@ def look_up_all(split) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--files", type=int, nargs=2, default=[60_000, 600_000])
+    parser.add_argument("--files", type=int, nargs=2, default=[20_000, 200_000])
     counts, figures = parser.parse_args().files, {"image_folder": [], "image_table": []}
     log.setLevel("WARNING")
     for files in counts:
         with tempfile.TemporaryDirectory() as scratch:
             make(Path(scratch), files)
+            os.environ["TRAINCTL_CACHE"] = str(Path(scratch, "cache"))
             for kind, rows in figures.items():
-                rows.append(forked(start, kind, Path(scratch)))
+                first_seconds, *_ = forked(start, kind, Path(scratch))
+                rows.append([first_seconds, *forked(start, kind, Path(scratch))])
 
-    print(f"{'data':14}{'files':>9}{'CPU s':>9}{'peak MB':>9}{'worker MB':>11}")
-    for kind, (small, large) in figures.items():
-        for files, (seconds, peak, worker) in zip(counts, (small, large), strict=True):
-            print(f"{kind:14}{files:9,}{seconds:9.2f}{peak:9.1f}{worker:11.1f}")
-        print(f"{'  ratio':14}{counts[1] / counts[0]:9.1f}{large[0] / small[0]:9.1f}{large[1] / small[1]:9.1f}")
+    print(f"{'data':14}{'files':>9}{'first CPU s':>13}{'CPU s':>9}{'peak MB':>9}{'worker MB':>11}")
+    for kind, rows in figures.items():
+        for files, (first_seconds, seconds, peak, worker) in zip(counts, rows, strict=True):
+            print(f"{kind:14}{files:9,}{first_seconds:13.2f}{seconds:9.2f}{peak:9.1f}{worker:11.1f}")
 
 
 if __name__ == "__main__":
