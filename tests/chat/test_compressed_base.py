@@ -1,5 +1,7 @@
 """A frozen base in 16 or 4 bits, against peft on a model whose weights were rounded in the same way."""
 
+import sys
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -19,7 +21,7 @@ from tests.chat.support import (
     turns,
     write_files,
 )
-from tests.support.commands import cli, sabotage
+from tests.support.commands import cli, refused, sabotage
 from tests.support.runs import assert_close, assert_same_ending, column, tensors
 
 pytest.importorskip("peft", reason="needs the hf extra")
@@ -85,3 +87,11 @@ def test_the_weights_of_a_run_that_trained_the_whole_model_are_quantized():
     loss = mean_loss(*rounded("out", "4bit"), dialogues()).item()
     assert column("run", "train/loss")[1] == pytest.approx(loss, abs=1e-5)
     assert f"{column('run', 'val/loss')[1]:.4f}" in cli("eval", "run").out
+
+
+def test_four_bits_without_the_library_name_the_extra(monkeypatch):
+    save_model("tiny")
+    write_files()
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+
+    assert "[quantize]" in refused("fit", *SFT, "model.lora.base=4bit")

@@ -152,7 +152,12 @@ def test_a_wheel_trains_and_names_each_missing_extra(wheel, tmp_path, project):
     for (extra, arguments), (status, err) in zip(NEEDS, results[len(working) :], strict=True):
         assert shlex.join([*pip, f"{wheel}[{extra}]"]) in err, (arguments, err)
         assert status == 2 or extra == "plot", arguments  # a rate is suggested without its picture
-    assert {extra for extra, _ in NEEDS} == set(PROJECT["optional-dependencies"]) - {"all", "bench", "dev"}
+    # Only a job that has `hf` gets as far as `quantize`, so tests/chat has that message.
+    assert {extra for extra, _ in NEEDS} | {"quantize"} == set(PROJECT["optional-dependencies"]) - {
+        "all",
+        "bench",
+        "dev",
+    }
 
 
 def test_from_a_git_url_pip_takes_the_printed_command(source, tmp_path):
