@@ -143,6 +143,37 @@ def test_a_closed_terminal_saves_the_run(layout):
     assert summary["status"] == "stopped" and runs.checkpoints("run")[-1].startswith(f"step-{summary['step']:06}")
 
 
+TALKATIVE = """
+import trainctl
+from pathlib import Path
+
+class Talkative(trainctl.Callback):
+    def on_step_end(self, state):
+        if Path("closed").exists():
+            print("is anyone there?", flush=True)
+            Path("printed").touch()
+"""
+
+
+def test_a_write_to_a_closed_terminal_before_its_signal_does_not_end_the_run():
+    """Writes fail as soon as a terminal closes. SIGHUP comes later, and to a disowned job never."""
+    Path("talkative.py").write_text(TALKATIVE)
+    ours, theirs = pty.openpty()
+    command = [*job(), *callback("talkative", "talkative.Talkative"), "max_duration=1hr", "eval_interval=null"]
+    process = subprocess.Popen(["trainctl", "fit", *command, "output_dir=run"], stdout=theirs, stderr=theirs)
+    try:
+        os.close(theirs)
+        wait_until(lambda: os.read(ours, 65536) and training("run"))
+        os.close(ours)
+        Path("closed").touch()
+        wait_until(lambda: Path("printed").exists() or process.poll() is not None)
+        process.terminate()
+        assert process.wait(60) == 128 + signal.SIGTERM
+    finally:
+        process.kill()
+    assert runs.summary("run")["status"] == "stopped"
+
+
 def test_sighup_is_left_ignored_under_nohup():
     before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:

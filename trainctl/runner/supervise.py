@@ -20,7 +20,7 @@ from trainctl.core.settings import Settings
 from trainctl.distributed.process_group import joined
 from trainctl.distributed.strategy import Strategy
 from trainctl.distributed.topology import RankInfo
-from trainctl.runtime import processes, signals
+from trainctl.runtime import processes, signals, terminal
 from trainctl.runtime.device import cores
 from trainctl.storage.run import RunFolder, default_parent, new_folder, read_summary
 from trainctl.utils.errors import InputError, RunError, Stopped, TrainctlError, describe
@@ -142,9 +142,10 @@ def _forward_signals(children: dict[int, BaseProcess]) -> Iterator[list[int]]:
     def forward(signum: int, frame: object) -> None:
         received.append(signum)
         if signum == signal.SIGHUP:
-            signals.leave_closed_terminal()
+            terminal.leave_if_closed()
         _send_signal(children, signum)
 
+    terminal.tolerate_hang_up()
     old_handlers = {signum: signal.signal(signum, forward) for signum in signals.heeded()}
     try:
         yield received

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from trainctl.runtime import terminal
 from trainctl.utils.errors import Stopped
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
@@ -52,6 +53,7 @@ def watching(quiet: bool = False, exits: bool = True) -> Iterator[None]:
     if _state.active or threading.current_thread() is not threading.main_thread():
         yield
         return
+    terminal.tolerate_hang_up()
     # Python runs a handler only between bytecodes, which a long kernel delays. A thread sees the signal at once.
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
@@ -131,7 +133,7 @@ def _listen(reader: int) -> None:
         if signum not in STOP_SIGNALS:
             continue
         if signum == signal.SIGHUP:
-            leave_closed_terminal()
+            terminal.leave_if_closed()
         if first is None:
             first = time.monotonic()
             if _state.deferred:
@@ -141,19 +143,6 @@ def _listen(reader: int) -> None:
             show_cursor = "\x1b[?25h" if os.isatty(2) else ""
             _write_to_stderr(f"{show_cursor}\nQuit without saving. The last checkpoint is intact.\n")
             os._exit(128 + signum)
-
-
-def leave_closed_terminal() -> None:
-    """Redirect stdout and stderr to the null device if their terminal has hung up.
-
-    Every write to it fails, so a user's `print` would end the run before it is saved.
-    """
-    for descriptor in (1, 2):
-        try:
-            os.write(descriptor, b"")
-        except OSError:
-            with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-                os.dup2(nowhere.fileno(), descriptor)
 
 
 def _write_to_stderr(text: str) -> None:
