@@ -14,7 +14,7 @@ import yaml
 from tests.chat import support as chat_support
 from tests.data.making import class_folders
 from tests.text.text_support import LABELS, TEXT, save_text_hub
-from tests.vilt import vilt_support
+from tests.vilt import task_support, vilt_support
 
 FOLDER = Path(__file__).parents[2] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))
@@ -77,15 +77,18 @@ def _vilt():
 
 
 _DATA = {
+    "captions": lambda: [f"data.root={task_support.karpathy()}", "data.false_captions=3"],
     "cifar10": _cifar10,
     "dialogues": lambda: _chat("chats.jsonl"),
     "fashion_mnist": lambda: ["data=fashion_sample", "debug.limit_val_batches=2"],
     "fashion_sample": lambda: ["debug.limit_val_batches=2"],
     "hateful_memes": lambda: [f"data.root={vilt_support.memes()}"],
     "image_folder": _photos,
+    "image_pairs": lambda: [f"data.root={task_support.nlvr2()}"],
     "image_text_table": lambda: [f"data.train={vilt_support.pairs()}"],
     "mmimdb": lambda: [f"data.root={vilt_support.films()}"],
     "preferences": lambda: _chat("preferences.jsonl"),
+    "questions": lambda: [f"data.root={task_support.vqa()}", "data.min_answer_count=2"],
     "text_corpus": lambda: [_written("text.txt", TEXT * 4), "data.sequence_length=16", "data.eval_context=0"],
     "text_table": lambda: [_written("labels.csv", LABELS), "data.max_length=32"],
     "upmc_food101": lambda: [f"data.root={vilt_support.food()}"],
@@ -95,4 +98,7 @@ _MODELS = {
     "hf_classifier": lambda: _text_model("bert"),
     "timm": _timm,
     "vilt": _vilt,
+    "vilt_question_answering": _vilt,
+    "vilt_retrieval": _vilt,
+    "vilt_visual_reasoning": _vilt,
 }

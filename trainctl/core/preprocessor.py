@@ -140,8 +140,8 @@ class Preprocessor:
             options: Those of `column_keys`, `encoding` and `delimiter`, as far as the user gave them.
 
         Returns:
-            For each row its location, what to show as its `input`, and the arguments of `encode`. None, the default,
-            leaves the table to trainctl.
+            For each row its location, what to show as its `input` or a dict of columns that starts with that one,
+            and the arguments of `encode`. None, the default, leaves the table to trainctl.
         """
         return None
 

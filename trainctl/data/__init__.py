@@ -22,6 +22,10 @@ __getattr__, __all__ = exports(
         "TorchDataset": "datasets.torch_dataset",
         "HatefulMemes": "image_text.hateful_memes",
         "MMIMDb": "image_text.mmimdb",
+        "Captions": "captions.module",
+        "ImagePairs": "image_pairs.module",
+        "Questions": "questions.module",
+        "ViltRandAugment": "image_text.randaugment",
         "UPMCFood101": "image_text.upmc_food101",
     },
 )

@@ -15,6 +15,9 @@ BUNDLED = {
     "text": "trainctl.data.text.prompts:text_preprocessor",
     "characters": "trainctl.data.text.preprocessor:CharacterPreprocessor",
     "image_text": "trainctl.data.image_text.preprocessor:image_text_preprocessor",
+    "image_question": "trainctl.data.questions.preprocessor:QuestionPreprocessor",
+    "image_pair_text": "trainctl.data.image_pairs.preprocessor:ImagePairPreprocessor",
+    "image_caption": "trainctl.data.image_text.preprocessor:CompletePairPreprocessor",
 }
 """By the stored `type`, what builds a preprocessor from the stored settings. Only the one in use is imported."""
 

@@ -126,15 +126,21 @@ class ImageTextData(ImageOptions, TextOptions, LabelledData):
 
     def adapt(self, model: nn.Module) -> None:
         super().adapt(model)
-        accepted = parameters(model.forward)
-        takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        if self.info.preprocessing.get("keep_aspect") and "pixel_mask" not in accepted and not takes_kwargs:
-            raise InputError(
-                f"Images that keep their shapes are padded, but {type(model).__name__} takes no pixel_mask. "
-                "Set data.keep_aspect=false, or model=vilt."
-            )
+        if self.info.preprocessing.get("keep_aspect"):
+            require_pixel_mask(model)
         if not self._trained and not self.resumed:
-            self._use(self.info.preprocessing | {"missing": "missing" in accepted})
+            self._use(self.info.preprocessing | {"missing": "missing" in parameters(model.forward)})
+
+
+def require_pixel_mask(model: nn.Module) -> None:
+    """Refuse a model that cannot be told where the images' padding is."""
+    accepted = parameters(model.forward)
+    takes_kwargs = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
+    if "pixel_mask" not in accepted and not takes_kwargs:
+        raise InputError(
+            f"Images that keep their shapes are padded, but {type(model).__name__} takes no pixel_mask. "
+            "Set data.keep_aspect=false, or model=vilt."
+        )
 
 
 def _source_codes(samples: Samples, indices: np.ndarray) -> Iterator[int]:

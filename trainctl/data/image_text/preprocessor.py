@@ -130,6 +130,20 @@ class PairPreprocessor(ImageTextPreprocessor):
         return [f"{folder}/{cell}"]
 
 
+class CompletePairPreprocessor(PairPreprocessor):
+    """For pairs that must have both halves."""
+
+    def page_fields(self) -> tuple[InputField, ...]:
+        return self.fields
+
+    def encode(self, image: ImageSource | None = None, text: str | None = None) -> dict[str, Any]:
+        if image is None or image == "":
+            raise InputError("The model needs an image.")
+        if not (text or "").strip():
+            raise InputError("The model needs a text.")
+        return super().encode(image, text)
+
+
 def image_text_preprocessor(settings: Mapping[str, Any]) -> ImageTextPreprocessor:
     """Build the preprocessor for the stored type `image_text`."""
     return PairPreprocessor(settings) if "missing" in settings else ImageTextPreprocessor(settings)

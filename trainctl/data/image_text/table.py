@@ -13,28 +13,13 @@ from trainctl.core.data import KeyRoles
 from trainctl.core.info import DataInfo
 from trainctl.data.datasets.table import ImageColumnRules, TableOptions
 from trainctl.data.image_text.module import ImageTextData, PairDataset
+from trainctl.data.image_text.no_labels import NoLabels
 from trainctl.data.io.tables import Column
 from trainctl.data.labelled.labels import Labels
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.utils.errors import InputError
 
 _NEGATIVE_CANDIDATES = 20  # samples tried in search of a text that is not an image's own
-
-
-class _NoLabels(Labels):
-    """The label encoder of a table without labels, which puts every sample in one stratum."""
-
-    def encode(self, samples: Samples) -> np.ndarray:
-        return np.zeros(len(samples), dtype=np.int64)
-
-    def strata(self, encoded: np.ndarray) -> np.ndarray:
-        return encoded
-
-    def describe(self, train: np.ndarray) -> DataInfo:
-        return DataInfo(extra={"label_type": "none"})
-
-    def report(self, encoded: dict[str, np.ndarray]) -> list[str]:
-        return [f"{name}: {len(rows):,} pairs, without labels" for name, rows in encoded.items()]
 
 
 class _PretrainingDataset(PairDataset):
@@ -96,7 +81,7 @@ class ImageTextTable(TableOptions, ImageTextData):
         return {} if self.label_column is None else super().label_columns()
 
     def labels(self, train: Samples | None, trained: DataInfo | None) -> Labels:
-        return _NoLabels() if self.label_column is None else super().labels(train, trained)
+        return NoLabels() if self.label_column is None else super().labels(train, trained)
 
     def split_type(self) -> type[PairDataset]:
         return _PretrainingDataset if self.label_column is None else PairDataset
@@ -112,10 +97,12 @@ class ImageTextTable(TableOptions, ImageTextData):
             return super().collate(samples)
         inputs, targets = zip(*samples, strict=True)
         wrong_texts, has_wrong, seeds = zip(*targets, strict=True)
+        preprocessing = self.info.preprocessing
         extras = {
             "wrong_text": self._preprocessor.texts.pad(wrong_texts),
             "has_wrong": torch.tensor(has_wrong),
             "seeds": torch.tensor(seeds),
+            "normalization": torch.tensor([[preprocessing["mean"], preprocessing["std"]]] * len(samples)),
         }
         return self._preprocessor.collate(inputs), extras
 

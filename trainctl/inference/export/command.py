@@ -142,6 +142,9 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
     model: Any = trained.model
     if hasattr(model, "merged"):
         model = model.merged()  # with LoRA's adapters merged into the weights
+    companions = []
+    if hasattr(model, "to_hugging_face"):
+        model, *companions = model.to_hugging_face(trained.info)
     if not (hasattr(model, "save_pretrained") and hasattr(model, "from_pretrained")):
         raise InputError(
             f"--format hf needs a Hugging Face model, with save_pretrained, and this one is a {type(model).__name__}. "
@@ -150,7 +153,8 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
     name_outputs(trained, model)
     cast_weights(model, trained.info, dtype)
     with _hugging_face_folder(trained, checkpoint, folder, "hf") as temporary:
-        model.save_pretrained(temporary)
+        for part in (model, *companions):
+            part.save_pretrained(temporary)
         save_generation_config(trained.info, temporary)
         _require_equal(model.state_dict(), type(model).from_pretrained(temporary).state_dict())
     _warn_of_weights_only(trained)

@@ -202,7 +202,8 @@ class InputReader:
     def _read_table(self, path: Path, encoding: str | None = None) -> Iterator[Item]:
         own_rows = self._preprocessor.read_table(path, self._options)
         if own_rows is not None:
-            yield from (Item({"input": shown}, raw, place) for place, shown, raw in own_rows)
+            for place, shown, raw in own_rows:
+                yield Item(shown if isinstance(shown, dict) else {"input": shown}, raw, place)
             return
         paths = ImagePaths(path, self._options.get("root"))
         count = 0

@@ -11,12 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainctl.utils.errors import InputError
+
 
 class Tokens(NamedTuple):
     """The text's tokens, then the image's class token, then its patches row by row."""
 
     states: Tensor  # (batch, tokens, width)
     mask: Tensor  # (batch, tokens), false for padding
+
+
+class HiddenPatches(NamedTuple):
+    """Patches whose contents a learned token replaces. They keep their positions."""
+
+    mask: Tensor  # (batch, patches), true for those to hide
+    token: Tensor  # (width,)
 
 
 class Block(nn.Module):
@@ -30,12 +39,14 @@ class Block(nn.Module):
         self.intermediate = layer.intermediate
         self.output = layer.output
 
-    def forward(self, states: Tensor, mask: Tensor, prefix: Tensor | None = None, only: int | None = None) -> Tensor:
+    def forward(
+        self, states: Tensor, mask: Tensor | None, prefix: Tensor | None = None, only: int | None = None
+    ) -> Tensor:
         """Run attention and the MLP.
 
         Args:
             states: (batch, tokens, width).
-            mask: (batch, tokens), false for padding.
+            mask: (batch, tokens), false for padding. None means no padding, which allows the fastest kernels.
             prefix: (batch, length, width). Its first half goes before the keys, and its second before the values.
             only: The one position whose result is used, so that no other is computed.
 
@@ -50,7 +61,7 @@ class Block(nn.Module):
             prefix_keys, prefix_values = prefix.to(keys.dtype).chunk(2, 1)
             keys = torch.cat([prefix_keys, keys], 1)
             values = torch.cat([prefix_values, values], 1)
-            mask = _prepend_unmasked(mask, prefix_keys.shape[1])
+            mask = None if mask is None else _prepend_unmasked(mask, prefix_keys.shape[1])
         if only is not None:
             states = states[:, only : only + 1]
             normed = normed[:, only : only + 1]
@@ -59,7 +70,8 @@ class Block(nn.Module):
             for part in (attention.query(normed), keys, values)
         )
         dropout = attention.dropout.p if self.training else 0.0
-        attended = F.scaled_dot_product_attention(queries, keys, values, mask[:, None, None], dropout)
+        key_mask = None if mask is None else mask[:, None, None]
+        attended = F.scaled_dot_product_attention(queries, keys, values, key_mask, dropout)
         states = states + self.attention.output(attended.transpose(1, 2).flatten(2), states)
         return self.output(self.intermediate(self.layernorm_after(states)), states)
 
@@ -78,30 +90,52 @@ class Backbone(nn.Module):
         self.encoder = nn.ModuleDict({"layer": nn.ModuleList(map(Block, vilt.encoder.layer))})
         self.layernorm = vilt.layernorm
 
-    def embed(self, input_ids: Tensor, attention_mask: Tensor, pixel_values: Tensor, pixel_mask: Tensor) -> Tokens:
-        """Embed the text and the image patches as one sequence. The shapes are those of `Vilt.forward`."""
+    def embed_text(self, input_ids: Tensor, attention_mask: Tensor) -> Tokens:
+        """Embed texts, given as (batch, length) token ids and their mask."""
+        states = self.embeddings.text_embeddings(input_ids) + self.embeddings.token_type_embeddings.weight[0]
+        return Tokens(states, attention_mask != 0)
+
+    def embed_image(
+        self, pixel_values: Tensor, pixel_mask: Tensor | None, modality: int = 1, hidden: HiddenPatches | None = None
+    ) -> Tokens:
+        """Embed images as a class token and their patches.
+
+        Args:
+            pixel_values: (batch, channels, height, width).
+            pixel_mask: (batch, height, width), 0 for padding. None means no padding.
+            modality: The row of the modality embeddings to add. The second image of a pair has its own.
+            hidden: The patches to hide, if any.
+        """
+        if not torch.jit.is_tracing() and min(pixel_values.shape[2:]) < self.patch_size:
+            raise InputError(f"'data.image_size' must be at least the model's patch size, {self.patch_size}.")
         embeddings = self.embeddings
-        side = self.patch_size
         patches = embeddings.patch_embeddings.projection(pixel_values).flatten(2).transpose(1, 2)
-        patch_mask = pixel_mask[:, side - 1 :: side, side - 1 :: side] != 0
+        if hidden is not None:
+            patches = torch.where(hidden.mask[..., None], hidden.token, patches)
+        patch_mask = real_patches(pixel_values, pixel_mask, self.patch_size)
         positions = embeddings.position_embeddings[0]
         class_token = (embeddings.cls_token + positions[:1]).expand(patches.shape[0], -1, -1)
         patches = patches + _grid_positions(positions[1:], self._grid_side, patch_mask)
-        image = embeddings.dropout(torch.cat([class_token, patches], 1))
-        modalities = embeddings.token_type_embeddings.weight
-        states = torch.cat([embeddings.text_embeddings(input_ids) + modalities[0], image + modalities[1]], 1)
-        return Tokens(states, torch.cat([attention_mask != 0, _prepend_unmasked(patch_mask.flatten(1), 1)], 1))
+        states = embeddings.dropout(torch.cat([class_token, patches], 1))
+        states = states + embeddings.token_type_embeddings.weight[modality]
+        return Tokens(states, _prepend_unmasked(patch_mask.flatten(1), 1))
 
     def forward(
-        self, tokens: Tokens, prompts: Tensor | None = None, in_attention: bool = False, first_only: bool = False
+        self,
+        tokens: Tokens,
+        prompts: Tensor | None = None,
+        in_attention: bool = False,
+        first_only: bool = False,
+        padded: bool = True,
     ) -> Tensor:
         """Encode the embedded tokens.
 
         Args:
-            tokens: What `embed` returned.
+            tokens: A text's tokens, `joined` with an image's.
             prompts: (batch, layers, length, width) prompts for the first layers.
             in_attention: Use the prompts as extra keys and values, not as extra tokens.
             first_only: Compute the last layer for the first token only.
+            padded: False promises that no token is padding.
 
         Returns:
             (batch, tokens, width) states, or (batch, 1, width) with `first_only`.
@@ -109,7 +143,8 @@ class Backbone(nn.Module):
         states, mask = tokens
         positions = None  # where each token is once the padding has been removed
         added = 0  # prompt tokens in front of the sequence
-        if self.drop_padding and not (states.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing()):
+        is_traced = states.is_meta or torch.compiler.is_exporting() or torch.jit.is_tracing()
+        if padded and self.drop_padding and not is_traced:
             (states, mask), positions = _remove_padding(tokens)
         layers: Any = self.encoder["layer"]
         layer_prompts = () if prompts is None else prompts.unbind(1)
@@ -119,10 +154,26 @@ class Backbone(nn.Module):
                 mask = _prepend_unmasked(mask, prompt.shape[1])
                 added += prompt.shape[1]
             only = added if first_only and index == len(layers) - 1 else None
-            states = layer(states, mask, prompt if in_attention else None, only)
+            states = layer(states, mask if padded else None, prompt if in_attention else None, only)
         if not first_only:
             states = states[:, added:] if positions is None else _gather_tokens(states[:, added:], positions)
         return self.layernorm(states)
+
+
+def joined(text: Tokens, image: Tokens) -> Tokens:
+    """Return each text and its image as one sequence."""
+    return Tokens(torch.cat([text.states, image.states], 1), torch.cat([text.mask, image.mask], 1))
+
+
+def real_patches(pixel_values: Tensor, pixel_mask: Tensor | None, side: int) -> Tensor:
+    """Return a (batch, rows, columns) mask of the patches that hold no padding."""
+    pixel_mask = torch.ones_like(pixel_values[:, 0]) if pixel_mask is None else pixel_mask
+    return pixel_mask[:, side - 1 :: side, side - 1 :: side] != 0
+
+
+def without_padding(tokens: Tokens) -> Tokens:
+    """Return the real tokens of a batch of one."""
+    return _remove_padding(tokens)[0]
 
 
 def _remove_padding(tokens: Tokens) -> tuple[Tokens, Tensor]:

@@ -1,7 +1,7 @@
 """ViLT, its prompts and its head."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Fraction, PositiveInt, Range, coerce
 from trainctl.models.hub import transformers
-from trainctl.models.vilt.backbone import Backbone, Tokens
-from trainctl.models.vilt.sources import SHAPE, Weights, load_pretrained, read_pretrained
+from trainctl.models.vilt.backbone import Backbone, HiddenPatches, Tokens, joined
+from trainctl.models.vilt.hugging_face import hugging_face_parts
+from trainctl.models.vilt.sources import SHAPE, Pretrained, Weights, load_pretrained, read_pretrained
 from trainctl.utils.errors import InputError, suggest
 
 _FROM_DATA = ("vocab_size", "max_position_embeddings", "num_channels")
@@ -33,6 +34,12 @@ class Vilt(nn.Module):
         architecture: The shape that a checkpoint stored, which trainctl supplies. With it, nothing is downloaded.
     """
 
+    images_per_sample: ClassVar[int] = 1
+    hugging_face_class: ClassVar[str] = "ViltForQuestionAnswering"
+    """The class of `transformers` that has the same head."""
+    hugging_face_head: ClassVar[str] = "classifier"
+    """What that class calls the head."""
+
     def __init__(
         self,
         num_classes: PositiveInt | None = None,
@@ -48,15 +55,17 @@ class Vilt(nn.Module):
     ) -> None:
         super().__init__()
         self.check_config(pretrained=pretrained, options=options, prompts=prompts, prompt_length=prompt_length)
-        weights: Weights | None = None
+        source: Pretrained | None = None
         if architecture is None:
-            needed = _config_from_data(data_info)
+            needed = _config_from_data(data_info, self.images_per_sample)
             if pretrained:
-                shape, weights = read_pretrained(pretrained, text_embeddings, data_info)
+                source = read_pretrained(pretrained, text_embeddings, data_info)
+                shape = source.shape
                 _require_fit(shape, needed, pretrained)
             else:
                 shape = SHAPE | (options or {})
-            architecture = shape | needed
+            modalities = max(shape["modality_type_vocab_size"], 1 + self.images_per_sample)
+            architecture = shape | needed | {"modality_type_vocab_size": modalities}
         self.architecture = architecture
         width = architecture["hidden_size"]
         depth = architecture["num_hidden_layers"]
@@ -66,14 +75,15 @@ class Vilt(nn.Module):
 
         library = transformers()
         vilt = library.ViltModel(library.ViltConfig(**architecture, hidden_dropout_prob=dropout))
-        if weights is None:  # `transformers` leaves these at zero
+        if source is None:  # `transformers` leaves these at zero
             nn.init.normal_(vilt.embeddings.position_embeddings, std=0.02)
         else:
-            load_pretrained(vilt, weights, str(pretrained))
+            load_pretrained(vilt, source.weights, str(pretrained))
         self.pretrained_heads: Weights = {}
         """The weights of the published pre-training heads, for a pre-training objective to take."""
-        if weights and not num_classes:
-            self.pretrained_heads = {key: weights[key].clone() for key in weights if key.startswith(("mlm_", "itm_"))}
+        if source and not num_classes:
+            heads = source.weights.items()
+            self.pretrained_heads = {key: value.clone() for key, value in heads if key.startswith(("mlm_", "itm_"))}
         self.in_attention = prompts == "attention"
         self.backbone = Backbone(vilt)
         self.prompts = _prompts(prompt_layers, prompt_length, width, self.in_attention) if prompted else None
@@ -82,7 +92,7 @@ class Vilt(nn.Module):
             for layer in vilt.encoder.layer[:prompt_layers]:
                 layer.layernorm_before.eps = max(layer.layernorm_before.eps, SHAPE["layer_norm_eps"])
         self.pooler = vilt.pooler
-        self.head = _head(width, num_classes) if num_classes else nn.Identity()
+        self.head = self._build_head(num_classes, source, data_info)
         side = architecture["image_size"]
         self.preprocessing = {"size": [side, side], "interpolation": "bicubic", "mean": [0.5] * 3, "std": [0.5] * 3}
 
@@ -137,31 +147,52 @@ class Vilt(nn.Module):
         pixel_mask: Tensor | None = None,
         missing: Tensor | None = None,
         first_only: bool = False,
+        hidden: HiddenPatches | None = None,
     ) -> Tokens:
         """Return the last layer's (batch, tokens, hidden_size) states, with their mask.
 
-        The inputs are those of `forward`. `first_only` computes only the text's class token.
+        The inputs are those of `forward`. `first_only` computes only the text's class token, and `hidden` replaces
+        some of the patches.
         """
-        if not torch.jit.is_tracing() and min(pixel_values.shape[2:]) < self.backbone.patch_size:
-            raise InputError(f"'data.image_size' must be at least the model's patch size, {self.backbone.patch_size}.")
-        pixel_mask = torch.ones_like(pixel_values[:, 0]) if pixel_mask is None else pixel_mask
-        tokens = self.backbone.embed(input_ids, attention_mask, pixel_values, pixel_mask)
+        image = self.backbone.embed_image(pixel_values, pixel_mask, hidden=hidden)
+        return self.encode_tokens(self.backbone.embed_text(input_ids, attention_mask), image, missing, first_only)
+
+    def encode_tokens(
+        self, text: Tokens, image: Tokens, missing: Tensor | None = None, first_only: bool = False, padded: bool = True
+    ) -> Tokens:
+        """Do as `encode`, for texts and images that the backbone has embedded. `padded=False` promises no padding."""
+        tokens = joined(text, image)
         prompts = None
         if self.prompts is not None:
-            codes = torch.zeros_like(input_ids[:, 0]) if missing is None else missing
+            codes = torch.zeros_like(text.mask[:, 0], dtype=torch.int64) if missing is None else missing
             # Indexing would add up the gradients in an order that varies from run to run.
             prompts = nn.functional.embedding(codes, self.prompts.flatten(1)).unflatten(1, self.prompts.shape[1:])
-        states = self.backbone(tokens, prompts, self.in_attention, first_only)
+        states = self.backbone(tokens, prompts, self.in_attention, first_only, padded)
         return Tokens(states, tokens.mask[:, :1] if first_only else tokens.mask)
 
+    def to_hugging_face(self, info: DataInfo) -> list[Any]:
+        """Return this model as one of `transformers`, and then its image processor, for `export --format hf`."""
+        if self.prompts is not None:
+            raise InputError("The ViLT of transformers has no prompts. Use onnx, pt2, torchscript or safetensors.")
+        if isinstance(self.head, nn.Identity):
+            return hugging_face_parts(self, "ViltModel", None, info)
+        return hugging_face_parts(self, self.hugging_face_class, self.hugging_face_head, info)
 
-def _config_from_data(info: DataInfo | None) -> dict[str, int]:
+    def _build_head(self, num_classes: int | None, pretrained: Pretrained | None, info: DataInfo | None) -> nn.Module:
+        """Return the module that follows the pooler. `pretrained` is None for random or restored weights."""
+        return classifier(self.architecture["hidden_size"], 2, num_classes) if num_classes else nn.Identity()
+
+
+def _config_from_data(info: DataInfo | None, images_per_sample: int) -> dict[str, int]:
     """Return the entries of `ViltConfig` that the data decides."""
     if info is None:
         return {}
     preprocessing = info.preprocessing
-    if preprocessing.get("type") != "image_text":
+    if not {"tokenizer", "channels"} <= preprocessing.keys():
         raise InputError("model=vilt needs pairs of an image and a text, as from data=image_text_table.")
+    has_two_images = preprocessing["type"] == "image_pair_text"
+    if has_two_images != (images_per_sample == 2):
+        raise InputError("Two images with a text take data=image_pairs and model=vilt_visual_reasoning together.")
     return {
         "vocab_size": preprocessing["tokenizer"]["vocab_size"],
         "max_position_embeddings": preprocessing["max_length"],
@@ -189,10 +220,11 @@ def _prompts(layers: int, length: int, width: int, in_attention: bool) -> nn.Par
     return nn.Parameter(prompts)
 
 
-def _head(width: int, classes: int) -> nn.Module:
-    first = nn.Linear(width, 2 * width)
-    last = nn.Linear(2 * width, classes)
+def classifier(width: int, growth: int, classes: int) -> nn.Sequential:
+    """Return a new head with one hidden layer, which is `growth` times as wide as its input."""
+    first = nn.Linear(width, growth * width)
+    last = nn.Linear(growth * width, classes)
     for layer in (first, last):
         nn.init.normal_(layer.weight, std=0.02)
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(first, nn.LayerNorm(2 * width), nn.GELU(), last)
+    return nn.Sequential(first, nn.LayerNorm(growth * width), nn.GELU(), last)

@@ -56,7 +56,9 @@ class Pretrained(NamedTuple):
 
     shape: dict[str, Any]
     weights: Weights
-    """By the names of `ViltModel`. Any heads are under `mlm_score` and `itm_score`."""
+    """By the names of `ViltModel`. Any heads are under `mlm_score`, `itm_score`, `classifier` and `rank_output`."""
+    labels: list[str] | None = None
+    """The names of the classifier's outputs."""
 
 
 def read_pretrained(name: str, text_name: str, info: DataInfo | None = None) -> Pretrained:
@@ -73,7 +75,8 @@ def read_pretrained(name: str, text_name: str, info: DataInfo | None = None) -> 
     config, weights = _read(name, "model.pretrained", ("vilt", "vit"))
     shape = {key: config.get(key, default) for key, default in SHAPE.items()}
     if config["model_type"] == "vilt":
-        return Pretrained(shape, weights)
+        names = config.get("id2label") or {}
+        return Pretrained(shape, weights, [str(names[index]) for index in sorted(names, key=int)] or None)
     text_config, text = _read(text_name, "model.text_embeddings", ("bert",))
     if text_config.get("hidden_size") != shape["hidden_size"]:
         raise InputError(
@@ -92,7 +95,8 @@ def read_pretrained(name: str, text_name: str, info: DataInfo | None = None) -> 
 def load_pretrained(vilt: nn.Module, weights: Weights, name: str) -> None:
     """Load the weights into a `ViltModel`.
 
-    Only the pooler may be missing. A table of fewer text positions is stretched, and one of more is cut.
+    Only the pooler may be missing. A table of fewer text positions is stretched, and one of more is cut. The
+    modality embedding of a second image starts as a copy of the first one's.
     """
     state = vilt.state_dict()
     weights = dict(weights)
@@ -103,6 +107,9 @@ def load_pretrained(vilt: nn.Module, weights: Weights, name: str) -> None:
             weights[_POSITIONS] = F.interpolate(table.float().T[None], length, mode="linear")[0].T
         else:
             weights[_POSITIONS] = table[:length]
+    modalities = weights.get(_MODALITIES)
+    if modalities is not None and len(modalities) + 1 == len(state[_MODALITIES]):
+        weights[_MODALITIES] = torch.cat([modalities, modalities[-1:]])
     problems = [f"it lacks {key}" for key in state if key not in weights and not key.startswith("pooler.")]
     problems += [
         f"{key} has shape {list(weights[key].shape)}, not {list(value.shape)}"
@@ -124,7 +131,12 @@ def _from_run(folder: Path, info: DataInfo | None) -> Pretrained:
             f"'model.pretrained': {folder} was trained on other tokens than the data has. Use its data.tokenizer, or "
             "give the run as load_weights, which matches tokens by name."
         )
-    return Pretrained(shape, {key.removeprefix("backbone."): value for key, value in checkpoint.weights().items()})
+    weights = {key.removeprefix("backbone."): value for key, value in checkpoint.weights().items()}
+    for key, value in checkpoint.task_state().items():
+        if key.startswith(("objectives.itm.", "objectives.mlm.")):
+            _, objective, name = key.split(".", 2)
+            weights[f"{objective}_score.{name}"] = value
+    return Pretrained(shape, weights)
 
 
 def _read(name: str, key: str, kinds: tuple[str, ...]) -> tuple[dict[str, Any], Weights]:

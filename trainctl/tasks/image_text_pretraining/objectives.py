@@ -74,7 +74,7 @@ class ImageTextMatching(Objective):
 
     def build(self, model: Any, special_tokens: Mapping[str, int]) -> None:
         self._special_ids = list(special_tokens.values())
-        self.fc = _linear(model.architecture["hidden_size"], 2)
+        self.fc = new_linear(model.architecture["hidden_size"], 2)
         _load_pretrained_head(self, model, "itm_score.")
 
     def count(self, pairs: PairBatch) -> Tensor:
@@ -132,8 +132,8 @@ class MaskedLanguage(Objective):
         self._mask_id = special_tokens[mask_token]
         width = model.architecture["hidden_size"]
         embeddings = model.backbone.embeddings.text_embeddings.word_embeddings
-        self.transform = nn.ModuleDict({"dense": _linear(width, width), "LayerNorm": nn.LayerNorm(width, eps=1e-12)})
-        self.decoder = _linear(width, embeddings.num_embeddings)
+        self.transform = nn.ModuleDict({"dense": new_linear(width, width), "LayerNorm": nn.LayerNorm(width, eps=1e-12)})
+        self.decoder = new_linear(width, embeddings.num_embeddings)
         self.decoder.weight.data.copy_(embeddings.weight.data)  # a good initialization, but not tied
         _load_pretrained_head(self, model, "mlm_score.")
 
@@ -172,7 +172,8 @@ def _word_mask(inputs: Mapping[str, Tensor], special_ids: list[int]) -> Tensor:
     return is_word
 
 
-def _linear(inputs: int, outputs: int) -> nn.Linear:
+def new_linear(inputs: int, outputs: int) -> nn.Linear:
+    """Return a linear layer with the starting weights of ViLT's heads."""
     layer = nn.Linear(inputs, outputs)
     nn.init.normal_(layer.weight, std=0.02)
     nn.init.zeros_(layer.bias)

@@ -19,12 +19,21 @@ class PairBatch:
         wrong_text: `input_ids` and `attention_mask` of a text from another pair of the split, each (batch, length).
         has_wrong: False where the split has no other text, of shape (batch,).
         seeds: Each sample's seed, of shape (batch,).
+        normalization: The mean and the standard deviation that the images were normalised by, of shape
+            (batch, 2, channels).
     """
 
     inputs: dict[str, Tensor]
     wrong_text: dict[str, Tensor]
     has_wrong: Tensor
     seeds: Tensor
+    normalization: Tensor | None = None
+
+    def levels(self) -> Tensor:
+        """Return the images before they were normalised: whole numbers from 0 to 255, as floats."""
+        assert self.normalization is not None
+        mean, std = self.normalization[..., None, None].unbind(1)
+        return ((self.inputs["pixel_values"].float() * std + mean) * 255).round().clamp(0, 255)
 
     def uniform(self, name: str, count: int) -> Tensor:
         """Return random values that no batch size, padding or rank changes.
@@ -38,8 +47,12 @@ class PairBatch:
         Returns:
             Values in [0, 1) of shape (batch, count), on the batch's device.
         """
+        return self.uniform_at(name, torch.arange(count, device=self.seeds.device))
+
+    def uniform_at(self, name: str, positions: Tensor) -> Tensor:
+        """Return the values of `uniform` at these positions, of shape (batch, positions)."""
         stream = _mix(self.seeds ^ (address(name) & _BITS))[:, None]
-        bits = _mix(stream ^ _mix(torch.arange(1, count + 1, device=self.seeds.device)))
+        bits = _mix(stream ^ _mix(positions + 1))
         return (bits >> 8) / 2**24
 
 

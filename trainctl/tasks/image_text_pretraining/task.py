@@ -124,4 +124,4 @@ def _nonzero(count: Tensor) -> Tensor:
 
 def _pair_batch(batch: Batch) -> PairBatch:
     inputs, extras = batch
-    return PairBatch(inputs, extras["wrong_text"], extras["has_wrong"], extras["seeds"])
+    return PairBatch(inputs, extras["wrong_text"], extras["has_wrong"], extras["seeds"], extras.get("normalization"))

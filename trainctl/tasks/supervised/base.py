@@ -199,6 +199,8 @@ _LABELS_AND_TASK = {
     "multi": ("any number of classes per sample", "multilabel"),
     "number": ("numbers", "regression"),
     "none": ("left out", "pretraining"),
+    "answers": ("answers to questions", "question_answering"),
+    "captions": ("captions", "retrieval"),
 }
 
 
@@ -216,6 +218,18 @@ def require_outputs(outputs: Any, what: str, dimensions: int = 2) -> None:
     if not isinstance(outputs, torch.Tensor) or outputs.ndim < dimensions:
         got = f"shape {list(outputs.shape)}" if isinstance(outputs, torch.Tensor) else f"a {type(outputs).__name__}"
         raise InputError(f"The model must return {what}, but returned {got}.")
+
+
+def top_k_rows(confidences: torch.Tensor, indices: torch.Tensor, name: Callable[[Any], Any]) -> list[dict[str, Any]]:
+    """Return rows with `prediction`, `confidence`, `prediction_2` and so on, from tensors of shape (batch, k, ...)."""
+    rows = []
+    for sample_confidences, sample_indices in zip(confidences.tolist(), indices.tolist(), strict=True):
+        row: dict[str, Any] = {}
+        for place, (confidence, index) in enumerate(zip(sample_confidences, sample_indices, strict=True), start=1):
+            suffix = "" if place == 1 else f"_{place}"
+            row |= {f"prediction{suffix}": name(index), f"confidence{suffix}": confidence}
+        rows.append(row)
+    return rows
 
 
 class Constant:

@@ -14,7 +14,7 @@ from trainctl.core.schema import Fraction
 from trainctl.core.task import IGNORE_INDEX, Loss
 from trainctl.distributed.shards import is_sharded
 from trainctl.runtime.precision import at_least_float32
-from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs
+from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs, top_k_rows
 from trainctl.tasks.supervised.class_weights import ClassWeights, refuse_weights_with_custom_loss, resolve_class_weights
 from trainctl.tasks.supervised.tta import Views, average_over_views
 from trainctl.utils.calling import Deferred
@@ -41,7 +41,7 @@ class Classification(Supervised):
     monitor = ("val/accuracy", "max")
     loss_decomposes = True
     compiles_with_loss = True
-    predict_options = ("tta", "tta_below")
+    predict_options: ClassVar[tuple[str, ...]] = ("tta", "tta_below")
     named_metrics: ClassVar = {
         "accuracy": ("Accuracy", {}),
         "top5": ("Accuracy", {"top_k": 5}),
@@ -220,14 +220,7 @@ class Classification(Supervised):
     def predict(self, outputs: torch.Tensor, top_k: int = 1) -> list[dict[str, Any]]:
         """Return each sample's `top_k` likeliest classes, as `prediction`, `confidence`, `prediction_2` and so on."""
         top = outputs.float().softmax(1).topk(min(top_k, outputs.shape[1]), dim=1)
-        rows = []
-        for confidences, indices in zip(top.values.tolist(), top.indices.tolist(), strict=True):
-            row: dict[str, Any] = {}
-            for place, (confidence, index) in enumerate(zip(confidences, indices, strict=True), start=1):
-                suffix = "" if place == 1 else f"_{place}"
-                row |= {f"prediction{suffix}": self._class_names(index), f"confidence{suffix}": confidence}
-            rows.append(row)
-        return rows
+        return top_k_rows(top.values, top.indices, self._class_names)
 
     def output_spec(self) -> OutputSpec:
         return OutputSpec("classes", self.classes, "softmax", problem_type="single_label_classification")

@@ -1,0 +1,1 @@
+"""Images with their captions, for retrieval: a set in Karpathy's JSON, or a table."""

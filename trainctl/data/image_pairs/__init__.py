@@ -1,0 +1,1 @@
+"""Sentences about two images, with their labels: NLVR2, or a table."""

@@ -1,0 +1,69 @@
+"""Samples with two images, and the input fields that read them."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trainctl.core.info import DataInfo
+from trainctl.data.image_pairs.preprocessor import SIDES
+from trainctl.data.image_text.annotated_samples import AnnotatedSamples, SharedImageInput
+from trainctl.data.io.hashing import combine
+from trainctl.data.labelled.inputs import FieldReader
+from trainctl.data.labelled.samples import Samples
+
+
+class ImagePairSamples(AnnotatedSamples):
+    """Samples with two images. Their labels, texts and names are those of `left`.
+
+    Args:
+        left: The samples with their left images.
+        right: The same samples with their right images.
+    """
+
+    def __init__(self, left: AnnotatedSamples, right: AnnotatedSamples) -> None:
+        super().__init__(left)
+        self.left = left
+        self.right = right
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (*SIDES, "text")
+
+    @cached_property
+    def image_hashes(self) -> np.ndarray:
+        """A hash of each sample's two images in either order, so that a swapped pair is held out with the pair."""
+        return combine(*np.sort([self.left.image_hashes, self.right.image_hashes], axis=0))
+
+    def _file_hashes(self) -> np.ndarray:
+        return combine(self.left.image_hashes, self.right.image_hashes)
+
+
+class LeftImageInput(SharedImageInput):
+    """The first image of a pair. It describes the preprocessing of both."""
+
+    name = SIDES[0]
+
+    def side(self, samples: Samples) -> AnnotatedSamples:
+        """Return the samples with this field's images."""
+        assert isinstance(samples, ImagePairSamples)
+        return samples.left if self.name == SIDES[0] else samples.right
+
+    def input_shape(self, preprocessing: dict[str, Any]) -> list[int]:
+        return [2, *super().input_shape(preprocessing)]
+
+    def reader(self, samples: Samples, preprocessor: Any, augments: bool) -> FieldReader:
+        return super().reader(self.side(samples), preprocessor, augments)
+
+    def find_damaged(self, samples: Samples, indices: np.ndarray) -> Iterator[tuple[int, str]]:
+        return super().find_damaged(self.side(samples), indices)
+
+
+class RightImageInput(LeftImageInput):
+    """The second image of a pair."""
+
+    name = SIDES[1]
+
+    def describe(self, info: DataInfo, samples: Samples, indices: np.ndarray, resumed: DataInfo | None) -> None:
+        """Leave that to the first."""

@@ -1,0 +1,1 @@
+"""Questions about images, with their answers: VQAv2, or a table."""

@@ -1,0 +1,1 @@
+"""Visual question answering, as a choice among listed answers."""

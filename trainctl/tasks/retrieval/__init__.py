@@ -1,0 +1,1 @@
+"""Image-text retrieval with a model that scores pairs."""
