@@ -1,4 +1,4 @@
-# Any Hugging Face text encoder, with a new classification head.
+# Any Hugging Face text or image encoder, with a new classification head.
 _target_: trainctl.models.hf_classifier
 name: distilbert/distilbert-base-uncased # on the hub, or a folder written by save_pretrained
 num_classes: null # null takes it from the data

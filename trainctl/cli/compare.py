@@ -1,9 +1,14 @@
 """The `trainctl compare` command."""
 
+from typing import TYPE_CHECKING
+
 from trainctl.cli.arguments import Parser
 
+if TYPE_CHECKING:
+    from trainctl.reports.comparison import Comparison
+
 _EXAMPLES = """\
-  trainctl compare RUN_A RUN_B
+  trainctl compare RUN_A RUN_B                      and whether they differ by more than chance
   trainctl compare runs/quickstart                  every run and sweep inside
   trainctl compare SWEEP --html curves.html
   trainctl compare SWEEP --csv > scores.csv"""
@@ -23,6 +28,8 @@ def run(arguments: list[str]) -> int:
     }
     for kind, text in helps.items():
         parser.add_argument(f"--{kind}", nargs="?", const=_DEFAULTS[kind], metavar="FILE", help=text)
+    parser.add_argument("--no-test", action="store_true", help="do not score two runs to test their difference")
+    parser.add_argument("--trust", action="store_true", help="let that test run any code that the runs' configs name")
     options = parser.parse(arguments)
 
     from trainctl.inference.protected import refuse_overwriting
@@ -49,12 +56,28 @@ def run(arguments: list[str]) -> int:
     comparison = compare(options.runs)
     for target in set(targets.values()) - {_STDOUT}:
         refuse_overwriting(reachable(target), comparison.configs)
+    is_only_csv = targets.get("csv") == _STDOUT and len(targets) == 1
+    if len(options.runs) == 2 == len(comparison.results) and not (options.no_test or is_only_csv):
+        _test_difference(comparison, options.trust)
     formats = {"json": comparison.as_json, "csv": comparison.as_csv, "html": lambda: page(comparison)}
     if _STDOUT not in targets.values():
         print(comparison_text(comparison, output_width()))
     for kind, target in targets.items():
         _write(target, formats[kind]())
     return 0
+
+
+def _test_difference(comparison: "Comparison", trust: bool) -> None:
+    """Add the test of two runs to their comparison, or say why there is none."""
+    from trainctl.reports.difference import paired_difference
+    from trainctl.utils.errors import InputError
+    from trainctl.utils.messages import log
+
+    first, second = comparison.results
+    try:
+        comparison.difference = paired_difference(first, second, trust)
+    except InputError as reason:
+        log.info(f"Whether the two runs differ by more than chance is not tested: {reason}")
 
 
 def _write(target: str, text: str) -> None:

@@ -8,6 +8,7 @@ from trainctl.utils.errors import InputError
 _SUFFIXES = {"onnx": ".onnx", "pt2": ".pt2", "torchscript": ".pt", "safetensors": ".safetensors", "hf": "", "peft": ""}
 _EXAMPLES = """\
   trainctl export RUN --format onnx                 writes RUN/export/model.onnx and model.onnx.json
+  trainctl export RUN --format onnx --int8          8-bit weights and activations, with what that costs
   trainctl export RUN --output deploy/food.pt2      the name gives the format"""
 
 
@@ -23,9 +24,12 @@ def run(arguments: list[str]) -> int:
         choices=["float32", "bfloat16", "float16"],
         help="of an hf folder's weights (default: a language model's published one, else float32)",
     )
+    parser.add_argument("--int8", action="store_true", help="quantise an onnx file, and compare it with fp32")
     parser.add_argument("-o", "--output", metavar="PATH", help="a file or a folder (default: RUN/export/)")
     options = parser.parse(arguments)
     export_format = _choose_format(options.format, options.output)
+    if options.int8 and export_format != "onnx":
+        raise InputError("--int8 applies only to --format onnx.")
     if options.dtype and export_format != "hf":
         raise InputError("--dtype applies only to --format hf.")
 
@@ -37,12 +41,17 @@ def run(arguments: list[str]) -> int:
 
     checkpoint = best_checkpoint(options.run)
     origin = origin_of(options.run)
-    target = _choose_target(options.output, export_format, options.run, origin, checkpoint.step)
+    target = _choose_target(options.output, export_format, options.run, origin, checkpoint.step, options.int8)
     for written in (target, target.with_name(f"{target.name}.json")):
         refuse_overwriting(written, [checkpoint.config])
     trained = restore(checkpoint, origin, trust=options.trust)
     with signals.watching(quiet=True):
-        export(trained, checkpoint, export_format, target, options.dtype)
+        if options.int8:
+            from trainctl.runner.quantized_export import export_int8
+
+            export_int8(options.run, options.trust, trained, checkpoint, target)
+        else:
+            export(trained, checkpoint, export_format, target, options.dtype)
     print(target)
     return 0
 
@@ -59,7 +68,9 @@ def _choose_format(requested: str | None, output: str | None) -> str:
     return export_format
 
 
-def _choose_target(output: str | None, export_format: str, run: str, origin: Path | None, step: int) -> Path:
+def _choose_target(
+    output: str | None, export_format: str, run: str, origin: Path | None, step: int, int8: bool
+) -> Path:
     """Return the path to write.
 
     Nothing is written inside a checkpoint. By default its export goes to its run's folder or, if it has none, to the
@@ -71,6 +82,8 @@ def _choose_target(output: str | None, export_format: str, run: str, origin: Pat
 
     is_whole_run = origin == absolute(run) and is_run(absolute(run))
     stem = "model" if is_whole_run else f"step-{step:06}"
+    if int8:
+        stem += "-int8"
     name = stem + ("-adapters" if export_format == "peft" else _SUFFIXES[export_format])
     if output is None:
         folder = origin / "export" if origin and is_run(origin) else Path.cwd() / "export"

@@ -67,6 +67,8 @@ class DataModule:
     """Set before `setup` when a run goes on from a checkpoint: that checkpoint's description of the data."""
     checking: bool = False
     """Set before `setup` by `trainctl check`. Faults may then wait for `require_readable`, which lists them all."""
+    evaluates_train: bool = False
+    """Set before `setup` when a trained model is to read the training split, which must then be there, unaugmented."""
     split_by: SplitBy = "content"
     """Set before `setup`: how the run chooses its hold-out."""
     copies: Mapping[str, np.ndarray] = {}

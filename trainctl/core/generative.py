@@ -99,6 +99,10 @@ class GenerativeTask(Task):
         samples = zip(tokens_in(batch).tolist(), batch[1].tolist(), strict=True)
         return [self._prompt_and_reference(tokens, targets) for tokens, targets in samples]
 
+    def labels(self, batch: Batch) -> list[Any]:
+        """Return the text that should follow each prompt."""
+        return [self.codec.after(prompt, reference) for prompt, reference in self.prompts_and_references(batch)]
+
     def _prompt_and_reference(self, tokens: list[int], targets: list[int]) -> tuple[list[int], list[int]]:
         scored = [position for position, target in enumerate(targets) if target != IGNORE_INDEX] or [0]
         if self.codec.responds:

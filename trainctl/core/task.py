@@ -263,6 +263,10 @@ class Task(nn.Module):
         """Return a new report for `trainctl eval` to fill with one split, such as a confusion matrix."""
         return None
 
+    def labels(self, batch: Batch) -> list[Any] | None:
+        """Return each sample's label as a person would write it, for `eval --samples`. None leaves that column empty."""
+        return None
+
     # Predicting and exporting
 
     def answer(self, inputs: Any, top_k: int = 1) -> list[dict[str, Any]]:

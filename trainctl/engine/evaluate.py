@@ -47,17 +47,24 @@ def evaluate(
 
 
 class Evaluator:
-    """Computes the loss and metrics of splits. With `microbatch_size=auto` it shrinks passes that do not fit."""
+    """Computes the loss and metrics of splits. With `microbatch_size=auto` it shrinks passes that do not fit.
 
-    def __init__(self, prepared: PreparedJob) -> None:
+    Args:
+        prepared: The job.
+        max_pass_size: The most samples in a forward pass, if that is to be fewer than the settings say.
+    """
+
+    def __init__(self, prepared: PreparedJob, max_pass_size: int | None = None) -> None:
         self._prepared = prepared
         self._state = prepared.state
         self._task = prepared.state.task
         self._strategy = prepared.strategy
         self._loaders = prepared.loaders
-        self._on_batch = overriding(prepared.job.callbacks.values(), Callback, "on_eval_batch")
-        self._max_pass_size: int | None = None  # samples per pass, once memory has run out
-        will_evaluate = prepared.split != "train" or prepared.loaders.splits("val") or prepared.loaders.splits("test")
+        self.on_batch = list(overriding(prepared.job.callbacks.values(), Callback, "on_eval_batch"))
+        """What is called after each forward pass, as `Callback.on_eval_batch` is."""
+        self._max_pass_size = max_pass_size  # lowered when memory runs out
+        is_training = prepared.split == "train" and not prepared.job.data.evaluates_train
+        will_evaluate = not is_training or prepared.loaders.splits("val") or prepared.loaders.splits("test")
         self.coupling = find_coupling(prepared, training=False) if will_evaluate else None
         """Set if the loss is not a sum over samples. It is then taken on each run of `batch_size` samples."""
 
@@ -93,7 +100,7 @@ class Evaluator:
         self, split: str, batches: int | None = None, only: np.ndarray | None = None
     ) -> dict[str, float]:
         """Return a split's metrics. Callbacks are not called for `only` some samples, which they have seen already."""
-        hooks = self._on_batch if only is None else []
+        hooks = self.on_batch if only is None else []
         with self._evaluating() as metrics:
             local_batches = self._loaders.evaluation(split, batches, self._pass_size(), self.coupling is not None, only)
             for number, local_batch in enumerate(local_batches):

@@ -41,7 +41,7 @@ class MetricSet:
         """Compute and reset. A metric that gives a dict or a vector yields `name_key` or `name_0`, `name_1`, ..."""
         values: dict[str, float] = {}
         if self.metrics and self._strategy.size > 1:
-            self._merge(self._strategy.gather(_copy_to(self.state_dict(), torch.device("cpu"))))
+            self.merge(self._strategy.gather(_copy_to(self.state_dict(), torch.device("cpu"))))
         for name, metric in self.metrics.items():
             if any(member.update_called for member in self._with_children(name).values()):
                 result = metric.compute()
@@ -64,8 +64,8 @@ class MetricSet:
                 setattr(member, name, value)
                 member._update_count = 1
 
-    def _merge(self, per_rank: list[dict[str, Any]]) -> None:
-        """Replace each metric's state with the reduction of all ranks' states."""
+    def merge(self, per_rank: list[dict[str, Any]]) -> None:
+        """Replace each metric's state with the reduction of several `state_dict`s, such as those of all ranks."""
         merged: dict[str, Any] = {}
         for key, member in self._all_metrics().items():
             states = [rank_states[key] for rank_states in per_rank if key in rank_states]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from trainctl.core.info import DataInfo
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.job import Job
 from trainctl.runtime import signals
@@ -95,6 +96,7 @@ class RunContext:
         commands = [*self.run.summary.get("commands", ()), command_line()]
         origin = provenance(job.config.get("project_dir"))
         origin.update(commands=commands, code=digests(sources))
+        origin["validation"] = _validation_record(job.data.info)
         self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
 
     def stop_if_signalled(self) -> None:
@@ -181,3 +183,12 @@ def _record_failure(run: RunFolder, error: BaseException, begun: bool) -> None:
     else:
         log.error(describe(error), exc_info=None if isinstance(error, TrainctlError) else error, extra=FILE_ONLY)
         run.update(retries=0, status="failed", error=describe(error))
+
+
+def _validation_record(info: DataInfo) -> dict[str, str | None]:
+    """Return what tells `compare` whether two runs were scored on the same samples, or on parts of the same data."""
+    fingerprint = next((value for split, value in info.fingerprints.items() if split.startswith("val")), None)
+    return {
+        "fingerprint": fingerprint if isinstance(fingerprint, str) else None,
+        "held_out_of": info.extra.get("train_contents", "") if info.holds_out else None,
+    }

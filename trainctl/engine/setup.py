@@ -104,7 +104,7 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         if device.type == "cuda":
             adapted.enter_context(recurrent_layers_adapted(task, unstack=not strategy.sharded))
 
-        if split == "train":
+        if split == "train" and not job.data.evaluates_train:
             clock = loaders.clock(has_batchnorm=bool(batchnorms(task)))
         else:
             clock = Clock(settings.max_duration, settings.batch_size)

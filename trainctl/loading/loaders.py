@@ -44,7 +44,7 @@ class DataLoaders:
         """Return how many of a split's samples are used, after the `debug` limits. None if that is unknown."""
         settings = self._settings
         size = size_of(self._dataset(split))
-        custom_order = self._custom_order(0) if split == "train" else None
+        custom_order = self._custom_order(0) if self._trains_on(split) else None
         if custom_order is not None:
             if is_stream(self._dataset(split)):
                 raise InputError("A data module's order() needs a dataset with indices, not a stream.")
@@ -64,6 +64,10 @@ class DataLoaders:
                 raise InputError(f"'debug.limit_{kind}_batches' must be a count, since the data has no length.")
             limit = max(1, int(limit * math.ceil(size / batch_size)))
         return limit * batch_size if size is None else min(size, limit * batch_size)
+
+    def is_stream(self, split: str) -> bool:
+        """Return whether a split's samples have no indices."""
+        return is_stream(self._dataset(split))
 
     def clock(self, has_batchnorm: bool) -> Clock:
         """Return a new clock for the training split, which knows what is dropped at the end of an epoch."""
@@ -154,7 +158,7 @@ class DataLoaders:
 
     def used_indices(self, split: str, clock: Clock) -> np.ndarray:
         """Return the indices of the samples that a run reads of a split, from its start to the end of `clock`."""
-        if split != "train":
+        if not self._trains_on(split):
             return self._evaluated_indices(split, self.samples(split) or 0)
         clock = copy.copy(clock)
         while not clock.finished and not clock.epoch:
@@ -240,6 +244,9 @@ class DataLoaders:
         for reader in self._readers.values():
             if not isinstance(reader, Stream):
                 reader.close()
+
+    def _trains_on(self, split: str) -> bool:
+        return split == "train" and not self._data.evaluates_train
 
     def _dataset(self, split: str) -> Any:
         return self._data.datasets["train" if self._overfit else split]

@@ -19,7 +19,7 @@ from trainctl.core.batch import one_row_per_sample
 from trainctl.core.draws import address, generators_kept, seed_cpu
 from trainctl.loading.readers import disposable, one_thread
 from trainctl.loading.streams import Stream, is_stream
-from trainctl.utils.tree import leaves
+from trainctl.utils.tree import equal, leaves, map_leaves
 
 _SAMPLES = 24
 _STREAM_SAMPLES = 8
@@ -38,6 +38,25 @@ def sampled_signature(dataset: Any) -> list[float] | None:
         if same_signature(start, signature[: len(start)]):
             return signature
     return None
+
+
+def augments(dataset: Any) -> bool:
+    """Return whether some of a dataset's first samples depend on the random seed. A stream is not asked."""
+    if is_stream(dataset):
+        return False
+
+    def read(index: int, seed: int) -> Any:
+        seed_cpu(address("augments", index, seed))
+        return map_leaves(_comparable, disposable(dataset)[index])
+
+    with generators_kept():
+        return any(not equal(read(index, 0), read(index, 1)) for index in range(min(_SAMPLES, len(dataset))))
+
+
+def _comparable(leaf: Any) -> Any:
+    if isinstance(leaf, Image):
+        return np.asarray(leaf)
+    return leaf if isinstance(leaf, torch.Tensor | np.ndarray | str | int | float) else None
 
 
 def same_signature(first: list[float], second: list[float]) -> bool:

@@ -1,4 +1,4 @@
-"""Hugging Face text models. They stay the library's own classes, so their weights keep the library's names."""
+"""Hugging Face models. They stay the library's own classes, so their weights keep the library's names."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ from torch import nn
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt, absolute
 from trainctl.models.added_tokens import add_rows, find_added_tokens
+from trainctl.models.hf_images import IMAGE_CLASSIFIER, fit_to_images, guard_image_size, takes_only_images
 from trainctl.models.hub import hub_errors, transformers
 from trainctl.models.lora import LoRA, add_adapters
 from trainctl.utils.errors import InputError, abridge, suggest
@@ -28,7 +29,7 @@ def hf_classifier(
     lora: LoRA | None = _NO_ADAPTERS,
     data_info: Any = None,
 ) -> nn.Module:
-    """Build a Hugging Face text encoder with a new classification head.
+    """Build a Hugging Face text or image encoder with a new classification head.
 
     Args:
         name: A model on the hub, or a folder written by `save_pretrained`. Unless `pretrained`, it may be just a model
@@ -40,11 +41,19 @@ def hf_classifier(
         data_info: The data's `DataInfo`, which trainctl supplies.
 
     Returns:
-        A model that maps (batch, length) `input_ids` to an output with (batch, num_classes) `logits`.
+        A model that maps (batch, length) `input_ids`, or images, to an output with (batch, num_classes) `logits`.
     """
     ignored = sorted(_OPTIONS_FROM_DATA & set(options or ()))
     if ignored and not data_info.architecture:
         raise InputError(f"'model.options.{ignored[0]}' would do nothing, since it follows from the data and the task.")
+    if takes_only_images(data_info):
+        config = _stored_config(data_info) or _named_config(name, pretrained, options, {})
+        if not data_info.architecture:
+            fit_to_images(config, name, pretrained, data_info)
+        config.num_labels = num_classes
+        model = _build_model(IMAGE_CLASSIFIER, config, name, pretrained, lora, data_info)
+        guard_image_size(model)
+        return model
     config = _build_config(name, pretrained, options, data_info)
     config.num_labels = num_classes
     config.pad_token_id = data_info.preprocessing["tokenizer"]["pad_id"]  # a decoder finds a text's last token by it
@@ -80,16 +89,35 @@ def hf_causal_lm(
 
 
 def _build_config(name: str, pretrained: bool, options: dict[str, Any] | None, info: DataInfo) -> Any:
-    """Return the model's config: the checkpoint's if there is one, else that of `name` with `options` applied."""
-    library = transformers()
+    """Return a text model's config: the checkpoint's if there is one, else that of `name` with `options` applied."""
     vocab_size = info.extra.get("vocab_size")
     tokenizer = info.preprocessing.get("tokenizer", {})
-    if stored := info.architecture:  # from a checkpoint, which is about to supply the weights too
-        return library.CONFIG_MAPPING[stored["config"]["model_type"]].from_dict(stored["config"])
+    if stored := _stored_config(info):
+        return stored
     if vocab_size is None:
         raise InputError(f"'{name}' is a text model, and the data has no tokens. Use data=text_table or text_corpus.")
     if pretrained and "definition" not in tokenizer:
         raise InputError(f"'{name}' knows only its own tokens. Set data.tokenizer={name}.")
+    special = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": tokenizer.get("end_id")}
+    config = _named_config(name, pretrained, options, {} if pretrained else special | {"vocab_size": vocab_size})
+    if not hasattr(config.get_text_config(), "vocab_size"):
+        raise InputError(f"The data is text, and '{name}' is no text model.")
+    if not pretrained and config.vocab_size < vocab_size:  # a pretrained model gets rows for added tokens
+        raise InputError(f"'data.tokenizer' has {vocab_size:,} tokens, but '{name}' knows only {config.vocab_size:,}.")
+    return config
+
+
+def _stored_config(info: DataInfo) -> Any:
+    """Return the config in a checkpoint, which is about to supply the weights too, or None for a new run."""
+    if not info.architecture:
+        return None
+    stored = info.architecture["config"]
+    return transformers().CONFIG_MAPPING[stored["model_type"]].from_dict(stored)
+
+
+def _named_config(name: str, pretrained: bool, options: dict[str, Any] | None, defaults: dict[str, Any]) -> Any:
+    """Return the config of `name`, with those `defaults` that it has a key for, and then with `options`."""
+    library = transformers()
     is_model_type = not pretrained and name in library.CONFIG_MAPPING and not Path(name).is_dir()
     with hub_errors(name):
         if is_model_type:
@@ -107,18 +135,12 @@ def _build_config(name: str, pretrained: bool, options: dict[str, Any] | None, i
         if not hasattr(config, key):
             hint = suggest(key, config.to_dict(), "model.options.")
             raise InputError(f"Unknown key 'model.options.{key}' for a {config.model_type} model. {hint}")
-    overrides = dict(options or {})
-    if not pretrained:
-        overrides.setdefault("vocab_size", vocab_size)
-        special = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": tokenizer.get("end_id")}
-        overrides = {key: value for key, value in special.items() if hasattr(config, key)} | overrides
+    overrides = {key: value for key, value in defaults.items() if hasattr(config, key)} | dict(options or {})
     with hub_errors(name):
         if is_model_type:
             # Build it again, so that what it derives from the options, such as the size of a head, follows them.
             config = type(config)(**overrides)
         config.update(overrides)
-    if config.vocab_size < vocab_size and not pretrained:  # a pretrained model gets rows for added tokens
-        raise InputError(f"'data.tokenizer' has {vocab_size:,} tokens, but '{name}' knows only {config.vocab_size:,}.")
     return config
 
 
@@ -137,15 +159,15 @@ def _build_model(auto: str, config: Any, name: str, pretrained: bool, lora: LoRA
     added_tokens = kept.get("added_tokens", [])
     # An adapter-only checkpoint has none of the base model's weights.
     if pretrained and (adapters or not stored):
-        rows = max(config.vocab_size, info.extra.get("vocab_size", 0))
         if added_tokens:
+            rows = max(config.vocab_size, info.extra.get("vocab_size", 0))
             config.vocab_size = kept["source_rows"]
         # The weights that train are fp32, and `precision` says what the forward and backward passes use.
         dtype = "bfloat16" if adapters and adapters.base != "fp32" else "float32"
         model, new = _load(auto_class, source, config, dtype)
         if added_tokens:
             add_rows(model, added_tokens, rows)
-        config.vocab_size = model.config.vocab_size
+            config.vocab_size = model.config.vocab_size
     else:
         with hub_errors(name):
             model = auto_class.from_config(config, dtype="float32", trust_remote_code=False)
@@ -162,8 +184,10 @@ def _starting_facts(source: str, pretrained: bool, info: DataInfo) -> dict[str, 
         return {}
     with hub_errors(source):
         published = transformers().AutoConfig.from_pretrained(source, trust_remote_code=False)
-    rows = published.get_text_config().vocab_size
     facts: dict[str, Any] = {"dtype": str(published.dtype or "float32").removeprefix("torch.")}
+    if takes_only_images(info):
+        return facts
+    rows = published.get_text_config().vocab_size
     if added_tokens := find_added_tokens(source, rows, info.preprocessing["tokenizer"]):
         facts |= {"added_tokens": added_tokens, "source_rows": rows}
         log.info(f"{plural(len(added_tokens), 'added token')}: their embeddings are new, and are trained.")

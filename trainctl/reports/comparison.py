@@ -2,14 +2,24 @@
 
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from trainctl.config.groups import Config, flatten
 from trainctl.core.schema import absolute
+from trainctl.reports.difference import Difference
 from trainctl.reports.record import is_sweep, read_record
-from trainctl.reports.results import RunResult, key_columns, ranked, read_run, read_trial, repeat_groups
+from trainctl.reports.related import number_data
+from trainctl.reports.results import (
+    RunResult,
+    has_unrelated_data,
+    key_columns,
+    ranked,
+    read_run,
+    read_trial,
+    repeat_groups,
+)
 from trainctl.reports.tables import MAX_KEY_COLUMNS, ReportTable, format_value, means_table, ranking_table, results_csv
 from trainctl.storage.files import reachable, to_json
 from trainctl.storage.locate import read_config
@@ -28,6 +38,13 @@ class Comparison:
 
     results: list[RunResult]  # ranked; the `values` of each are the keys that differ
     configs: list[Config] = field(default_factory=list)
+    difference: Difference | None = None  # between two runs, once it has been tested
+
+    def remarks(self) -> list[str]:
+        """Return the sentences that go below the tables."""
+        if has_unrelated_data(self.results):
+            return ["The runs were scored on different data, so each is ranked only among those with its number."]
+        return [str(self.difference)] if self.difference else []
 
     def metrics(self) -> list[str]:
         """Return the names of the runs' latest metrics: test, then validation, then training."""
@@ -61,6 +78,7 @@ class Comparison:
             {
                 "run": str(result.folder),
                 "status": result.status,
+                "data": result.data,
                 "metric": result.metric,
                 "best": result.best,
                 "step": result.step,
@@ -74,7 +92,9 @@ class Comparison:
             {"config": group.values, "mean": group.mean, "deviation": group.std, "count": len(group.scores)}
             for group in repeat_groups(self.results)
         ]
-        return to_json({"runs": runs, "means": means})
+        tested = self.difference
+        difference = {"difference": asdict(tested) | {"exceeds_chance": tested.exceeds_chance}} if tested else {}
+        return to_json({"runs": runs, "means": means, **difference})
 
 
 def compare(paths: list[str]) -> Comparison:
@@ -102,6 +122,7 @@ def compare(paths: list[str]) -> Comparison:
     for result, flat in zip(results, flat_configs, strict=True):
         result.name = str(result.folder.relative_to(root))
         result.values = {key: flat[key] for key in differing if key in flat}
+    number_data(results, configs)
     return Comparison(ranked(results), configs)
 
 

@@ -5,7 +5,7 @@ from html import escape
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.curves import Curve, chart, read_curves
 from trainctl.reports.legend import curve_styles, legend
-from trainctl.reports.results import ENDED, RunResult, monitored_metrics, repeat_groups, winner
+from trainctl.reports.results import ENDED, RunResult, has_unrelated_data, monitored_metrics, repeat_groups, winner
 from trainctl.reports.tables import (
     MAX_KEY_COLUMNS,
     ReportTable,
@@ -103,7 +103,7 @@ def page(comparison: Comparison) -> str:
     return _PAGE.format(
         title="1 run" if len(results) == 1 else f"{len(results)} runs compared",
         style=_STYLE + "\n".join(css_rules),
-        verdict=escape(printable(_verdict(results))),
+        verdict=escape(printable(" ".join([_verdict(results), *comparison.remarks()]))),
         tables="\n".join([_html_table(ranking, coloured=True), *map(_html_table, other_tables)]),
         failures=f'<section class="failures"><h2>Failures</h2>{_html_table(failures)}</section>' if failures else "",
         note=_charts_note(len(results), len(charts)),
@@ -116,6 +116,8 @@ def _verdict(results: list[RunResult]) -> str:
     """Return a sentence that names the winner of the ranked `results`, or says why there is none."""
     if len(monitored_metrics(results)) > 1:
         return "No winner: the runs monitor different metrics."
+    if has_unrelated_data(results):
+        return "No winner."
     best = winner(results)
     if best is None:
         return "No winner: no run has finished with a score."

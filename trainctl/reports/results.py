@@ -39,6 +39,9 @@ class RunResult:
     step: int | None = None  # the step of `best`
     error: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each metric
+    val_fingerprint: str | None = None  # a digest of the validation samples, if the run recorded one
+    held_out_of: str | None = None  # for a hold-out, a digest of what it was taken from, which may be empty
+    data: int = 1  # the same for runs whose scores can be compared
 
 
 @dataclass
@@ -69,6 +72,9 @@ def read_run(folder: Path, name: str) -> RunResult:
     metrics = _dict_at(summary, "metrics")
     best = _dict_at(summary, "best")
     result = RunResult(name, folder, str(summary["status"]), error=summary.get("error"), metrics=metrics)
+    validation = _dict_at(summary, "validation")
+    result.val_fingerprint = validation.get("fingerprint")
+    result.held_out_of = validation.get("held_out_of")
     if not best and result.status == "finished":  # with nothing monitored, best means last
         best = {"metric": "train/loss", "value": metrics.get("train/loss"), "step": summary.get("step")}
     if best and summary.get("format") == 1 and _picked_by_test_split(folder, best):
@@ -121,7 +127,7 @@ def winner(results: list[RunResult]) -> RunResult | None:
 
     With repeats, it is the best run of the group with the best mean.
     """
-    if len(monitored_metrics(results)) != 1:
+    if len(monitored_metrics(results)) != 1 or has_unrelated_data(results):
         return None
     groups = repeat_groups(results)
     first = groups[0].results[0] if groups else results[0]
@@ -131,6 +137,11 @@ def winner(results: list[RunResult]) -> RunResult | None:
 def monitored_metrics(results: list[RunResult]) -> list[str]:
     """Return the metrics that the runs monitor. With more than one, the runs have no single ranking."""
     return list(dict.fromkeys(result.metric for result in results if result.metric))
+
+
+def has_unrelated_data(results: list[RunResult]) -> bool:
+    """Return whether some of the runs were scored on other data than the rest, so that they have no single ranking."""
+    return len({result.data for result in results if result.metric}) > 1
 
 
 def key_columns(results: list[RunResult]) -> list[str]:
@@ -147,7 +158,7 @@ def repeat_groups(results: list[RunResult]) -> list[RepeatGroup]:
     groups: dict[str, RepeatGroup] = {}
     for result in ranked(results):
         shared = {key: value for key, value in result.values.items() if key not in REPEATS}
-        groups.setdefault(repr(sorted(shared.items())), RepeatGroup(shared, [])).results.append(result)
+        groups.setdefault(repr((result.data, sorted(shared.items()))), RepeatGroup(shared, [])).results.append(result)
     if not any(_has_repeats(group) for group in groups.values()):
         return []
     comparable = [group for group in groups.values() if len(monitored_metrics(group.results)) <= 1]
@@ -168,12 +179,12 @@ def _has_repeats(group: RepeatGroup) -> bool:
     return len({repr(result.values) for result in group.results}) > 1
 
 
-def _group_order(group: RepeatGroup) -> tuple[bool, bool, str, float]:
+def _group_order(group: RepeatGroup) -> tuple[bool, bool, int, str, float]:
     incomplete = len(group.scores) < len(group.results)
     return incomplete, *_score_order(group.results[0], group.mean)
 
 
-def _score_order(result: RunResult, score: float | None) -> tuple[bool, str, float]:
-    """Return a sort key that keeps each metric's runs together, best first, and puts missing scores last."""
+def _score_order(result: RunResult, score: float | None) -> tuple[bool, int, str, float]:
+    """Return a sort key that keeps the runs of each data set and metric together, best first, and puts missing scores last."""
     sign = -1 if result.mode == "max" else 1
-    return score is None, result.metric or "", sign * (score or 0)
+    return score is None, result.data, result.metric or "", sign * (score or 0)

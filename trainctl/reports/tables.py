@@ -1,12 +1,13 @@
 """Results as aligned text and as CSV. Names and values stay text in both."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rich.cells import cell_len
 
-from trainctl.reports.results import RepeatGroup, RunResult, key_columns, monitored_metrics
+from trainctl.reports.results import RepeatGroup, RunResult, has_unrelated_data, key_columns, monitored_metrics
 from trainctl.utils.tables import aligned
 from trainctl.utils.text import csv_line, printable
 
@@ -79,19 +80,21 @@ def ranking_table(results: list[RunResult], label: str, keys: list[str], latest:
     else:
         best_header = ["best"]
     rows = []
-    last_rank = dict.fromkeys(metrics, 0)
+    is_divided = has_unrelated_data(results)
+    last_rank: Counter[tuple[int, str]] = Counter()
     for result in results:
         rank = ""
         if result.status == "finished" and result.metric:
-            last_rank[result.metric] += 1
-            rank = str(last_rank[result.metric])
-        row = [rank, result.name, *_key_cells(result.values, keys)]
+            last_rank[result.data, result.metric] += 1
+            rank = str(last_rank[result.data, result.metric])
+        row = [rank, result.name, *[str(result.data)] * is_divided, *_key_cells(result.values, keys)]
         if mixed:
             row.append(result.metric or "")
         row += [format_score(result.best), "" if result.step is None else str(result.step)]
         row += [format_score(result.metrics.get(name)) for name in latest]
         rows.append([*row, result.status])
-    return ReportTable(["rank", label, *keys, *best_header, "at step", *map(_latest_heading, latest), "status"], rows)
+    names = ["rank", label, *["data"] * is_divided]
+    return ReportTable([*names, *keys, *best_header, "at step", *map(_latest_heading, latest), "status"], rows)
 
 
 def means_table(groups: list[RepeatGroup], by_run: bool = False) -> ReportTable:

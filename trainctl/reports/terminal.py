@@ -3,6 +3,7 @@
 import io
 import shutil
 import sys
+import textwrap
 from collections import Counter
 
 import rich.table
@@ -43,7 +44,8 @@ def comparison_text(comparison: Comparison, width: int) -> str:
         tables = narrow_tables(comparison.results, "run", comparison.metric_columns(), width)
     if failures := failures_table(comparison.results):
         tables.append(failures)
-    return "\n\n".join(wrap_table(table, width) for table in tables)
+    remarks = (textwrap.fill(remark, width) for remark in comparison.remarks())
+    return "\n\n".join([*(wrap_table(table, width) for table in tables), *remarks])
 
 
 def narrow_tables(results: list[RunResult], label: str, latest: list[str], width: int) -> list[ReportTable]:

@@ -1,7 +1,8 @@
 """Evaluating a checkpoint, or predicting with it, on its own data or on other data. Nothing in the run is changed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,19 @@ from trainctl.distributed.strategy import Strategy
 from trainctl.distributed.topology import node_ranks
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.job import Job
+from trainctl.engine.precompute import precompute
 from trainctl.engine.predict import predict_split
-from trainctl.engine.setup import prepare_job
+from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.weights import load_trained
 from trainctl.inference.model import joined_row
 from trainctl.inference.predict.command import with_target_columns
 from trainctl.inference.predict.results import Predictions
 from trainctl.inference.predict.rows import ORIGIN, Row
 from trainctl.runner.evaluation_job import EvaluationPlan, build_evaluation_job, plan_evaluation
+from trainctl.runner.mistakes import SampleFiles, evaluate_and_list
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.cuda import claim
+from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 
@@ -38,11 +42,24 @@ class Scores:
 
 
 def score(
-    run: str, arguments: list[str], split: str | None = None, trust: bool = False, output: Path | None = None
+    run: str,
+    arguments: list[str],
+    split: str | None = None,
+    trust: bool = False,
+    output: Path | None = None,
+    samples: SampleFiles | None = None,
 ) -> Scores:
-    """Evaluate a run's best checkpoint. The arguments are those of `plan_evaluation`."""
-    config, plan = plan_evaluation(run, arguments, split, trust, output)
+    """Evaluate a run's best checkpoint. The first arguments are those of `plan_evaluation`.
+
+    `output` is a file that the caller means to write. `samples` says where the results of single samples go.
+    """
+    written = [*filter(None, [output]), *(samples.paths() if samples else ())]
+    config, plan = plan_evaluation(run, arguments, split, trust, written)
     places = node_ranks(plan.settings, alone=True)
+    if samples:
+        if len(places) > 1:
+            raise InputError("--samples and --report take one device. Leave out 'devices'.")
+        return _score_by_sample(config, plan, samples)
     score_rank = partial(_score_rank, plan=plan)
     if len(places) > 1:
         return on_ranks(config, plan.settings, places, score_rank)
@@ -50,11 +67,24 @@ def score(
     return score_rank(config, Strategy(places[0].device))
 
 
+@contextmanager
+def trained_job(config: Config, plan: EvaluationPlan) -> Iterator[tuple[PreparedJob, list[str]]]:
+    """Yield the job on one device, with the checkpoint's weights and ready to evaluate, and the splits to evaluate."""
+    device = node_ranks(plan.settings, alone=True)[0].device
+    claim(device)
+    strategy = Strategy(device)
+    job, splits = build_evaluation_job(config, strategy, plan)
+    with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
+        load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
+        precompute(prepared, splits)
+        yield prepared, splits
+
+
 def predict_on_split(
     run: str, arguments: list[str], split: str, top_k: int, trust: bool = False, output: Path | None = None
 ) -> Predictions:
     """Predict a row for each sample of a split of the run's own data, on one device, as the rows are asked for."""
-    config, plan = plan_evaluation(run, arguments, split, trust, output)
+    config, plan = plan_evaluation(run, arguments, split, trust, [output] if output else [])
     device = node_ranks(plan.settings, alone=True)[0].device
     claim(device)
     strategy = Strategy(device)
@@ -108,6 +138,18 @@ def _score_rank(config: Config, strategy: Strategy, plan: EvaluationPlan) -> Sco
     _announce(job, splits, plan)
     metrics = evaluate(job, strategy, splits, plan.checkpoint, other_task=plan.other_task)
     return Scores(metrics, reports.merged(job, strategy))
+
+
+def _score_by_sample(config: Config, plan: EvaluationPlan, files: SampleFiles) -> Scores:
+    with trained_job(config, plan) as (prepared, splits):
+        job = prepared.job
+        reports = _Reports(splits)
+        job.callbacks["reports"] = reports
+        _announce(job, splits, plan)
+        metrics = evaluate_and_list(
+            prepared, splits, replace(files, title=f"{files.title}, step {plan.checkpoint.step:,}")
+        )
+        return Scores(metrics, reports.merged(job, prepared.strategy))
 
 
 def _announce(job: Job, splits: list[str], plan: EvaluationPlan) -> None:

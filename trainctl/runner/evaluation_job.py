@@ -1,6 +1,7 @@
 """The job that evaluates a run's checkpoint, built from the stored config and a command's overrides."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from trainctl.data.splits.names import copies_lines
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.job import Job
 from trainctl.inference.protected import refuse_overwriting
+from trainctl.loading.signatures import augments
 from trainctl.loading.streams import size_of
 from trainctl.runner.data_changes import same_split
 from trainctl.runner.restore import made_in_python, rebuild_task, trusted_config
@@ -54,16 +56,16 @@ class EvaluationPlan:
 
 
 def plan_evaluation(
-    run: str, arguments: list[str], split: str | None, trust: bool, output: Path | None
+    run: str, arguments: list[str], split: str | None, trust: bool, outputs: Sequence[Path]
 ) -> tuple[Config, EvaluationPlan]:
     """Apply a command's overrides to a run's stored config, and check them.
 
     Args:
         run: The run or checkpoint, as typed.
         arguments: Overrides, such as `data.val=...`.
-        split: `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
+        split: `train`, `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
         trust: Whether the run's config may name any code.
-        output: A file that the caller means to write, and so must not be among the data.
+        outputs: The files that the caller means to write, and so must not be among the data.
 
     Returns:
         The config, and the plan to pass with it to `build_evaluation_job`.
@@ -97,7 +99,7 @@ def plan_evaluation(
     _drop_unused_splits(config["data"], roles, keys, split)
     targets.check(config["task"], "task", None, composed.invented)
     targets.check(config["data"], "data", (), composed.invented)
-    if output:
+    for output in outputs:
         refuse_overwriting(output, [checkpoint.config, config])
     other_task = config["task"].get(TARGET) != checkpoint.config["task"].get(TARGET)
     return config, EvaluationPlan(settings, checkpoint, split, keys, other_task)
@@ -107,7 +109,7 @@ def build_evaluation_job(config: Config, strategy: Strategy, plan: EvaluationPla
     """Build the job, without the checkpoint's weights, and name the splits to evaluate."""
     seed = plan.settings.seed
     trained = plan.checkpoint.info
-    data = build_data(config, seed, strategy, trained)
+    data = build_data(config, seed, strategy, trained, evaluates_train=plan.split == "train")
     splits = _choose_splits(data, plan.split, _overridden_splits(plan.keys))
     describe_contents(data)
     _compare_with_training(trained, data.info, splits, plan.keys, _key_roles(config))
@@ -180,7 +182,7 @@ def _drop_unused_splits(node: Config, roles: KeyRoles, keys: list[str], split: s
     It also refuses overrides with which the run's own files would be evaluated in place of the ones meant.
     """
     train_key = roles.training_files
-    if train_key is None:
+    if train_key is None or split == "train":
         return
     overridden = _overridden_splits(keys)
     evaluated = [split.partition("_")[0]] if split else overridden or ["val"]
@@ -241,6 +243,9 @@ def _with_limits(settings: Settings, keys: list[str]) -> Settings:
 
 def _choose_splits(data: DataModule, requested: str | None, overridden: list[str]) -> list[str]:
     """Return the splits to evaluate: the requested ones, or else the overridden ones, `val` or `test`."""
+    if requested == "train":
+        _require_plain_training_split(data)
+        return ["train"]
     names = [name for name, dataset in data.datasets.items() if name != "train" and size_of(dataset) != 0]
     preferences = [[requested]] if requested else [overridden, ["val"], ["test"]]
     for wanted in preferences:
@@ -251,3 +256,16 @@ def _choose_splits(data: DataModule, requested: str | None, overridden: list[str
     if names:
         raise InputError(f"The data has no split '{requested}' to evaluate. It has: {', '.join(names)}.")
     raise InputError("The data has no validation or test split. Name one, as with data.val=... or data.root=...")
+
+
+def _require_plain_training_split(data: DataModule) -> None:
+    if "train" not in data.datasets:
+        raise InputError(
+            "The data module gives no training split to a trained model. See `evaluates_train` in its base."
+        )
+    dataset = data.datasets["train"]
+    if not hasattr(dataset, "fingerprint") and augments(dataset):  # the bundled datasets have one, and do not augment
+        raise InputError(
+            "The training set augments its samples, so their scores would be those of random views. Give it without "
+            "that, as by overriding its transform under data.train."
+        )

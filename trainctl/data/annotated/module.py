@@ -114,7 +114,7 @@ class AnnotatedImages(HoldOutOptions, DataModule):
         sources: dict[str, Source] = {name: partial(self._read, list_split) for name, list_split in layout.items()}
         splitter = Splitter(self, RarestClass(self.info.classes or []), "content", seed, lambda name, split: split)
         if train is None:
-            splits = splitter.evaluation_splits(sources, self.info)
+            splits = splitter.evaluation_splits(sources, self.info, self.evaluates_train)
         else:
             splits = splitter.training_splits(train, sources)
         self._announce_findings()

@@ -20,6 +20,7 @@ from trainctl.data.splits.holdout import hold_out
 from trainctl.data.splits.names import ValFraction, class_counts, named_splits
 from trainctl.data.splits.positional_splits import hold_out_unstratified
 from trainctl.loading.readers import disposable, tensors_of
+from trainctl.loading.signatures import augments
 from trainctl.loading.streams import Stream, is_stream, size_of
 from trainctl.utils.calling import Deferred
 from trainctl.utils.errors import InputError, suggest
@@ -69,6 +70,8 @@ class TorchDataset(DataModule):
         self.datasets = {name: _build_dataset(name, source) for name, source in sources if source is not None}
         if not self.datasets:
             raise InputError("'data.train' needs the _target_ of a torch Dataset.")
+        if self.evaluates_train:
+            self._lend_evaluation_transform()
         split, first = next(iter(self.datasets.items()))
         trained_classes = trained.classes if trained else None
         classes = _as_strings(self._classes or trained_classes or _attribute(first, "classes"))
@@ -110,6 +113,13 @@ class TorchDataset(DataModule):
         if self._val_fraction:
             for index in self.datasets["val"].indices:
                 yield {"input": index}
+
+    def _lend_evaluation_transform(self) -> None:
+        """Give a training set that augments the `transform` of a validation or test set of its own class."""
+        train = self.datasets.get("train")
+        if hasattr(train, "transform") and augments(train):
+            others = (other for other in self.datasets.values() if type(other) is type(train) and other is not train)
+            self.datasets["train"].transform = next(others, train).transform
 
     def _example_batch(self, dataset: Any, seed: int) -> Any:
         """Return a batch of the dataset's first sample, or None for an empty stream."""

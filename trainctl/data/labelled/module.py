@@ -103,7 +103,7 @@ class LabelledData(HoldOutOptions, DataModule):
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         if self.fold == "all":
             raise InputError("data.fold=all is a sweep over the folds, for `trainctl fit`. Here, give a fold's index.")
-        sources = self.sources(trained is not None)
+        sources = self.sources(trained is not None and not self.evaluates_train)
         self._inputs = self.input_fields()
         self._trained = trained is not None
         self._skipped: list[str] = []
@@ -114,7 +114,7 @@ class LabelledData(HoldOutOptions, DataModule):
             assert train is not None
             splits = splitter.training_splits(train, sources)
         else:
-            splits = splitter.evaluation_splits(sources, trained)
+            splits = splitter.evaluation_splits(sources, trained, self.evaluates_train)
         if not splits:
             raise InputError("The data has no labelled split to evaluate. Name one with data.val=...")
         self.datasets = {name: self._drop_corrupt(name, split) for name, split in splits.items()}

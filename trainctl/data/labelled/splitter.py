@@ -53,11 +53,14 @@ class Splitter:
         """Return the splits of a run that trains on `train`: its two parts, and the other `sources`."""
         return self._divide(LabelledDataset(train, self._labels), self._read_others(sources))
 
-    def evaluation_splits(self, sources: dict[str, Source], trained: DataInfo) -> Splits:
+    def evaluation_splits(self, sources: dict[str, Source], trained: DataInfo, with_train: bool = False) -> Splits:
         """Return the splits to evaluate a trained model on.
 
-        The run's training data gives its hold-out again. Other data in its place is evaluated whole.
+        The run's training data gives its hold-out again. Other data in its place is evaluated whole. `with_train`
+        divides it as training would now, even if it has been corrected since.
         """
+        if with_train:
+            return self.training_splits(read_training_split(sources), sources)
         others = self._read_others(sources)
         has_val = any(name.startswith("val") for name in sources)
         if "train" not in sources or (self._options.fold is None and has_val):

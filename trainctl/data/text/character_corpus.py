@@ -62,7 +62,8 @@ class CharacterCorpus(DataModule):
         if trained and trained.preprocessing.get("type") != "characters":
             raise InputError("The model was not trained on characters, so it cannot be evaluated on this text.")
         # Evaluating a model on separate files does not need the training text.
-        files = {"train": None if trained and self.val else self.train, "val": self.val, "test": self.test}
+        skips_train = trained and self.val and not self.evaluates_train
+        files = {"train": None if skips_train else self.train, "val": self.val, "test": self.test}
         texts = {name: _read(Path(path), f"data.{name}", self.encoding) for name, path in files.items() if path}
         if self.val is None and self.val_fraction:
             held = max(2, round(self.val_fraction * len(texts["train"])))

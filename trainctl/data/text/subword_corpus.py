@@ -66,7 +66,8 @@ class SubwordCorpus(DataModule):
             tokenizer = getattr(self, "_prepared_tokenizer", None) or self._load_tokenizer()
         self._start_ids = tokenizer.get("start_ids", [])
         # Evaluating a model on separate files does not need the training text.
-        needed = [split for split in self.files if not (trained and split == "train" and "val" in self.files)]
+        skips_train = trained and "val" in self.files and not self.evaluates_train
+        needed = [split for split in self.files if not (skips_train and split == "train")]
         tokens = {split: self._tokens(split, tokenizer) for split in needed}
         self.datasets = {split: self._dataset(cached, split) for split, cached in tokens.items()}
         holds_out = "val" not in tokens and bool(self.val_fraction)

@@ -25,6 +25,7 @@ from trainctl.inference.export.hugging_face import (
 )
 from trainctl.inference.export.signature import Signature, Tensors, describe
 from trainctl.inference.model import TrainedModel
+from trainctl.models.hf_images import image_processor
 from trainctl.storage import tensors
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.files import cause, to_json
@@ -54,23 +55,23 @@ def export(trained: TrainedModel, checkpoint: Checkpoint, form: str, target: Pat
         if form == "safetensors":
             description = _export_weights(trained, checkpoint, temporary)
         else:
-            description = _export_graph(trained, checkpoint, form, temporary)
+            description = export_graph(trained, checkpoint, form, temporary)
         with writing(target):
             temporary.with_name(f"{temporary.name}.json").write_text(to_json(description), "utf-8", "backslashreplace")
 
 
 @torch.no_grad()
-def _export_graph(trained: TrainedModel, checkpoint: Checkpoint, form: str, path: Path) -> dict[str, Any]:
+def export_graph(trained: TrainedModel, checkpoint: Checkpoint, form: str, path: Path) -> dict[str, Any]:
     """Write the model's graph, check the file on batches of other sizes, and return its description."""
     signature = Signature(trained)
     batches = [signature.inputs(*size) for size in _CHECKED_SIZES]
-    # Outside `_quiet_exporter`, so that a user's error keeps its traceback.
+    # Outside `quiet_exporter`, so that a user's error keeps its traceback.
     expected = [list(signature.outputs(inputs).values()) for inputs in batches]
     description = describe(trained, checkpoint, signature)
     output_names = [output["name"] for output in description["outputs"]]
     example = signature.inputs(*_TRACED_SIZE)
     graph_export = GraphExport(signature.graph, example, signature.axes, output_names, description)
-    with _quiet_exporter(f"The model cannot be exported as {form}"):
+    with quiet_exporter(f"The model cannot be exported as {form}"):
         reloaded = GRAPH_FORMATS[form](graph_export, path)
     errors = [
         _check_outputs(reloaded, *case, form, signature.pair_outputs) for case in zip(batches, expected, strict=True)
@@ -89,7 +90,7 @@ def _check_outputs(
     """Run the file, and return its largest absolute error. Raise `RunError` if that is beyond the tolerance."""
     batch_size = len(next(iter(inputs.values())))
     failure = f"Nothing was written: on a batch of {batch_size}, the {form} file"
-    with _quiet_exporter(f"{failure} does not run"):
+    with quiet_exporter(f"{failure} does not run"):
         actual = reloaded(inputs)
     file_shapes = [list(output.shape) for output in actual]
     model_shapes = [list(output.shape) for output in expected]
@@ -152,6 +153,8 @@ def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Pa
     companions = []
     if hasattr(model, "to_hugging_face"):
         model, *companions = model.to_hugging_face(trained.info)
+    elif getattr(model, "main_input_name", None) == "pixel_values":
+        companions = list(filter(None, [image_processor(trained.info)]))
     if not (hasattr(model, "save_pretrained") and hasattr(model, "from_pretrained")):
         raise InputError(
             f"--format hf needs a Hugging Face model, with save_pretrained, and this one is a {type(model).__name__}. "
@@ -188,7 +191,7 @@ def _hugging_face_folder(trained: TrainedModel, checkpoint: Checkpoint, folder: 
     if (folder / other).exists():  # transformers would load one on top of the other
         raise InputError(f"{folder} holds an export in another format ({other}). Choose another --output.")
     with staged(folder / METADATA) as temporary:
-        with _quiet_exporter(f"The model cannot be exported as {form}"):
+        with quiet_exporter(f"The model cannot be exported as {form}"):
             yield temporary.parent
             save_tokenizer(trained.info, temporary.parent)
         with writing(folder):
@@ -204,7 +207,7 @@ def _require_equal(weights: dict[str, Any], loaded: dict[str, Any]) -> None:
 
 
 @contextmanager
-def _quiet_exporter(failure: str) -> Iterator[None]:
+def quiet_exporter(failure: str) -> Iterator[None]:
     """Silence an exporter, and shorten its error to `failure` and the root cause.
 
     Exporters print graphs, progress and advice that is not meant for trainctl's users.

@@ -44,7 +44,7 @@ class GraphExport:
 def write_onnx(export: GraphExport, path: Path) -> Reloaded:
     """Write an ONNX file, and load it in onnxruntime."""
     require("onnxscript", "onnx")
-    runtime = require("onnxruntime", "onnx")
+    require("onnxruntime", "onnx")
     program = torch.onnx.export(
         export.graph,
         export.arguments,
@@ -59,6 +59,12 @@ def write_onnx(export: GraphExport, path: Path) -> Reloaded:
         node.metadata_props.clear()  # stack traces, which hold local paths
     program.model.metadata_props[METADATA] = json.dumps(export.description)
     program.save(path)  # one file, unless the weights pass ONNX's limit of 2 GB
+    return open_onnx(path)
+
+
+def open_onnx(path: Path) -> Reloaded:
+    """Load an ONNX file in onnxruntime, on the CPU."""
+    runtime = require("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -74,10 +74,11 @@ class Signature:
             self._examples = _data_examples(trained)
             self._output_stem = "logits" if task.output_spec().activation else "output"
         self.pair_outputs = spec.pair_outputs if spec else None
+        self._is_module_alone = spec is not None
         self._task = task.eval()
         self._template = self._examples.make(2, 8)
         self._used = self._used_tensors()
-        names = self._input_names()
+        names = list(_named_inputs(self._template, self._examples.input_name))
         self.axes = {names[index]: self._examples.axes[index] for index in self._used}
         """By input, the names of the dimensions that may have any size."""
         self.graph = Graph(task, self._build_batch)
@@ -86,6 +87,13 @@ class Signature:
         """Make random inputs for `count` samples, by name."""
         tensors = tensors_in(self._examples.make(count, length))
         return {name: tensors[index] for name, index in zip(self.axes, self._used, strict=True)}
+
+    def inputs_in(self, batch: Batch) -> Tensors:
+        """Pick the inputs, by name, out of a batch of the run's data."""
+        if self._is_module_alone:  # it takes the images
+            return dict.fromkeys(self.axes, next(tensor for tensor in tensors_in(batch) if tensor.is_floating_point()))
+        named = _named_inputs(tuple(batch) if isinstance(batch, list) else batch, self._examples.input_name)
+        return {name: named[name] for name in self.axes}
 
     @torch.no_grad()
     def outputs(self, inputs: Tensors) -> Tensors:
@@ -115,13 +123,13 @@ class Signature:
                 tensors = rest
         return list(tensors)
 
-    def _input_names(self) -> list[str]:
-        batch = self._template
-        stem = self._examples.input_name
-        if not isinstance(batch, tuple):
-            return list(named_tensors(batch, stem))
-        others = {f"batch_{place}": part for place, part in enumerate(batch) if place}
-        return [*named_tensors(batch[0], stem), *named_tensors(others, stem)]
+
+def _named_inputs(batch: Batch, stem: str) -> Tensors:
+    """Name each of a batch's tensors, as an exported file would."""
+    if not isinstance(batch, tuple):
+        return named_tensors(batch, stem)
+    others = {f"batch_{place}": part for place, part in enumerate(batch) if place}
+    return named_tensors(batch[0], stem) | named_tensors(others, stem)
 
 
 def describe(trained: TrainedModel, checkpoint: Checkpoint, signature: Signature | None = None) -> dict[str, Any]:

@@ -17,14 +17,14 @@ ORIGIN = "_origin"
 _BY_SUFFIX = {".csv": "csv", ".txt": "csv", "": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 
 
-def choose_format(output: Path | None, asked: str | None = None) -> str:
+def choose_format(output: Path | None, asked: str | None = None, flag: str = "--output") -> str:
     """Return `csv`, `tsv` or `jsonl`: the format that was asked for, or else the one that `output`'s suffix implies."""
     if output is not None and output.is_dir():
-        raise InputError(f"--output must be a file, but {output} is a folder.")
+        raise InputError(f"{flag} must be a file, but {output} is a folder.")
     if asked or output is None:
         return asked or "csv"
     if output.suffix.lower() not in _BY_SUFFIX:
-        raise InputError(f"Cannot write a {output.suffix} file. Give --output a name in .csv, .tsv or .jsonl.")
+        raise InputError(f"Cannot write a {output.suffix} file. Give {flag} a name in .csv, .tsv or .jsonl.")
     return _BY_SUFFIX[output.suffix.lower()]
 
 

@@ -1,5 +1,6 @@
 """The task of object detection."""
 
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -96,6 +97,14 @@ class Detection(Task):
 
     def eval_report(self) -> EvalReport:
         return MetricReport(lambda: BoxScores(self.classes), self._measure)
+
+    def labels(self, batch: Batch) -> list[Any]:
+        """Say how many objects of each class each image has."""
+        rows = zip(batch[1]["labels"].tolist(), batch[1]["count"], strict=True)
+        counts = (Counter(labels[:count]).most_common() for labels, count in rows)
+        return [
+            ", ".join(f"{number} {self.classes[label]}" for label, number in found) or "nothing" for found in counts
+        ]
 
     def predict(self, outputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
         """A row's `prediction` lists the objects above the threshold, the surest first."""

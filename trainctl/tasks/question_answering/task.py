@@ -71,6 +71,12 @@ class QuestionAnswering(Task):
         self.log("accuracy", scores.sum(), len(scores))
         metrics["accuracy"].update(scores, batch[1]["types"])
 
+    def labels(self, batch: Batch) -> list[Any]:
+        """Return each question's listed answers, the best first."""
+        rows = zip(batch[1]["targets"].tolist(), batch[1]["answers"].tolist(), strict=True)
+        ranked = (sorted(zip(targets, indices, strict=True), reverse=True) for targets, indices in rows)
+        return [[self.answers[index] for target, index in entries if target] for entries in ranked]
+
     def count_tokens(self, batch: Batch) -> int:
         return int(batch[0]["attention_mask"].sum())
 

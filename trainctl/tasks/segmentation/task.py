@@ -115,6 +115,10 @@ class Segmentation(Task):
     def eval_report(self) -> EvalReport:
         return MetricReport(lambda: MaskScores(self.classes), self._measure)
 
+    def labels(self, batch: Batch) -> list[Any]:
+        """Return the classes that each mask has."""
+        return [[self.classes[index] for index in mask.unique().tolist() if index != VOID] for mask in batch[1]["mask"]]
+
     def answer(self, inputs: Inputs, top_k: int = 1) -> list[dict[str, Any]]:
         outputs = self((inputs, None))
         answers = []

@@ -16,6 +16,7 @@ from trainctl.utils.calling import Deferred, call_with_offers
 from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.tree import map_tensors
 
+_MAX_LABEL_VALUES = 100
 _BROADCASTING = (nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss)
 _BROADCASTING_FUNCTIONS = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
 
@@ -84,6 +85,13 @@ class Supervised(Task):
     def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Any]) -> None:
         for metric in metrics.values():
             metric.update(outputs, self._match_shape(outputs, batch[1]))
+
+    def labels(self, batch: Batch) -> list[Any] | None:
+        """Return each target as a number or a short list of them."""
+        targets = batch[1]
+        if not isinstance(targets, torch.Tensor) or targets[0].numel() > _MAX_LABEL_VALUES:
+            return None
+        return targets.reshape(len(targets), -1).squeeze(1).tolist()
 
     def count_tokens(self, batch: Batch) -> int:
         """Count the tokens under `attention_mask`, or return 0 for inputs without one."""

@@ -209,6 +209,15 @@ class Classification(Supervised):
         for metric in metrics.values():
             _update_metric(metric, probabilities, targets)
 
+    def labels(self, batch: Batch) -> list[Any] | None:
+        """Return each sample's class, or None for one that is ignored. Targets by position are not listed."""
+        targets = batch[1].reshape(len(batch[1]), -1)
+        if self._logits_ndim > 2:
+            return None
+        indices = targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].long()
+        known = set(range(self.num_classes)) - {self.loss_option("ignore_index")}
+        return [self.classes[index] if index in known else None for index in indices.tolist()]
+
     def metric_offers(self) -> dict[str, Any]:
         return {
             "task": "multiclass",

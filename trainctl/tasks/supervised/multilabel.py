@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
@@ -141,6 +142,9 @@ class MultiLabel(Supervised):
         self.log("exact_match", ((probabilities > self.threshold) == targets).flatten(1).all(1).sum(), len(outputs))
         for metric in metrics.values():
             metric.update(probabilities, targets.long())
+
+    def labels(self, batch: Batch) -> list[Any]:
+        return [list(compress(self.classes, flags)) for flags in (batch[1] > 0.5).tolist()]
 
     def metric_offers(self) -> dict[str, Any]:
         offers = {"num_labels": len(self.classes), "threshold": self.threshold, "validate_args": False}
