@@ -264,7 +264,7 @@ class Task(nn.Module):
         return None
 
     def labels(self, batch: Batch) -> list[Any] | None:
-        """Return each sample's label as a person would write it, for `eval --samples`. None leaves that column empty."""
+        """Return each sample's label as a person would write it, for `eval --samples`. None leaves it out."""
         return None
 
     # Predicting and exporting

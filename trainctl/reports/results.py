@@ -185,6 +185,6 @@ def _group_order(group: RepeatGroup) -> tuple[bool, bool, int, str, float]:
 
 
 def _score_order(result: RunResult, score: float | None) -> tuple[bool, int, str, float]:
-    """Return a sort key that keeps the runs of each data set and metric together, best first, and puts missing scores last."""
+    """Return a sort key that keeps comparable runs together, best first, and puts missing scores last."""
     sign = -1 if result.mode == "max" else 1
     return score is None, result.data, result.metric or "", sign * (score or 0)

@@ -10,7 +10,7 @@ from typing import Any
 from trainctl.config.groups import Config
 from trainctl.core.batch import Batch
 from trainctl.core.hooks import Callback
-from trainctl.core.outputs import EvalReport, FinishedReport
+from trainctl.core.outputs import EvalReport, FinishedReport, OutputSpec
 from trainctl.core.state import State
 from trainctl.distributed.strategy import Strategy
 from trainctl.distributed.topology import node_ranks
@@ -80,31 +80,32 @@ def trained_job(config: Config, plan: EvaluationPlan) -> Iterator[tuple[Prepared
         yield prepared, splits
 
 
-def predict_on_split(
+@contextmanager
+def predicting_on_split(
     run: str, arguments: list[str], split: str, top_k: int, trust: bool = False, output: Path | None = None
-) -> Predictions:
-    """Predict a row for each sample of a split of the run's own data, on one device, as the rows are asked for."""
+) -> Iterator[Predictions]:
+    """Yield the predictions for a split of the run's own data, on one device. Read their rows within the context."""
     config, plan = plan_evaluation(run, arguments, split, trust, [output] if output else [])
     device = node_ranks(plan.settings, alone=True)[0].device
     claim(device)
     strategy = Strategy(device)
     job, splits = build_evaluation_job(config, strategy, plan)
     job.task.require_predictions()
-    rows = _split_rows(job, strategy, splits, plan, top_k)
-    return Predictions(job.task.output_spec(), rows, plan.checkpoint.info)
-
-
-def _split_rows(job: Job, strategy: Strategy, splits: list[str], plan: EvaluationPlan, top_k: int) -> Iterator[Row]:
     with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
         load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
         outputs = job.task.output_spec()
-        for name in splits:
-            for index, row in enumerate(predict_split(prepared, name, top_k)):
-                shown = job.data.describe_sample(name, index)
-                if len(splits) > 1:
-                    shown["split"] = name
-                origin = job.data.origin(name, index) if outputs.is_drawn else None
-                yield joined_row(shown, with_target_columns(row, outputs)) | ({ORIGIN: origin} if origin else {})
+        yield Predictions(outputs, _split_rows(prepared, splits, outputs, top_k), plan.checkpoint.info)
+
+
+def _split_rows(prepared: PreparedJob, splits: list[str], outputs: OutputSpec, top_k: int) -> Iterator[Row]:
+    data = prepared.job.data
+    for name in splits:
+        for index, row in enumerate(predict_split(prepared, name, top_k)):
+            shown = data.describe_sample(name, index)
+            if len(splits) > 1:
+                shown["split"] = name
+            origin = data.origin(name, index) if outputs.is_drawn else None
+            yield joined_row(shown, with_target_columns(row, outputs)) | ({ORIGIN: origin} if origin else {})
 
 
 class _Reports(Callback):

@@ -63,7 +63,7 @@ def plan_evaluation(
     Args:
         run: The run or checkpoint, as typed.
         arguments: Overrides, such as `data.val=...`.
-        split: `train`, `val`, `test` or the name of one set. By default it is the one that `arguments` name, else `val`.
+        split: `train`, `val`, `test` or one set's name. By default it is the one that `arguments` name, else `val`.
         trust: Whether the run's config may name any code.
         outputs: The files that the caller means to write, and so must not be among the data.
 

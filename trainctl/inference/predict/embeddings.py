@@ -37,7 +37,7 @@ def require_head(task: Task) -> list[nn.Module]:
     layers: list[nn.Module] = [module for module in parts if isinstance(module, nn.Linear | _ConvNd)]
     if not layers or type(task).answer is not Task.answer or task.output_spec().is_drawn:
         raise InputError(
-            f"An embedding is what a classifier's or a regression's head takes, and {type(task).__name__} has no such head."
+            f"Embeddings are what the head of a classifier or a regression takes. {type(task).__name__} has none."
         )
     return layers
 
