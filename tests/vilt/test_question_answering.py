@@ -184,3 +184,16 @@ def test_a_table_with_only_some_answer_types_logs_only_those(hub):
     assert "line 4 has no answer" in refused("eval", "run", "data.val=own/new.csv")
     write_csv("own/new.csv", [read_csv(path)[0], ("3.png", "red pie", "never seen")])
     assert scores("run", "data.val=own/new.csv")["val/accuracy"] == 0
+
+
+def test_the_submission_file_has_every_test_question(hub):
+    cli("fit", *job(hub, "vilt_vqa"), "max_duration=1ba", "output_dir=run")
+    questions = "vqa/v2_OpenEnded_mscoco_test-dev2015_questions.json"
+    cli("predict", "run", questions, "--output", "results.json")
+    answers = [row["prediction"] for row in predicted("run", questions)]
+    ids = [entry["question_id"] for entry in json.loads(Path(questions).read_text())["questions"]]
+    expected = [{"question_id": number, "answer": answer} for number, answer in zip(ids, answers, strict=True)]
+    assert json.loads(Path("results.json").read_text()) == expected
+    assert len(json.loads(cli("predict", "run", "--split", "val", "--format", "submission").out)) == 15
+    assert "question_id" in refused("predict", "run", "vqa/test2015", "--text", "pie", "--output", "other.json")
+    assert not Path("other.json").exists()

@@ -10,7 +10,7 @@ import torch
 import trainctl
 from tests.support import runs
 from tests.support.commands import cli, refused
-from tests.vilt.task_support import edit_json, job, karpathy, scores, table
+from tests.vilt.task_support import edit_json, job, karpathy, predicted, scores, table
 from tests.vilt.vilt_support import read_csv, write_csv
 from trainctl.data import Captions
 from trainctl.models.vilt.backbone import Backbone
@@ -170,3 +170,17 @@ def test_a_faulty_record_is_named_with_its_file(change, message):
     with pytest.raises(trainctl.InputError, match=message) as raised:
         set_up(root=root)
     assert FILE in str(raised.value)
+
+
+def test_predict_ranks_a_folder_for_a_text_and_keeps_a_table_in_order(hub):
+    path = table("vilt_irtr_coco")
+    cli("fit", *job(hub, "vilt_irtr_coco"), "max_duration=1ba", "output_dir=run")
+    pairs = [{"image": f"own/{number}.png", "text": "red pie"} for number in range(12)]
+    scored = sorted(trainctl.load("run").predict(pairs), key=lambda row: -row["prediction"])
+    rows = predicted("run", "own", "--text", "red pie")
+    assert [(row["input"], int(row["rank"])) for row in rows] == [(row["input"], n) for n, row in enumerate(scored, 1)]
+    rows = predicted("run", path)
+    assert [[row["input"], row["text"]] for row in rows] == read_csv(path)[1:]
+    for row in rows:
+        rivals = [float(other["prediction"]) for other in rows if other["text"] == row["text"]]
+        assert int(row["rank"]) == 1 + sum(score > float(row["prediction"]) for score in rivals)

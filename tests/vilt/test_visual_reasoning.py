@@ -45,6 +45,8 @@ def test_a_run_scores_what_its_predictions_earn_and_is_chosen_on_dev(hub):
     assert 0 < expected["val/consistency"] < expected["val/accuracy"]
     summary = runs.summary("run")
     assert summary["best"]["metric"] == "val/accuracy" and "test/consistency" in summary["metrics"]
+    submitted = cli("predict", "run", DEV, "--format", "submission").out.splitlines()
+    assert submitted == [f"{row['identifier']},{row['prediction']}" for row in predicted("run", DEV)]
     assert "list them in a table" in refused("predict", "run", "nlvr2/dev", "--text", "red pie")
 
 

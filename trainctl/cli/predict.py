@@ -40,10 +40,14 @@ def run(arguments: list[str]) -> int:
     output = None if options.output in (None, "-") else reachable(options.output)
     overlays = reachable(options.overlays) if options.overlays else None
     is_folder = output is not None and (output.is_dir() or options.output.endswith("/"))
-    output_format = options.format if is_folder else choose_format(output, options.format)
+    names_json = output is not None and output.suffix.lower() == ".json" and not options.format
+    output_format = options.format if is_folder or names_json else choose_format(output, options.format)
+    embeddings = reachable(options.embeddings) if options.embeddings else None
+    if embeddings and (embeddings.suffix.lower() != ".npy" or embeddings.is_dir()):
+        raise InputError(f"--embeddings writes a NumPy array, so give it a name in .npy, not {embeddings}.")
     checkpoint = best_checkpoint(options.run)
-    if output and not is_folder:
-        refuse_overwriting(output, [checkpoint.config])
+    for file in filter(None, (None if is_folder else output, embeddings)):
+        refuse_overwriting(file, [checkpoint.config])
     if options.format == "coco" and "threshold" in checkpoint.config.get("task", {}):
         options.inputs.insert(0, "task.threshold=0")  # mAP is taken over all detections. A typed key comes after this
 
@@ -58,9 +62,13 @@ def run(arguments: list[str]) -> int:
         if predictions.outputs.kind == "mask" and output and not (output.suffix or output.exists() or options.format):
             is_folder = True
             output_format = None
+        if names_json:
+            submission = predictions.outputs.submission
+            output_format = "submission" if submission and submission.form == "json" else choose_format(output)
         named = (Path(os.path.expanduser(argument)) for argument in options.inputs)  # noqa: PTH111  (it never raises)
         input_folders = list(filter(os.path.isdir, named))
-        write_predictions(predictions, Destinations(output, output_format, is_folder, overlays, input_folders))
+        destinations = Destinations(output, output_format, is_folder, overlays, input_folders, embeddings)
+        write_predictions(predictions, destinations)
     return 0
 
 
@@ -71,8 +79,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("inputs", nargs="*", metavar="INPUT", help=_INPUTS)
     add("--split", metavar="val|test", help="in place of inputs, a split of the run's data, or one set by name")
     add("-o", "--output", metavar="PATH", help="a .csv, .tsv or .jsonl file, or a folder for masks (default: print)")
-    add("--format", choices=["csv", "tsv", "jsonl", "coco"], help="default: by the file's name, else csv")
+    add("--format", choices=["csv", "tsv", "jsonl", "coco", "submission"], help="default: by the file's name, else csv")
     add("--overlays", metavar="DIR", help="also write each image with its mask or its boxes drawn on it")
+    add("--embeddings", metavar="FILE", help="also write the features under the model's head, to a .npy file")
     add("--top-k", type=int, default=1, metavar="K", help="give the K likeliest classes")
     add("--text", action="append", default=[], help="a text, never taken for a path; or the images' text")
     add("--skip-damaged", action="store_true", help="name and pass over inputs that cannot be read")
@@ -102,7 +111,8 @@ def _input_predictions(
     request = PredictRequest(
         inputs, options.text, table, output, options.top_k, options.batch_size, options.skip_damaged, folders
     )
-    return Predictions(outputs, predict_inputs(trained, request), trained.info)
+    request.embeddings = Path(options.embeddings).expanduser() if options.embeddings else None
+    return Predictions(outputs, predict_inputs(trained, request), trained.task, trained.info)
 
 
 def _split_predictions(options: argparse.Namespace, output: Path | None) -> AbstractContextManager["Predictions"]:

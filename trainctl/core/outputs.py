@@ -13,6 +13,21 @@ PairOutputs = Callable[[list[torch.Tensor], list[torch.Tensor]], tuple[list[torc
 
 
 @dataclass(frozen=True)
+class Submission:
+    """The file that a benchmark's official scorer reads.
+
+    Attributes:
+        columns: For each of its fields, the column of `predict` that fills it.
+        form: `json` is one list of objects, and `csv` has no header.
+        source: What must be predicted on for the rows to have those columns, for a message.
+    """
+
+    columns: dict[str, str]
+    form: Literal["json", "csv"]
+    source: str
+
+
+@dataclass(frozen=True)
 class OutputSpec:
     """What a task's outputs mean. It is plain data, since the page's process cannot import a user's classes.
 
@@ -27,6 +42,8 @@ class OutputSpec:
         problem_type: Hugging Face's name for the task, which its `pipeline` needs.
         weights_note: What a file of weights alone does not do, to tell whoever exports one.
         ids: For `boxes`, the id of each of `names` in COCO's format of results.
+        ranks: Whether a `prediction` is a score that `predict` ranks among those of the same `text`.
+        submission: What `predict --format submission` writes.
     """
 
     kind: Literal["classes", "labels", "values", "text", "mask", "boxes"] = "values"
@@ -36,6 +53,8 @@ class OutputSpec:
     problem_type: str | None = None
     weights_note: str | None = None
     ids: list[Any] | None = None
+    ranks: bool = False
+    submission: Submission | None = None
 
     @property
     def is_drawn(self) -> bool:

@@ -22,6 +22,7 @@ from trainctl.core.preprocessor import Preprocessor
 from trainctl.core.task import Task
 from trainctl.data.preprocessors import preprocessor_for
 from trainctl.data.text.tokenizer import join_pair
+from trainctl.inference.predict.embeddings import EMBEDDING, require_head, with_embeddings
 from trainctl.inference.predict.reader import InputReader, Item, field_of_kind
 from trainctl.inference.predict.rows import ORIGIN, Row
 from trainctl.runtime.cuda import without_cudnn_attention
@@ -103,18 +104,34 @@ class TrainedModel:
         Raises:
             InputError: If an input cannot be read, or is not of a kind that the model takes.
         """
+        return list(self._rows(inputs, top_k, batch_size))
+
+    def embed(self, inputs: Any, batch_size: int = BATCH_SIZE) -> np.ndarray:
+        """Return the features under the model's head, for the same inputs as `predict` takes.
+
+        Returns:
+            A float32 array of shape (inputs, width), in the inputs' order.
+
+        Raises:
+            InputError: If an input cannot be read, or the model has no head that takes one vector for each.
+        """
+        require_head(self.task)
+        vectors = [row[EMBEDDING] for row in with_embeddings(self.task, self._rows(inputs, 1, batch_size))]
+        return np.stack(vectors) if vectors else np.zeros((0, 0), np.float32)
+
+    def _rows(self, inputs: Any, top_k: int, batch_size: int) -> Iterator[Row]:
+        """Yield the rows of `predict`, and compute each batch only when its first row is asked for."""
         if top_k < 1 or batch_size < 1:
             raise InputError("top_k and batch_size must be at least 1.")
         if _is_preprocessed(inputs):
             batch = self._as_batch(inputs)
-            predictions = []
             for start in range(0, length(batch), batch_size):
-                predictions += self._predict(rows(batch, start, start + batch_size), top_k)
-            return predictions
+                yield from self._predict(rows(batch, start, start + batch_size), top_k)
+            return
         if self._is_single_input(inputs):
             inputs = [inputs]
         items = (item for index, raw in enumerate(inputs) for item in self._items(raw, index))
-        return list(self.stream(items, top_k, batch_size))
+        yield from self.stream(items, top_k, batch_size)
 
     @cached_property
     def optional_preprocessor(self) -> Preprocessor | None:

@@ -26,7 +26,8 @@ def fit_to_images(config: Any, name: str, pretrained: bool, info: DataInfo) -> N
     """Give a new model's config the images' channels and size, and refuse what a pretrained one cannot take."""
     if type(config) not in getattr(transformers(), IMAGE_CLASSIFIER)._model_mapping:
         raise InputError(f"The data is images, and '{name}' is no image model. Try facebook/dinov2-small.")
-    channels, height, width = info.input_shape or ()
+    assert info.input_shape is not None
+    channels, height, width = info.input_shape
     if not pretrained:
         config.num_channels = channels
         if hasattr(config, "image_size"):
@@ -37,7 +38,7 @@ def fit_to_images(config: Any, name: str, pretrained: bool, info: DataInfo) -> N
 
 def guard_image_size(model: Any) -> None:
     """Have a model whose position embeddings fix the image size, such as ViT, name the key for a wrong one."""
-    embeddings = getattr(model.base_model, "embeddings", None)
+    embeddings: Any = getattr(model.base_model, "embeddings", None)
     has_positions = getattr(embeddings, "position_embeddings", None) is not None
     if has_positions and "interpolate_pos_encoding" in parameters(model.forward):
         size = model.config.image_size

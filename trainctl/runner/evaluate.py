@@ -94,7 +94,7 @@ def predicting_on_split(
     with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
         load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
         outputs = job.task.output_spec()
-        yield Predictions(outputs, _split_rows(prepared, splits, outputs, top_k), plan.checkpoint.info)
+        yield Predictions(outputs, _split_rows(prepared, splits, outputs, top_k), job.task, plan.checkpoint.info)
 
 
 def _split_rows(prepared: PreparedJob, splits: list[str], outputs: OutputSpec, top_k: int) -> Iterator[Row]:

@@ -116,10 +116,10 @@ class TorchDataset(DataModule):
 
     def _lend_evaluation_transform(self) -> None:
         """Give a training set that augments the `transform` of a validation or test set of its own class."""
-        train = self.datasets.get("train")
+        train: Any = self.datasets.get("train")
         if hasattr(train, "transform") and augments(train):
             others = (other for other in self.datasets.values() if type(other) is type(train) and other is not train)
-            self.datasets["train"].transform = next(others, train).transform
+            train.transform = next(others, train).transform
 
     def _example_batch(self, dataset: Any, seed: int) -> Any:
         """Return a batch of the dataset's first sample, or None for an empty stream."""

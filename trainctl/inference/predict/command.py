@@ -40,6 +40,8 @@ class PredictRequest:
     skip_damaged: bool = False
     picture_folders: list[Path] = field(default_factory=list)
     """Where masks and overlays will be written. What is in them is no input."""
+    embeddings: Path | None = None
+    """Where the embeddings will be written."""
 
 
 def predict_inputs(trained: TrainedModel, request: PredictRequest) -> Iterator[Row]:
@@ -71,7 +73,9 @@ def _read_items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item
     if text_field and text_field.pair and len(texts) == 2 and not any("\t" in text for text in texts):
         texts = [join_pair(*texts)]
     caption = texts[0] if texts and has_file else None
-    reader = InputReader(preprocessor, request.table, caption, request.output, request.picture_folders)
+    reader = InputReader(
+        preprocessor, request.table, caption, request.output, request.picture_folders, request.embeddings
+    )
     items = reader.read(request.inputs)
     if has_file and (request.inputs or not fields[0].optional):
         return items

@@ -49,6 +49,7 @@ class InputReader:
         caption: The text for each file, where the model takes both.
         output: A file that is about to be written, and so must not be read.
         picture_folders: Folders that are being written in, which are passed over inside a folder of inputs.
+        embeddings: Another file that is about to be written.
     """
 
     def __init__(
@@ -58,11 +59,12 @@ class InputReader:
         caption: str | None = None,
         output: Path | None = None,
         picture_folders: Sequence[Path] = (),
+        embeddings: Path | None = None,
     ) -> None:
         self._preprocessor = preprocessor
         self._options = options or {}
         self._caption = caption
-        self._output = output
+        self._written = {flag: file for flag, file in (("--output", output), ("--embeddings", embeddings)) if file}
         self._picture_folders = [folder.resolve() for folder in picture_folders]
         self._fields = preprocessor.fields
         self._file = field_of_kind(preprocessor, "file", "image")
@@ -115,7 +117,7 @@ class InputReader:
         if others:
             noun = "file" if others == 1 else "files"
             log.info(f"Skipped {others:,} other {noun} in {folder}: only {wanted} are read.")
-        if self._output:
+        if self._written:
             for path in paths:
                 self._refuse_output(path)
         if field is self._array:
@@ -290,9 +292,9 @@ class InputReader:
         return path
 
     def _refuse_output(self, path: str) -> None:
-        output = self._output
-        if output and os.path.exists(output) and os.path.exists(path) and output.samefile(path):  # noqa: PTH110
-            raise InputError(f"--output {output} would overwrite an input. Choose another name.")
+        for flag, file in self._written.items():
+            if os.path.exists(file) and os.path.exists(path) and file.samefile(path):  # noqa: PTH110
+                raise InputError(f"{flag} {file} would overwrite an input. Choose another name.")
 
     @contextmanager
     def _opened(self, path: Path) -> Iterator[Any]:

@@ -7,21 +7,26 @@ from typing import NamedTuple
 
 from trainctl.core.info import DataInfo
 from trainctl.core.outputs import OutputSpec
+from trainctl.core.task import Task
 from trainctl.data.image.decode import open_image
 from trainctl.data.image.overlays import draw_prediction
 from trainctl.inference.predict.coco_results import write_coco_results
+from trainctl.inference.predict.embeddings import require_head, with_embeddings, write_embeddings
 from trainctl.inference.predict.pictures import PictureFolder
+from trainctl.inference.predict.ranking import ranked_rows
 from trainctl.inference.predict.rows import ORIGIN, Row, write_rows
+from trainctl.inference.predict.submission import write_submission
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 from trainctl.utils.text import plural
 
 
 class Predictions(NamedTuple):
-    """Rows that are computed as they are read, with what they mean and the description of the model's data."""
+    """Rows that are computed as they are read, with what they mean, the task that computes them and its data."""
 
     outputs: OutputSpec
     rows: Iterable[Row]
+    task: Task
     info: DataInfo
 
 
@@ -36,6 +41,7 @@ class Destinations:
     is_folder: bool = False
     overlays: Path | None = None
     input_folders: list[Path] = field(default_factory=list)
+    embeddings: Path | None = None
 
 
 def write_predictions(predictions: Predictions, to: Destinations) -> None:
@@ -45,9 +51,16 @@ def write_predictions(predictions: Predictions, to: Destinations) -> None:
     masks = PictureFolder(to.output, ".png", to.input_folders) if to.output and to.is_folder else None
     overlays = PictureFolder(to.overlays, ".jpg", to.input_folders) if to.overlays else None
     rows = _with_pictures_written(predictions, masks, overlays)
+    if to.embeddings:
+        require_head(predictions.task)
+        rows = write_embeddings(with_embeddings(predictions.task, rows), to.embeddings)
+    if outputs.ranks:
+        rows = ranked_rows(rows, keep_order=to.embeddings is not None)
     file = None if masks else to.output
     if to.form is None:
         count = sum(1 for _ in rows)
+    elif to.form == "submission" and outputs.submission:
+        count = write_submission(rows, outputs.submission, file)
     elif to.form == "coco":
         count = write_coco_results(rows, outputs, file)
     else:
@@ -57,6 +70,8 @@ def write_predictions(predictions: Predictions, to: Destinations) -> None:
         log.info(
             f"Wrote {'the boxes of ' + plural(count, 'image') if to.form == 'coco' else plural(count, 'row')} to {file}"
         )
+    if to.embeddings:
+        log.info(f"Wrote {plural(count, 'embedding')} to {to.embeddings}")
     for noun, pictures in (("mask", masks), ("overlay", overlays)):
         if pictures:
             log.info(f"Wrote {plural(count, noun)} to {pictures.folder}")
@@ -70,6 +85,8 @@ def _refuse_unsuited(outputs: OutputSpec, to: Destinations) -> None:
         raise InputError(f"--output must be a file, but {to.output} is a folder.{advice}")
     if to.overlays and not outputs.is_drawn:
         raise InputError("--overlays draws masks or boxes, and this model predicts neither.")
+    if to.form == "submission" and outputs.submission is None:
+        raise InputError("--format submission is for a task with an official scorer, which this model's has not.")
     if to.form == "coco" and outputs.kind != "boxes":
         raise InputError("--format coco is for boxes, which this model does not predict.")
 

@@ -9,10 +9,14 @@ from torch import Tensor, nn
 
 from trainctl.core.batch import Batch
 from trainctl.core.info import DataInfo
-from trainctl.core.outputs import OutputSpec
+from trainctl.core.outputs import OutputSpec, Submission
 from trainctl.core.task import Loss, Task
 from trainctl.tasks.supervised.base import require_outputs, top_k_rows
 from trainctl.utils.errors import InputError
+
+_SUBMISSION = Submission(
+    {"question_id": "question_id", "answer": "prediction"}, "json", "one of VQAv2's files of questions"
+)
 
 
 class QuestionAnswering(Task):
@@ -87,4 +91,4 @@ class QuestionAnswering(Task):
         return top_k_rows(torch.sigmoid(logits[:, :top_k]), order[:, :top_k], self.answers.__getitem__)
 
     def output_spec(self) -> OutputSpec:
-        return OutputSpec("classes", self.answers, "sigmoid")
+        return OutputSpec("classes", self.answers, "sigmoid", submission=_SUBMISSION)

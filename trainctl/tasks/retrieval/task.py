@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainctl.core.batch import Batch, rows
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import OutputSpec
 from trainctl.core.task import Loss, Passes, Task
 from trainctl.data.captions.dataset import Candidates
 from trainctl.distributed.shards import is_sharded
@@ -113,6 +114,9 @@ class Retrieval(Task):
     def predict(self, outputs: Tensor, top_k: int = 1) -> list[dict[str, Any]]:
         """Return each pair's score. It has a meaning only beside other scores: the higher, the better the match."""
         return [{"prediction": score} for score in outputs[:, 0].tolist()]
+
+    def output_spec(self) -> OutputSpec:
+        return OutputSpec(ranks=True)
 
 
 class _SplitRanking:

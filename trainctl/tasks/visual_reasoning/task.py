@@ -1,11 +1,13 @@
 """The task of classifying a sentence about two images."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
 from trainctl.core.batch import Batch
+from trainctl.core.outputs import OutputSpec, Submission
 from trainctl.tasks.supervised.class_weights import ClassWeights
 from trainctl.tasks.supervised.classification import Classification
 from trainctl.utils.calling import Deferred
@@ -13,6 +15,7 @@ from trainctl.utils.errors import InputError
 
 _SENTENCES = "sentence_ids"
 _CONSISTENCY = "consistency"
+_SUBMISSION = Submission({"identifier": "identifier", "label": "prediction"}, "csv", "one of NLVR2's files")
 
 
 class VisualReasoning(Classification):
@@ -52,3 +55,6 @@ class VisualReasoning(Classification):
         super().measure(outputs, batch, {name: metric for name, metric in metrics.items() if name != _CONSISTENCY})
         correct = outputs.argmax(1) == self.scored_targets(outputs, batch)
         metrics[_CONSISTENCY].update(correct, batch[0][_SENTENCES])
+
+    def output_spec(self) -> OutputSpec:
+        return replace(super().output_spec(), submission=_SUBMISSION)
