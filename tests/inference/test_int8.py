@@ -28,9 +28,9 @@ def has_8_bit_matrices(path):
 def test_the_score_is_that_of_the_written_file(number_run):
     result = cli("export", number_run, "--int8", "--output", "model.onnx")
     about = quantization("model.onnx")
-    assert has_8_bit_matrices("model.onnx") and about["metric"] == "val/loss"
+    assert has_8_bit_matrices("model.onnx") and about["metric"] == "val/mae"
     assert about["fp32"]["score"] == pytest.approx(
-        json.loads(cli("eval", number_run, "--json").out)["val/loss"], abs=1e-4
+        json.loads(cli("eval", number_run, "--json").out)["val/mae"], abs=1e-4
     )
     assert all(word in result.err for word in ("samples/s", "fp32", "int8", f"{about['int8']['score']:.4f}"))
 
@@ -41,8 +41,8 @@ def test_the_score_is_that_of_the_written_file(number_run):
         None, {name: each.numpy() for name, each in inputs.items()}
     )
     labels = np.array([row["label"].split("|") for row in held], float)
-    loss = np.square((values - labels) / trained.info.extra["target_std"]).mean()
-    assert about["int8"]["score"] == pytest.approx(loss, rel=1e-3) and about["int8"]["score"] != about["fp32"]["score"]
+    error = np.abs(values - labels).mean()
+    assert about["int8"]["score"] == pytest.approx(error, rel=1e-3) and about["int8"]["score"] != about["fp32"]["score"]
 
 
 @pytest.mark.slow

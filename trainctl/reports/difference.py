@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from trainctl.reports.results import RunResult
 from trainctl.reports.tables import format_score
+from trainctl.storage.locate import best_checkpoint
 from trainctl.utils.errors import InputError
 from trainctl.utils.intervals import Interval, jackknife
 from trainctl.utils.messages import log
@@ -66,6 +67,8 @@ def paired_difference(first: RunResult, second: RunResult, trust: bool) -> Diffe
         raise InputError("they do not monitor the same validation metric.")
     if first.data != second.data or _differ(first.val_fingerprint, second.val_fingerprint):
         raise InputError("their validation samples differ.")
+    for result in (first, second):
+        best_checkpoint(result.folder)  # which is quicker to find lacking here
     log.info(f"Scoring both runs sample by sample, to test their difference in {metric}. --no-test skips this.")
     one, other = (_sample_scores(result, metric, trust) for result in (first, second))
     if one["samples"] != other["samples"] or not _same_fingerprints(one["fingerprint"], other["fingerprint"]):

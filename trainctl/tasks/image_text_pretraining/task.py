@@ -109,8 +109,13 @@ class Pretraining(Task):
     def count_tokens(self, batch: Batch) -> int:
         return int(batch[0]["attention_mask"].sum())
 
-    def predict(self, outputs: Tensor, top_k: int = 1) -> list[dict[str, Any]]:
-        """Return whether each text matches its image, or the pooled vector if there is no matching objective."""
+    def predict(self, outputs: Any, top_k: int = 1) -> list[dict[str, Any]]:
+        """Return whether each text matches its image, or the pooled vector if there is no matching objective.
+
+        The outputs for a split's samples are the objectives' values, of which a row has the losses.
+        """
+        if isinstance(outputs, Mapping):
+            return super().predict({f"loss_{name}": values["loss"] for name, values in outputs.items()})
         if not self._matching:
             return super().predict(outputs, top_k)
         probabilities = outputs.float().softmax(1)[:, 1].tolist()
