@@ -13,7 +13,7 @@ import pytest
 from tests.data.making import table
 from tests.support import runs
 from tests.support.commands import callback, cli, job, refused, sabotage
-from trainctl.reports.results import read_run
+from trainctl.storage.results import read_run
 from trainctl.utils import secrets
 
 DATABASE = """

@@ -8,7 +8,7 @@ import torch
 
 from tests.support.commands import job
 from trainctl.cli.jobs import checked_config
-from trainctl.reports.record import LOGS, SweepRecord, Trial
+from trainctl.storage.sweep import LOGS, SweepRecord, Trial
 from trainctl.sweeps import launcher_jobs
 from trainctl.sweeps.slots import prepare_slots
 from trainctl.sweeps.trial import TrialProcess

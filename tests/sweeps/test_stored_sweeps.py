@@ -10,7 +10,7 @@ import yaml
 from tests.support import runs
 from tests.support.commands import cli, refused
 from tests.sweeps.sweep_support import results, statuses
-from trainctl.reports.record import SweepRecord, Trial, read_record
+from trainctl.storage.sweep import SweepRecord, Trial, read_record
 
 
 @pytest.fixture(params=["sweeps-format-1", "sweeps-format-2"])

@@ -18,7 +18,7 @@ def run(arguments: list[str]) -> int:
 
     from trainctl.cli.jobs import exit_on_signals, train_and_report
     from trainctl.core.schema import absolute
-    from trainctl.reports.record import is_sweep
+    from trainctl.storage.sweep import is_sweep
 
     with exit_on_signals():
         if is_sweep(absolute(options.run)):

@@ -8,12 +8,12 @@ from typing import Any
 
 from trainctl.config.groups import Config, flatten
 from trainctl.core.schema import absolute
-from trainctl.reports.record import is_sweep, read_record
-from trainctl.reports.results import RunResult, key_columns, ranked, read_run, read_trial, repeat_groups
 from trainctl.reports.tables import MAX_KEY_COLUMNS, ReportTable, format_value, means_table, ranking_table, results_csv
 from trainctl.storage.files import reachable, to_json
 from trainctl.storage.locate import read_config
+from trainctl.storage.results import RunResult, key_columns, ranked, read_run, read_trial, repeat_groups
 from trainctl.storage.run import is_run
+from trainctl.storage.sweep import is_sweep, read_record
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 

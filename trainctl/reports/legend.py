@@ -3,8 +3,8 @@
 from html import escape
 from typing import NamedTuple
 
-from trainctl.reports.results import REPEATS, RunResult, key_columns, repeat_groups
 from trainctl.reports.tables import MAX_KEY_COLUMNS, format_overrides
+from trainctl.storage.results import REPEATS, RunResult, key_columns, repeat_groups
 from trainctl.utils.text import printable
 
 # The first seven are Okabe and Ito's, which most colour-blind readers can tell apart.

@@ -5,7 +5,6 @@ from html import escape
 from trainctl.reports.comparison import Comparison
 from trainctl.reports.curves import Curve, chart, read_curves
 from trainctl.reports.legend import curve_styles, legend
-from trainctl.reports.results import ENDED, RunResult, monitored_metrics, repeat_groups, winner
 from trainctl.reports.tables import (
     MAX_KEY_COLUMNS,
     ReportTable,
@@ -14,6 +13,7 @@ from trainctl.reports.tables import (
     format_overrides,
     format_score,
 )
+from trainctl.storage.results import ENDED, RunResult, monitored_metrics, repeat_groups, winner
 from trainctl.utils.text import printable
 
 MAX_CURVES = 100

@@ -6,7 +6,7 @@ from typing import Any
 
 from rich.cells import cell_len
 
-from trainctl.reports.results import RepeatGroup, RunResult, key_columns, monitored_metrics
+from trainctl.storage.results import RepeatGroup, RunResult, key_columns, monitored_metrics
 from trainctl.utils.tables import aligned
 from trainctl.utils.text import csv_line, printable
 

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.text import Text
 
 from trainctl.reports.comparison import Comparison
-from trainctl.reports.results import RunResult, key_columns, repeat_groups
 from trainctl.reports.tables import ReportTable, failures_table, format_value, means_table, ranking_table
+from trainctl.storage.results import RunResult, key_columns, repeat_groups
 from trainctl.utils.text import printable
 
 _UNSET = "(unset)"

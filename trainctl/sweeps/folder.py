@@ -7,7 +7,6 @@ from pathlib import Path
 from trainctl.config.compose import recompose
 from trainctl.config.groups import TARGET
 from trainctl.core.info import DataInfo
-from trainctl.reports.record import LOGS, SweepRecord, Trial, is_sweep, read_record, trial_config
 from trainctl.runtime import signals
 from trainctl.storage.files import cause
 from trainctl.storage.run import (
@@ -22,6 +21,7 @@ from trainctl.storage.run import (
     store_of,
 )
 from trainctl.storage.sources import changed_sources
+from trainctl.storage.sweep import LOGS, SweepRecord, Trial, is_sweep, read_record, trial_config
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log, only_warnings
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from trainctl.config import targets
 from trainctl.config.compose import Composed
 from trainctl.config.groups import TARGET, Config
-from trainctl.reports.record import Trial
-from trainctl.reports.results import HELD_OUT
+from trainctl.storage.results import HELD_OUT
+from trainctl.storage.sweep import Trial
 from trainctl.sweeps.axes import Axis, check_trial_count
 from trainctl.sweeps.plan import SweepPlan
 from trainctl.utils.errors import InputError

@@ -10,9 +10,9 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import flatten
 from trainctl.config.imports import use_project
 from trainctl.config.layers import merge
-from trainctl.reports.record import SweepRecord, Trial
-from trainctl.reports.results import ENDED, RunResult, read_trial
 from trainctl.reports.tables import format_overrides, format_value
+from trainctl.storage.results import ENDED, RunResult, read_trial
+from trainctl.storage.sweep import SweepRecord, Trial
 from trainctl.sweeps.axes import grid
 from trainctl.sweeps.folder import open_sweep, refuse_stale_trials
 from trainctl.sweeps.folds import expand_folds

@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.imports import use_project
-from trainctl.reports.record import LOGS, log_file, read_record, read_trial_status, trial_config
-from trainctl.reports.results import read_trial
 from trainctl.runtime import signals
 from trainctl.storage.files import write_atomically
+from trainctl.storage.results import read_trial
+from trainctl.storage.sweep import LOGS, log_file, read_record, read_trial_status, trial_config
 from trainctl.sweeps.launchers import SUBMITIT, make_launcher
 from trainctl.sweeps.slots import TrialSlot, gpu_slots
 from trainctl.sweeps.trial import TrialProcess, record_crash, redirect_output

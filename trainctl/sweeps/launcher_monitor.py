@@ -9,10 +9,10 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
-from trainctl.reports.record import LOGS, SweepRecord, log_file, read_trial_status, write_trial_status
-from trainctl.reports.results import read_trial
 from trainctl.runtime import processes, signals
 from trainctl.storage.files import write_atomically
+from trainctl.storage.results import read_trial
+from trainctl.storage.sweep import LOGS, SweepRecord, log_file, read_trial_status, write_trial_status
 from trainctl.sweeps.launcher_jobs import POLL_SECONDS, LauncherJob, Permit, launch
 from trainctl.sweeps.pool import TrialQueue
 from trainctl.sweeps.progress import SweepProgress, display_path

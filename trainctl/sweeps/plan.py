@@ -12,8 +12,8 @@ from trainctl.config.layers import Library
 from trainctl.config.sweep import Sweep, Sweeping
 from trainctl.config.validate import section, validate
 from trainctl.core.schema import absolute
-from trainctl.reports.record import Trial
 from trainctl.reports.tables import format_overrides, format_value
+from trainctl.storage.sweep import Trial
 from trainctl.sweeps.axes import Axis, read_axis, spelled
 from trainctl.sweeps.launchers import chosen_launcher
 from trainctl.utils.errors import InputError

@@ -4,9 +4,9 @@ import time
 from pathlib import Path
 from typing import Any
 
-from trainctl.reports.record import SweepRecord, Trial, trial_config
-from trainctl.reports.results import RunResult, read_trial
 from trainctl.runtime import signals
+from trainctl.storage.results import RunResult, read_trial
+from trainctl.storage.sweep import SweepRecord, Trial, trial_config
 from trainctl.sweeps.progress import SweepProgress
 from trainctl.sweeps.slots import TrialSlot
 from trainctl.sweeps.trial import TrialProcess

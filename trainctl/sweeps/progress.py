@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from trainctl.reports.record import log_file
-from trainctl.reports.results import RunResult
 from trainctl.reports.tables import format_overrides, format_score
+from trainctl.storage.results import RunResult
+from trainctl.storage.sweep import log_file
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from trainctl.core.hooks import Callback
 from trainctl.core.state import State
-from trainctl.reports.results import PRUNED
 from trainctl.runtime import signals
 from trainctl.storage.files import write_atomically
+from trainctl.storage.results import PRUNED
 from trainctl.utils.errors import InputError
 
 GRACE_FRACTION = 0.2

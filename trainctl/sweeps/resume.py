@@ -9,7 +9,7 @@ from trainctl.config.interpolation import secrets_in
 from trainctl.config.layers import merge
 from trainctl.config.trust import require_trusted
 from trainctl.config.validate import check_settings, validate
-from trainctl.reports.record import SweepRecord, Trial, read_record, write_trial_status
+from trainctl.storage.sweep import SweepRecord, Trial, read_record, write_trial_status
 from trainctl.sweeps.axes import read_axis
 from trainctl.sweeps.folder import open_sweep
 from trainctl.sweeps.grid import prepare_resources, run_trials

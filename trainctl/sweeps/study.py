@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.sweep import Sweep
-from trainctl.reports.results import RunResult
+from trainctl.storage.results import RunResult
 from trainctl.sweeps.axes import Axis
 from trainctl.utils.errors import InputError, RunError
 from trainctl.utils.extras import require

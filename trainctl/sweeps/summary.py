@@ -5,12 +5,12 @@ from pathlib import Path
 
 from trainctl.config.trust import untrusted
 from trainctl.loggers.viewing import wandb_sweep_command
-from trainctl.reports.record import SweepRecord, Trial
-from trainctl.reports.results import ENDED, RunResult, monitored_metrics, read_trials, repeat_groups, winner
 from trainctl.reports.tables import format_mean, format_overrides, format_score, results_csv
 from trainctl.reports.terminal import narrow_tables, output_width, wrap_table
 from trainctl.runtime import signals
 from trainctl.storage.files import retrying, write_atomically
+from trainctl.storage.results import ENDED, RunResult, monitored_metrics, read_trials, repeat_groups, winner
+from trainctl.storage.sweep import SweepRecord, Trial
 from trainctl.sweeps.launchers import untrusted_launcher
 from trainctl.sweeps.progress import display_path
 from trainctl.utils.commands import command

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.config.groups import Config
-from trainctl.reports.record import log_file, read_trial_status, write_trial_status
 from trainctl.runtime import processes
 from trainctl.storage.run import RunFolder, read_summary
+from trainctl.storage.sweep import log_file, read_trial_status, write_trial_status
 from trainctl.sweeps.slots import TrialSlot
 from trainctl.utils.errors import Stopped, TrainctlError, describe
 from trainctl.utils.secrets import redact

@@ -13,10 +13,10 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import locate, use_project
 from trainctl.config.sweep import MAX_TRIALS
-from trainctl.reports.record import SweepRecord, Trial, is_sweep, log_file, read_record
-from trainctl.reports.results import ENDED, REPEATS, RunResult, read_trial, winner
 from trainctl.reports.tables import format_score
 from trainctl.storage.files import retrying, write_atomically
+from trainctl.storage.results import ENDED, REPEATS, RunResult, read_trial, winner
+from trainctl.storage.sweep import SweepRecord, Trial, is_sweep, log_file, read_record
 from trainctl.sweeps.folder import open_sweep, refuse_stale_trials
 from trainctl.sweeps.folds import wants_all_folds
 from trainctl.sweeps.plan import SweepPlan, read_request, sweep_settings

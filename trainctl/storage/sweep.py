@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trainctl import __version__
-from trainctl.config.groups import Config
 from trainctl.core import schema
 from trainctl.core.info import SplitBy
 from trainctl.storage.checkpoint import refuse_newer
@@ -87,9 +86,9 @@ def read_record(folder: Path) -> SweepRecord:
         raise InputError(f"{folder / SWEEP} is damaged: {error}") from None
 
 
-def trial_config(folder: Path, trial: Trial) -> Config:
+def trial_config(folder: Path, trial: Trial) -> dict[str, Any]:
     """Return a copy of the trial's config, with its own output and checkpoint folders."""
-    config: Config = copy.deepcopy(trial.config) | {"output_dir": str(folder / trial.name)}
+    config: dict[str, Any] = copy.deepcopy(trial.config) | {"output_dir": str(folder / trial.name)}
     if shared_dir := config["checkpoint"]["dir"]:
         config["checkpoint"]["dir"] = f"{shared_dir.rstrip('/')}/{trial.name}"
     return config

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainctl.reports.record import SweepRecord, Trial, read_trial_status
 from trainctl.storage.run import SWEEP_LOCK, is_live, read_summary, store_of
+from trainctl.storage.sweep import SweepRecord, Trial, read_trial_status
 
 HELD_OUT = "held_out"
 """The column that names a fold's group, where each group is a fold."""
