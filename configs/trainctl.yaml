@@ -13,6 +13,8 @@ defaults:
   - logger: [csv, tensorboard]
 
 name: null # names the folder under runs/; null takes the recipe's name
+tags: [] # labels by which `trainctl runs` and the loggers find the run, such as [baseline,small]
+note: null # any text about the run, for `trainctl runs` and the loggers
 seed: 0 # decides the starting weights, the order of the data and every random draw
 output_dir: null # null makes a new folder under runs/NAME/; a folder that holds this run continues it
 project_dir: null # where the job's own code lives; null is the working directory

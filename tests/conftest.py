@@ -58,6 +58,14 @@ def wandb_offline(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def mlflow_local(monkeypatch):
+    """MLflow uploads from a process of its own too. It gets no server, no credentials and no telemetry."""
+    for name in [name for name in os.environ if name.startswith(("MLFLOW_", "DATABRICKS_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+
+
+@pytest.fixture(autouse=True)
 def loopback_only(monkeypatch):
     """A test that would download a data set by default fails before it looks the host up."""
     resolve = socket.getaddrinfo

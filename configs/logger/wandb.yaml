@@ -4,7 +4,7 @@ project: null # null is WANDB_PROJECT, or else trainctl
 entity: null # a user or a team; null is WANDB_ENTITY, or else the login's default
 group: null # null groups the trials of a sweep, and nothing else
 name: null # null follows the run's folder
-tags: [] # such as [baseline,small]
+tags: [] # added to the job's own tags, in W&B only
 config: {} # more values to record beside the job's own config
 offline: false # only record the run, for `wandb sync`; so does WANDB_MODE=offline
 checkpoints: false # upload a finished run's best and last checkpoints as artifacts

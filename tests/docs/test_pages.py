@@ -48,7 +48,7 @@ def check(command, library):
                 raise InputError(f"There is no option '{flag}'.")
         if name not in ("fit", "check", "tune", "find-lr") or not any("=" in word for word in arguments):
             return
-    options = parser.parse(arguments)
+    options = parser.parse(["RUN" if word.partition("/")[0] == "last" else word for word in arguments])
     if name not in ("fit", "check", "tune", "find-lr") or any(map(is_placeholder, options.overrides)):
         return
     if name == "tune" or getattr(options, "multirun", False):

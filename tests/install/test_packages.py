@@ -34,6 +34,7 @@ NEEDS = [
     ("hf", ["check", "data=hf_dataset", "data.path=."]),
     ("hf", ["check", "data=text_table", "data.train=table.parquet", "model=small_text"]),
     ("joblib", ["fit", "-m", "seed=0,1", "hydra/launcher=joblib"]),
+    ("mlflow", ["fit", "+logger=[mlflow]"]),
     ("onnx", ["export", "run", "--format", "onnx"]),
     ("plot", ["find-lr", "--steps", "20", "batch_size=8"]),
     ("s3", ["fit", "checkpoint.dir=s3://bucket/run"]),

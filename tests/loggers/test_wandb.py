@@ -311,3 +311,10 @@ def test_the_stop_button_acts_as_sigterm(server):
         wait_until(lambda: signals.received() == signal.SIGTERM)
         logger.close("stopped")
     assert server.exit_codes == [255]
+
+
+def test_the_jobs_tags_and_note_are_the_runs(monkeypatch):
+    monkeypatch.setenv("WANDB_TAGS", "theirs,both")
+    cli("fit", *JOB, "tags=[ours,both]", "note=A first try, short", "output_dir=run")
+    (record,) = recorded(RUN)
+    assert (sorted(record.run.tags), record.run.notes) == (["both", "ours", "theirs"], "A first try, short")

@@ -92,7 +92,7 @@ def test_many_keys_are_shown_as_rows():
 
 def test_names_stay_text_in_the_page_the_spreadsheet_and_the_terminal():
     markup = '"><script>alert(1)</script>{style}'
-    make_run("<img src=x>", 0.7, metric=f"val/{markup}", name=markup, offset=-1.5, note="\x1b[2J\r=1")
+    make_run("<img src=x>", 0.7, metric=f"val/{markup}", name=markup, offset=-1.5, remark="\x1b[2J\r=1")
     make_run("b", 0.9, name="=1+1", offset="-1+A1", **{"@key": " +cmd"})
     done = cli("compare", "<img src=x>", "b", "--html", "out/page.html", "--csv", "out/table.csv")
     assert "\x1b" not in done.out
@@ -111,7 +111,7 @@ def test_names_stay_text_in_the_page_the_spreadsheet_and_the_terminal():
 
 
 def test_no_cell_becomes_a_formula_where_a_spreadsheet_splits_at_semicolons():
-    make_run("a", 0.7, name="x;=1+1;"), make_run("b", 0.9, name="\u202e＝1", note="＝1")
+    make_run("a", 0.7, name="x;=1+1;"), make_run("b", 0.9, name="\u202e＝1", remark="＝1")
     text = cli("compare", "a", "b", "--csv").out
     assert '"x;=1+1;"' in text and "'＝1" in text
     assert "\u202e" not in cli("compare", "a", "b").out

@@ -100,9 +100,9 @@ def test_nothing_is_written_through_a_link_that_came_with_a_folder(old, resumed,
     assert Path("mine.txt").read_text() == "mine"
 
 
-def test_a_sweep_is_not_taken_for_a_run_nor_a_mistyped_run_for_a_report(old):
+def test_a_sweep_means_its_winner_and_a_mistyped_run_is_no_report(old):
     old("grid")
-    assert "trainctl compare sweep" in refused("eval", "sweep")
+    assert "sweep/trial-001 has no valid checkpoint" in refused("eval", "sweep")  # the stored sweeps keep none
     assert "no folder 'sweep/trial-01'" in refused("compare", "--html", "sweep/trial-01", "sweep/trial-000")
     for command in ("resume", "eval", "compare", "compare sweep --csv", "predict sweep/trial-001 a.npy --output"):
         assert "too long" in refused(*command.split(), "x" * 300)

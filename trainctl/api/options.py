@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     """
 
     name: str
+    tags: Sequence[str]
+    note: str | None
     seed: int
     output_dir: str | os.PathLike[str] | None
     project_dir: str | os.PathLike[str] | None

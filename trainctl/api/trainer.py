@@ -37,14 +37,16 @@ from trainctl.engine.weights import load_trained
 from trainctl.loading.loaders import DataLoaders
 from trainctl.loading.streams import size_of
 from trainctl.models.published_preprocessing import attach_preprocessing
+from trainctl.runner.history import remember_run
 from trainctl.runner.observers import add_observers
 from trainctl.runner.resume_checks import review, review_data
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import find
-from trainctl.storage.run import read_summary
+from trainctl.storage.run import read_summary, what_is_saved
 from trainctl.tasks.supervised.base import Supervised
 from trainctl.tasks.supervised.classification import Classification
-from trainctl.utils.errors import InputError
+from trainctl.utils.errors import InputError, Stopped
+from trainctl.utils.messages import log
 from trainctl.utils.secrets import conceal
 
 Split = Literal["val", "test"]
@@ -255,12 +257,18 @@ class Trainer:
                 with spec.job(data, fresh=checkpoint is None, trains=True) as job:
                     if work_left:
                         add_observers(job, strategy)
+                        if context.run:
+                            remember_run(context.folder)
                         fit(job, context, checkpoint)
                         strategy.all_gather_scalars()  # a barrier: wait for rank 0 to publish the last checkpoint
                         checkpoint = context.store.newest()
                     else:
                         with prepare_job(job, strategy, fresh=False):
                             pass  # this applies the model surgery that the saved weights need
+            except Stopped:
+                if context.run:
+                    log.info(f"Stopped. {what_is_saved(context.run.summary)} To go on, fit with the same output_dir.")
+                raise
             finally:
                 if context.begun:
                     self._started_folder = context.folder

@@ -22,14 +22,20 @@ class Parser(argparse.ArgumentParser):
         super().__init__(
             f"trainctl {command}", None, description, epilog, formatter_class=formatter, allow_abbrev=False
         )
+        self._takes_winner = False
 
     def add_overrides(self) -> None:
         """Accept any number of `key=value` arguments."""
         self.add_argument("overrides", nargs="*", metavar="key=value", help="config overrides, in Hydra's syntax")
 
-    def add_run(self) -> None:
-        """Add the argument RUN, and the flag that lets its config name any code."""
-        self.add_argument("run", metavar="RUN", help="a run's folder, or one of its checkpoints")
+    def add_run(self, whole_sweep: bool = False) -> None:
+        """Add the argument RUN, and the flag that lets its config name any code.
+
+        A sweep's folder stands for its winner, unless the command acts on a `whole_sweep`.
+        """
+        self._takes_winner = not whole_sweep
+        sweep = "a sweep" if whole_sweep else "a sweep for its winner"
+        self.add_argument("run", metavar="RUN", help=f"a run's folder, a checkpoint, {sweep}, or `last` for the newest")
         self.add_argument("--trust", action="store_true", help="let the run's config name any code")
 
     def parse(self, arguments: list[str]) -> argparse.Namespace:
@@ -49,7 +55,22 @@ class Parser(argparse.ArgumentParser):
             raise InputError(f"Unknown option '{flag}'. {hint}")
         if unknown:
             self.error(f"unexpected argument '{unknown[0]}'")
+        self._resolve_runs(parsed)
         return parsed
+
+    def _resolve_runs(self, parsed: argparse.Namespace) -> None:
+        """Replace `last`, and a sweep that stands for its winner, by the folder that is meant."""
+        if "run" not in parsed and "runs" not in parsed:
+            return
+        from trainctl.runner.history import expand_last
+        from trainctl.storage.locate import winner_if_sweep
+
+        if "runs" in parsed:
+            parsed.runs = [expand_last(run) for run in parsed.runs]
+            return
+        parsed.run = expand_last(parsed.run)
+        if self._takes_winner:
+            parsed.run = winner_if_sweep(parsed.run)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message[0].upper()}{message[1:]}. See `{self.prog} --help`.")

@@ -8,8 +8,9 @@ from rich.console import Console
 from rich.text import Text
 
 from trainctl.cli.next_commands import next_commands
-from trainctl.loggers.viewing import tensorboard_command, wandb_pointer
+from trainctl.loggers.viewing import mlflow_pointer, tensorboard_command, wandb_pointer
 from trainctl.utils.messages import human_time
+from trainctl.utils.text import printable
 
 _MAX_METRICS = 8  # in one row
 
@@ -35,6 +36,8 @@ def print_closing(folder: Path, summary: dict[str, Any]) -> None:
     rows += [("next" if index == 0 else "", command) for index, command in enumerate(commands)]
     if pointer := wandb_pointer(folder):
         rows.append(("W&B", pointer))
+    if pointer := mlflow_pointer(folder):
+        rows.append(("MLflow", printable(pointer)))
 
     console = Console(highlight=False, soft_wrap=True)  # a wrapped command could not be pasted
     console.print()

@@ -19,6 +19,7 @@ COMMANDS = {
     "tune": ("tune", "Search for hyper-parameters with Optuna"),
     "find-lr": ("find_lr", "Suggest a learning rate by a range test"),
     "compare": ("compare", "Compare runs side by side"),
+    "runs": ("runs", "List runs, newest first"),
 }
 
 _USAGE = """usage: trainctl COMMAND [arguments]
@@ -32,6 +33,7 @@ examples:
   trainctl fit
   trainctl fit +recipe=cifar10_resnet50 max_duration=90ep
   trainctl fit -m optimizer.lr=0.001,0.01 seed=0,1
+  trainctl eval last
 
 `trainctl COMMAND --help` says more, and `trainctl --version` gives the version.
 For Tab completion: eval "$(trainctl -sc install=bash)". `trainctl -sc` has the lines for zsh and fish."""

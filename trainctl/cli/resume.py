@@ -4,6 +4,8 @@ from trainctl.cli.arguments import Parser
 
 _EXAMPLES = """\
   trainctl resume runs/quickstart/2026-01-31_12-00-00
+  trainctl resume last                              the run or sweep that was started last
+  trainctl resume RUN '+tags=[keep]' note=good     label a run, even a finished one
   trainctl resume RUN max_duration=20ep             train a finished run for longer
   trainctl resume RUN/checkpoints/step-000500       branch from an earlier step, into a new folder
   trainctl resume SWEEP sweep.parallel=2            continue a sweep's unfinished and failed trials"""
@@ -12,7 +14,7 @@ _EXAMPLES = """\
 def run(arguments: list[str]) -> int:
     """Continue a run or a sweep, and return the exit status."""
     parser = Parser("resume", "Continue a run from its newest valid checkpoint, or a sweep.", _EXAMPLES)
-    parser.add_run()
+    parser.add_run(whole_sweep=True)
     parser.add_overrides()
     options = parser.parse(arguments)
 

@@ -4,6 +4,7 @@ A difference is applied or refused, never ignored.
 """
 
 import os
+import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -33,7 +34,10 @@ _FIXED = {
 }
 # These may change under `data`. The fingerprint shows whether a file still reads the same.
 _FREE_WITHIN_FIXED = ("data.augment", "data.cache", "data.encoding", "data.delimiter")
+LABEL_KEYS = ("tags", "note")
+"""Keys that only describe a run."""
 SPEED_KEYS = (
+    *LABEL_KEYS,
     *("name", "display", "accelerator", "devices", "num_nodes", "strategy", "max_restarts", "distributed", "sweep"),
     *("loader.num_workers", "loader.pin_memory", "microbatch_size", "eval_batch_size", "compile", "checkpoint.retries"),
     "data.cache",
@@ -69,13 +73,14 @@ def differences(old: Config, new: Config) -> list[Change]:
     return changes
 
 
-def refuse_fixed(changes: list[Change], old: Config, new: Config, branch: bool = False) -> None:
+def refuse_fixed(changes: list[Change], old: Config, new: Config, weights: str, branch: bool = False) -> None:
     """Raise `InputError` for the changes that a resumed run cannot take, with the reason for each.
 
     Args:
         changes: The differences between `old` and `new`.
         old: The run's stored config.
         new: The config to continue with.
+        weights: The run or checkpoint that a new run could take its weights from.
         branch: Whether this is a new run from another's checkpoint, which keeps its own checkpoints and ranks
             them anew.
     """
@@ -95,11 +100,13 @@ def refuse_fixed(changes: list[Change], old: Config, new: Config, branch: bool =
     for change in changes:
         if not change.under(*_FREE_WITHIN_FIXED) and not _is_data_move(change):
             refused += [f"  {change}  ({reason})" for key, reason in fixed.items() if change.under(key)]
-    if refused:
-        raise InputError(
-            "These settings cannot change when a run is continued:\n" + "\n".join(refused) + "\n"
-            "Leave them as they were, or start a new run with another 'output_dir'."
-        )
+    if not refused:
+        return
+    advice = "Leave them as they were, or start a new run with another 'output_dir'."
+    if not any(change.under("load_weights", "checkpoint.dir") for change in changes):
+        argument = shlex.quote(f"load_weights={weights}")
+        advice += f"\nTo start that from these weights, add {argument} to its `trainctl fit` command."
+    raise InputError("\n".join(["These settings cannot change when a run is continued:", *refused, advice]))
 
 
 def _flat_values(config: Config) -> dict[str, Any]:

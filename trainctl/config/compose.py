@@ -123,6 +123,8 @@ def _finish(
     for edit in sorted(edits, key=_edit_order):
         if edit.key in LIST_GROUPS and not isinstance(edit.value, dict):
             _edit_list_group(library, config, edit)
+        elif edit.key == "tags" and edit.prefix in ("+", "~") and isinstance(edit.value, list):
+            _edit_tags(config, edit)
         elif edit.prefix == "~":
             _delete(config, edit.key)
         else:
@@ -169,6 +171,18 @@ def _edit_list_group(library: Library, config: Config, edit: Override) -> None:
             _delete(config, f"{edit.key}.{name}")
     else:
         library.choose(config, edit.key, names, replace="+" not in edit.prefix)
+
+
+def _edit_tags(config: Config, edit: Override) -> None:
+    """Add tags to the config's or remove some, as `+tags=[a]` and `~tags=[a]` do."""
+    tags = config.get("tags") or []
+    if not isinstance(tags, list):  # validation names the mistake
+        return
+    named = secrets.conceal(edit.value, edit.key)
+    if edit.prefix == "+":
+        config["tags"] = [*tags, *(tag for tag in named if tag not in tags)]
+    else:
+        config["tags"] = [tag for tag in tags if tag not in named]
 
 
 def _drop_auto_microbatch(config: Config, edits: list[Override], notes: list[str]) -> None:

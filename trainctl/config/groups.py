@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from trainctl.utils.dotted_keys import flatten as flatten
+
 Config = dict[str, Any]
 
 SINGLE_GROUPS = ("task", "model", "data", "optimizer", "scheduler")
@@ -20,13 +22,3 @@ def bundled() -> Path:
     """
     package = Path(__file__).parents[1]
     return package / "_bundled" if (package / "_bundled").is_dir() else package.parent
-
-
-def flatten(node: Any, prefix: str = "") -> dict[str, Any]:
-    """Return a config's values by dotted key. A list is one value."""
-    if not isinstance(node, dict) or not node:
-        return {prefix: node}
-    values: dict[str, Any] = {}
-    for name, child in node.items():
-        values |= flatten(child, f"{prefix}.{name}".lstrip("."))
-    return values

@@ -278,7 +278,9 @@ _HUGGING_FACE = {
     "logging_steps=50": Hint("log_interval=50ba"),
     "disable_tqdm=true": Hint("display=plain"),
     "log_level": Hint(note="There are no log levels"),
-    "report_to=wandb": Hint("'+logger=[wandb]'", "Other services need a [logger of your own](extending.md#a-logger)"),
+    "report_to=wandb": Hint(
+        "'+logger=[wandb]'", "Or `mlflow`. Other services need a [logger of your own](extending.md#a-logger)"
+    ),
     "push_to_hub": Hint("trainctl export RUN --format hf", "It writes the folder, and uploads nothing"),
 }
 

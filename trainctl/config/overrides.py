@@ -15,6 +15,8 @@ from trainctl.utils import secrets
 from trainctl.utils.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
+_QUOTED = re.compile(r"""'([^'\\]|\\.)*'|"([^"\\]|\\.)*\"""", re.DOTALL)
+_PLAIN_TAGS = re.compile(r"""\[(?P<listed>[^][{}'"]+)\]|(?P<single>[^][{}'",()]+)""")
 
 
 @dataclass(frozen=True)
@@ -65,11 +67,25 @@ def _format_value(value: Any) -> str:
 
 
 def split(text: str) -> tuple[str, str, str | None]:
-    """Return an override's prefix, its key, and its value as typed."""
+    """Return an override's prefix, its key, and its value in Hydra's syntax."""
     form = _FORM.fullmatch(text)
     if form is None or (form[3] is None and form[1] != "~"):
         raise InputError(f"'{text}' is not of the form key=value. A value with spaces needs quotes.")
-    return form[1] or "", form[2], form[3]
+    return form[1] or "", form[2], _quoted_labels(form[2], form[3])
+
+
+def _quoted_labels(key: str, raw: str | None) -> str | None:
+    """Quote a note and each tag, so that a comma in the one starts no sweep, and `1.10` in the other stays text."""
+    if raw is None or key not in ("note", "tags"):
+        return raw
+    if key == "note":
+        return raw if raw == "null" or _QUOTED.fullmatch(raw) else _format_value(raw)
+    if raw in ("null", ""):
+        return "[]"
+    if plain := _PLAIN_TAGS.fullmatch(raw):
+        tags = (plain["listed"] or plain["single"]).split(",")
+        return _format_value([tag.strip() for tag in tags])
+    return raw
 
 
 def parse_value(raw: str) -> Any:

@@ -4,6 +4,7 @@ A stored config can come from a stranger, and a `_target_` can name any function
 """
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from importlib import import_module
@@ -86,10 +87,18 @@ def untrusted(config: Config, origin: Path | None) -> list[str]:
             reasons.append(f"{key}: {value}")
         elif name in _RISKY_KEYS and value:
             reasons.append(f"{key}: {_RISKY_KEYS[name]}")
+        elif name == "tracking_uri" and value and not _is_own_store(value):
+            reasons.append(f"{key}: would get this machine's MLflow credentials, unless it is MLFLOW_TRACKING_URI")
         elif isinstance(value, str):
             text = value if value.isascii() else resolve(escape({key: value}))[key]  # as a part would get it
             reasons += [f"{key}: reads the secret {secret}" for secret in secrets_in(text) if _is_readable(secret)]
     return reasons
+
+
+def _is_own_store(uri: object) -> bool:
+    """Return whether an MLflow store is on this machine, or is the one that the user's environment names."""
+    local = r"sqlite:///[^?]*|https?://(127\.0\.0\.1|\[::1\]|localhost)(:[0-9]+)?(/[^?]*)?"
+    return uri == os.environ.get("MLFLOW_TRACKING_URI") or bool(re.fullmatch(local, str(uri)))
 
 
 def _is_readable(secret: str) -> bool:

@@ -11,6 +11,8 @@ from trainctl.utils.errors import InputError
 Auto = Literal["auto"]
 PositiveFraction = Annotated[float, Range(0, 1, above=True)]
 
+_MAX_TAG_LENGTH = 64  # W&B refuses longer ones
+
 
 @dataclass(frozen=True)
 class Monitor:
@@ -80,6 +82,8 @@ class Settings:
     """The top-level keys. Creating one checks them against each other."""
 
     name: str = "quickstart"
+    tags: list[str] = field(default_factory=list)
+    note: str | None = None
     seed: Annotated[int, Range(0, 2**32 - 1)] = 0
     output_dir: Path | None = None
     project_dir: Path | None = None
@@ -119,6 +123,9 @@ class Settings:
             one_each = replace(self.debug, limit_val_batches=1, limit_test_batches=1)
             for key, value in {"max_duration": Duration.parse("1ba"), "min_duration": None, "debug": one_each}.items():
                 object.__setattr__(self, key, value)
+        for tag in self.tags:
+            if not tag.strip() or len(tag) > _MAX_TAG_LENGTH:
+                raise InputError(f"Each of 'tags' must have 1 to {_MAX_TAG_LENGTH} characters, unlike {tag!r}.")
         if self.max_duration.unit == "dur":
             raise InputError("'max_duration' cannot be in dur, which is a fraction of it. Use ep, ba, sp, tok or hr.")
         for key, duration in self.durations().items():

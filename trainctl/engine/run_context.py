@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.files import FORMAT
 from trainctl.storage.locate import find, read_config
 from trainctl.storage.provenance import provenance
-from trainctl.storage.run import CONFIG, RunFolder, default_parent, new_folder, store_of
+from trainctl.storage.run import CONFIG, RunFolder, default_parent, labels_of, new_folder, store_of
 from trainctl.storage.sources import digests
 from trainctl.storage.store import Store, checkpoint_name, open_store
 from trainctl.utils import messages
@@ -94,7 +95,8 @@ class RunContext:
         self.run.write_holdout(job.data.holdout_rows())
         commands = [*self.run.summary.get("commands", ()), command_line()]
         origin = provenance(job.config.get("project_dir"))
-        origin.update(commands=commands, code=digests(sources))
+        origin.update(commands=commands, code=digests(sources), started=datetime.now().astimezone().isoformat())
+        origin.update(labels_of(job.config))
         self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
 
     def stop_if_signalled(self) -> None:
@@ -144,7 +146,8 @@ def opened(config: dict[str, Any], strategy: Strategy, branch_from: str | None =
         if origin and names and origin != run.summary.get("branched_from"):
             raise InputError(f"'output_dir' {run.path} holds another run. A branch needs a new or empty folder.")
         if origin or not run.summary:
-            run.update(branched_from=origin)  # before the config, without which nothing can resume the folder
+            # Before the config, without which nothing can resume the folder.
+            run.update(branched_from=origin, **labels_of(config))
         if run.is_new or not (stored_config or names):
             run.write_config(config)
         stack.enter_context(messages.copied_to(run.path / "train.log"))

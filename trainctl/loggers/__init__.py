@@ -6,6 +6,7 @@ __getattr__, __all__ = exports(
     __name__,
     {
         "CSVLogger": "csv",
+        "MLflowLogger": "mlflow.logger",
         "TensorBoardLogger": "tensorboard.logger",
         "WandbLogger": "wandb.logger",
     },

@@ -14,6 +14,14 @@ from trainctl.utils.secrets import redact
 _SAMPLE_FILE = re.compile(r"step-(\d{6,})\.(png|txt)")
 
 
+def one_picture(images: Sequence[Image], captions: Sequence[str]) -> Image:
+    """Return the images as one that PNG can hold: a grid with the captions, or a lone image as it is."""
+    from trainctl.data.image.grid import image_grid
+
+    picture = images[0] if len(images) == 1 and not captions[0] else image_grid(images, captions)
+    return picture if picture.mode in ("L", "RGB", "RGBA") else picture.convert("RGB")
+
+
 class SampleFiles(Logger):
     """A logger that every run has, whichever others it has.
 
@@ -28,12 +36,8 @@ class SampleFiles(Logger):
                 path.unlink()
 
     def log_images(self, name: str, images: Sequence[Image], captions: Sequence[str], step: int) -> None:
-        from trainctl.data.image.grid import image_grid
-
         if images:
-            picture = images[0] if len(images) == 1 and not captions[0] else image_grid(images, captions)
-            picture = picture if picture.mode in ("L", "RGB", "RGBA") else picture.convert("RGB")
-            self._write(name, f"step-{step:06}.png", picture.save)
+            self._write(name, f"step-{step:06}.png", one_picture(images, captions).save)
 
     def log_text(self, name: str, text: str, step: int) -> None:
         content = f"{redact(text)}\n".encode(errors="backslashreplace")

@@ -6,11 +6,13 @@ import shutil
 import sys
 from pathlib import Path
 
+from trainctl.loggers.mlflow.journal import Journal
 from trainctl.loggers.wandb import records
+from trainctl.utils.commands import display_path
 
 
 def tensorboard_command(folder: Path) -> str:
-    return _tool_command("tensorboard", "tensorboard.main", "--logdir", _display_path(folder))
+    return _tool_command("tensorboard", "tensorboard.main", "--logdir", display_path(folder))
 
 
 def wandb_sync_command(run: Path) -> str:
@@ -22,6 +24,11 @@ def wandb_pointer(run: Path) -> str | None:
     return wandb_sync_command(run) if records.unsynced(run) else records.read_identity(run).get("url")
 
 
+def mlflow_pointer(run: Path) -> str | None:
+    """Return the command that uploads what MLflow lacks, or else where the run is in MLflow."""
+    return Journal(run).read_identity().get("pointer")
+
+
 def wandb_sweep_command(sweep: Path) -> str | None:
     """Return the command that uploads the trials, if W&B lacks any of them."""
     unsynced = [record for trial in sweep.glob("trial-*") for record in records.unsynced(trial)]
@@ -31,12 +38,7 @@ def wandb_sweep_command(sweep: Path) -> str | None:
 def _sync_command(unsynced: list[Path], path: Path) -> str:
     all_offline = all(record.parent.name.startswith("offline-") for record in unsynced)
     options = [] if all_offline else ["--no-skip-online"]
-    return _tool_command("wandb", "wandb", "sync", *options, _display_path(path))
-
-
-def _display_path(path: Path) -> str:
-    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return f"./{text}" if text.startswith("-") else text
+    return _tool_command("wandb", "wandb", "sync", *options, display_path(path))
 
 
 def _tool_command(name: str, module: str, *arguments: str) -> str:

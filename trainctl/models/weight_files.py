@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST
-from trainctl.storage.locate import best_checkpoint
+from trainctl.storage.locate import best_checkpoint, refuse_missing_checkpoint
 from trainctl.storage.run import is_run
 from trainctl.utils.errors import InputError, abridge, suggest
 
@@ -44,6 +44,9 @@ def read_weights(source: Path | str) -> SavedWeights:
     if "://" not in str(source):
         path = absolute(source)
         if not path.exists():
+            refuse_missing_checkpoint(path)
+            if path == absolute("last"):
+                raise InputError("`last` would mean another run later on. Give a folder that `trainctl runs` lists.")
             hint = suggest(path.name, (file.name for file in path.parent.glob("*")), f"{path.parent}/")
             raise InputError(f"{path} does not exist. {hint if hint.startswith('Did') else ''}")
         if not path.is_dir():

@@ -18,7 +18,8 @@ from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 MAX_RUNS = 5000
-_IGNORED_KEYS = ("output_dir", "project_dir", "checkpoint.dir", "sweep.")  # where a run is, and how it was started
+# Where a run is, how it was started, and how it is labelled.
+_IGNORED_KEYS = ("output_dir", "project_dir", "checkpoint.dir", "sweep.", "tags", "note")
 _MAX_METRIC_COLUMNS = 4
 
 

@@ -24,10 +24,11 @@ from trainctl.core.task import Task
 from trainctl.engine.job import in_rank_order
 from trainctl.engine.weights import apply_model_surgery, load_trained
 from trainctl.inference.model import TrainedModel
+from trainctl.runner.history import expand_last
 from trainctl.runtime.cuda import require_driver, try_kernel
 from trainctl.runtime.device import accelerator
 from trainctl.storage.checkpoint import Checkpoint
-from trainctl.storage.locate import best_checkpoint, origin_of
+from trainctl.storage.locate import best_checkpoint, origin_of, winner_if_sweep
 from trainctl.utils.errors import InputError
 
 
@@ -41,7 +42,8 @@ def load(
     """Load a trained model from a run's best checkpoint, or from one checkpoint.
 
     Args:
-        run: A run's folder, a checkpoint, or a folder or URL that holds checkpoints.
+        run: A run's folder, a checkpoint, a folder or URL that holds checkpoints, a sweep's folder for its winner, or
+            "last" for the newest run.
         device: Where the model runs, such as "cuda" or "cuda:1". The default is the CPU; "auto" takes the fastest.
         trust: Whether the run's config may name any code, as with `--trust`.
         model: A newly built module, or a whole `Task`, to load the weights into in place of the one that the
@@ -53,6 +55,7 @@ def load(
     Raises:
         InputError: If there is no valid checkpoint, or its config needs `trust` or cannot rebuild the model.
     """
+    run = winner_if_sweep(expand_last(run) if isinstance(run, str) else str(run))
     try:
         return restore(best_checkpoint(run), origin_of(run), device=device, trust=trust, model=model)
     except InputError as error:

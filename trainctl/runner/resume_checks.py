@@ -11,8 +11,9 @@ from trainctl.data.splits.names import copies_lines
 from trainctl.engine.run_context import RunContext
 from trainctl.runner.data_changes import require_same_data
 from trainctl.storage.checkpoint import Checkpoint
-from trainctl.storage.run import store_of
+from trainctl.storage.run import RunFolder, labels_of, store_of
 from trainctl.storage.sources import changed_sources
+from trainctl.utils.commands import display_path
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable
@@ -43,7 +44,8 @@ def review(
     # Checkpoints may be moved, as long as the config then leads to them.
     same_store = store_of(context.folder, config).location == context.store.location
     to_check = [change for change in differences if not (same_store and change.under("checkpoint.dir"))]
-    changes.refuse_fixed(to_check, stored, config, branch)
+    weights = checkpoint.location if branch else display_path(context.folder)
+    changes.refuse_fixed(to_check, stored, config, weights, branch)
     finished = context.status == "finished" and checkpoint.progress["done"] and not branch
     if finished and not checkpoint.extended_by(settings.max_duration):
         if ineffective := [change for change in to_check if not change.under(*changes.SPEED_KEYS)]:
@@ -57,7 +59,10 @@ def review(
             require_same_data(checkpoint.info, now, finished=True)
         log.info(f"The run is already finished, at step {checkpoint.step}. Raise max_duration to train on.")
         for change in to_check:
-            log.info(f"  nothing left for {change}")
+            if not change.under(*changes.LABEL_KEYS):
+                log.info(f"  nothing left for {change}")
+        if context.run:
+            relabel(context.run, config)
         if edited := _edited_code(config, checkpoint):
             log.warning(f"Its results are from before {abridge(edited)} changed. To train anew, change 'output_dir'.")
         return False
@@ -71,6 +76,16 @@ def review(
             "best. With another 'output_dir', a branch ranks its own."
         )
     return True
+
+
+def relabel(run: RunFolder, config: Config) -> None:
+    """Give a run that is not training the `tags` and `note` of `config`, and log what that changes."""
+    before = labels_of(run.summary)
+    after = labels_of(config)
+    changed = [changes.Change(key, before[key], after[key]) for key in changes.LABEL_KEYS if before[key] != after[key]]
+    if changed:
+        run.relabel(config)
+        _log_changes(changed)
 
 
 def review_restart(config: Config, stored: Config) -> None:
@@ -95,4 +110,4 @@ def _edited_code(config: Config, checkpoint: Checkpoint) -> list[str]:
 
 def _log_changes(differences: list[changes.Change]) -> None:
     for change in differences:
-        log.info(f"  changed {change}")
+        log.info(f"  changed {printable(change)}")

@@ -16,12 +16,13 @@ from trainctl.distributed.strategy import Strategy
 from trainctl.engine.loop import fit
 from trainctl.engine.run_context import RunContext, opened
 from trainctl.runner.data_changes import current_data
+from trainctl.runner.history import remember_run
 from trainctl.runner.observers import add_observers
 from trainctl.runner.resume_checks import review, review_data, review_restart
 from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import read_config
-from trainctl.storage.run import read_summary
+from trainctl.storage.run import read_summary, what_is_saved
 from trainctl.utils.commands import command
 from trainctl.utils.errors import RunError, Stopped, abridge
 from trainctl.utils.messages import log
@@ -48,6 +49,8 @@ def train_rank(
                 work_left = _review(config, context, checkpoint)
                 stack.push(lambda kind, error, traceback: _on_stop(config, context, error))
             if work_left:
+                if context.run:
+                    remember_run(context.folder)
                 _train(config, context, checkpoint, callbacks or {})
         return strategy.run_on_rank_zero(lambda: read_summary(context.folder) or {})
 
@@ -91,6 +94,6 @@ def _on_stop(config: Config, context: RunContext, error: BaseException | None) -
         if not context.begun:
             with suppress(RunError):
                 context.run.write_config(config)
-        log.info(f"Stopped. To go on:\n  {_resume_command(config)}")
+        log.info(f"Stopped. {what_is_saved(context.run.summary)} To go on:\n  {_resume_command(config)}")
         if secret_keys := [key for key, value in flatten(config).items() if OWN_PREFIX in str(value)]:
             log.info(f"No secret is stored, so add {abridge(f'{key}=...' for key in secret_keys)} to that.")

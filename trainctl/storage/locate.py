@@ -6,11 +6,14 @@ from typing import Any
 from trainctl.core.schema import absolute
 from trainctl.storage.checkpoint import MANIFEST, Checkpoint, Damaged
 from trainctl.storage.files import from_yaml, reachable
-from trainctl.storage.run import CONFIG, SWEEP, is_run, read_summary, store_of
+from trainctl.storage.results import ENDED, monitored_metrics, read_trials, winner
+from trainctl.storage.run import CONFIG, is_run, read_summary, store_of
 from trainctl.storage.store import Store, checkpoint_name, is_checkpoint_name, open_store
-from trainctl.utils.commands import command
+from trainctl.storage.sweep import is_sweep, read_record
+from trainctl.utils.commands import command, display_path
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
+from trainctl.utils.text import plural, printable
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -31,14 +34,23 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def find(run: str | Path) -> Store | Checkpoint:
-    """Return the checkpoint that `run` names, or the store of the run or checkpoint folder that it names."""
-    run = str(run).removeprefix("file://")
+    """Return the checkpoint that `run` names, or the store of the run or checkpoint folder that it names.
+
+    A sweep's folder stands for its winner.
+    """
+    run = winner_if_sweep(str(run).removeprefix("file://"))
     if "://" in run:
         parent, _, name = run.rstrip("/").rpartition("/")
-        return open_store(parent).open(name) if is_checkpoint_name(name) else open_store(run)
+        if not is_checkpoint_name(name):
+            return open_store(run)
+        store = open_store(parent)
+        if name not in store.names():
+            _list_kept(run, store)
+        return store.open(name)
     path = absolute(reachable(run))
     if not path.is_dir():
-        raise InputError(f"{run} is not a folder. Give a run's folder, or one of its checkpoints.")
+        refuse_missing_checkpoint(path)
+        raise InputError(f"{run} is not a folder. Give a run's folder or one of its checkpoints; see `trainctl runs`.")
     if is_run(path):
         read_summary(path)
         return store_of(path, read_config(path))
@@ -47,11 +59,51 @@ def find(run: str | Path) -> Store | Checkpoint:
     store = open_store(path)
     if store.names():
         return store
-    if (path / SWEEP).is_file():
-        raise InputError(f"{run} is a sweep. Name one of its trials, which this ranks: {command('compare', run)}")
     inside = sorted(str(Path(run, summary.parent.name)) for summary in path.glob("*/summary.json"))
     hint = f" The newest runs inside it: {abridge(reversed(inside), 3)}." if inside else ""
     raise InputError(f"{run} is neither a run nor a checkpoint.{hint}")
+
+
+def winner_if_sweep(run: str) -> str:
+    """Return the folder of the winning trial if `run` is a sweep's folder, and otherwise `run`."""
+    folder = absolute(run.removeprefix("file://"))
+    if not is_sweep(folder):
+        return run
+    results = read_trials(folder, read_record(folder))
+    best = winner(results)
+    if best is None:
+        metrics = monitored_metrics(results)
+        if len(metrics) > 1:
+            reason = f"its trials monitor different metrics ({abridge(metrics)})"
+        else:
+            reason = "no trial has finished with a score"
+        listing = command("compare", run)
+        raise InputError(f"The sweep {run} has no winner, as {reason}. Name one of the trials in: {listing}")
+    winning = display_path(best.folder)
+    log.info(printable(f"The sweep's winner is {winning}, with {best.metric} {best.best:.4g}."))
+    if unfinished := [result for result in results if result.status not in ENDED]:
+        log.warning(f"That leaves out {plural(len(unfinished), 'unfinished trial')} of {len(results):,}.")
+    return winning
+
+
+def refuse_missing_checkpoint(path: Path) -> None:
+    """If `path`, which does not exist, is named like a checkpoint, raise an `InputError` that lists those kept."""
+    if not path.name.startswith("step-"):
+        return
+    _list_kept(display_path(path), open_store(path.parent))
+    for folder in path.parents[:2]:
+        if is_run(folder):
+            _list_kept(display_path(path), store_of(folder, read_config(folder)))
+
+
+def _list_kept(missing: str, store: Store) -> None:
+    """Raise an `InputError` that lists the store's checkpoints, newest first, if it has any."""
+    if names := store.names():
+        location = store.location if "://" in store.location else display_path(Path(store.location))
+        raise InputError(
+            f"There is no checkpoint {missing}. Those kept in {location} are {abridge(reversed(names))}.\n"
+            "A run keeps its newest and its best. Train with checkpoint.keep=null to keep all that it saves."
+        )
 
 
 def origin_of(run: str | Path) -> Path | None:

@@ -15,14 +15,15 @@ import time
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from trainctl.core.info import SplitBy
 from trainctl.storage.checkpoint import refuse_newer
-from trainctl.storage.files import FORMAT, cause, retrying, to_json, to_yaml, write_atomically
+from trainctl.storage.files import FORMAT, cause, from_yaml, retrying, to_json, to_yaml, write_atomically
 from trainctl.storage.sources import CODE, copy_sources, digests
-from trainctl.storage.store import Store, checkpoint_name, clear_partial, open_store
+from trainctl.storage.store import Store, checkpoint_name, clear_partial, is_checkpoint_name, open_store, step_of
 from trainctl.utils.errors import InputError, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.text import csv_line
@@ -65,12 +66,36 @@ def read_summary(folder: Path) -> dict[str, Any] | None:
     """Return the run's `summary.json`, or None if the folder has no readable one that trainctl wrote."""
     try:
         summary = json.loads((folder / SUMMARY).read_bytes())
-    except (OSError, ValueError):
+    except (OSError, ValueError, RecursionError):
         return None
     if not isinstance(summary, dict) or not isinstance(summary.get("format"), int) or "status" not in summary:
         return None
     refuse_newer(summary["format"], folder)
     return summary
+
+
+def labels_of(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys that the summary repeats, so that runs can be listed without reading their configs."""
+    return {"name": config.get("name"), "tags": config.get("tags") or [], "note": config.get("note")}
+
+
+def start_time(folder: Path, summary: dict[str, Any]) -> datetime:
+    """Return when a run was last started or resumed, in local time.
+
+    If its summary does not say, that is when its config was written.
+    """
+    with suppress(KeyError, TypeError, ValueError, OverflowError):
+        return datetime.fromisoformat(summary["started"]).astimezone()
+    for path in (folder / CONFIG, folder):
+        with suppress(OSError, ValueError):
+            return datetime.fromtimestamp(path.stat().st_mtime).astimezone()
+    return datetime.fromtimestamp(0).astimezone()
+
+
+def what_is_saved(summary: dict[str, Any]) -> str:
+    """Return a sentence that names the step of a run's last checkpoint."""
+    name = str(summary.get("last_checkpoint")).rpartition("/")[2]
+    return f"Step {step_of(name):,} is saved." if is_checkpoint_name(name) else "Nothing is saved yet."
 
 
 def sweep_split_by(folder: Path) -> SplitBy:
@@ -238,6 +263,13 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         retrying(lambda: write_atomically(self.path / CONFIG, to_yaml(config)), self.path / CONFIG)
+
+    def relabel(self, config: dict[str, Any]) -> None:
+        """Give the run the `tags` and `note` of `config`, and change nothing else."""
+        labels = {key: labels_of(config)[key] for key in ("tags", "note")}
+        self.update(**labels, started=start_time(self.path, self.summary).isoformat())
+        if (self.path / CONFIG).exists():
+            self.write_config(from_yaml(self.path / CONFIG) | labels)
 
     def write_holdout(self, rows: Iterable[dict[str, Any]]) -> None:
         """List the held-out samples, if there are any."""

@@ -20,9 +20,10 @@ from trainctl.sweeps.launcher_monitor import run_with_launcher
 from trainctl.sweeps.launchers import make_launcher
 from trainctl.sweeps.plan import SweepRequest, read_request, sweep_settings, unquoted
 from trainctl.sweeps.pool import TrialQueue, run_pool
-from trainctl.sweeps.progress import SweepProgress, display_path
+from trainctl.sweeps.progress import SweepProgress
 from trainctl.sweeps.slots import TrialSlot, prepare_slots
 from trainctl.sweeps.summary import finish_sweep, write_results
+from trainctl.utils.commands import display_path
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 from trainctl.utils.text import plural

@@ -15,8 +15,9 @@ from trainctl.storage.results import read_trial
 from trainctl.storage.sweep import LOGS, SweepRecord, log_file, read_trial_status, write_trial_status
 from trainctl.sweeps.launcher_jobs import POLL_SECONDS, LauncherJob, Permit, launch
 from trainctl.sweeps.pool import TrialQueue
-from trainctl.sweeps.progress import SweepProgress, display_path
+from trainctl.sweeps.progress import SweepProgress
 from trainctl.sweeps.trial import record_crash
+from trainctl.utils.commands import display_path
 from trainctl.utils.messages import log
 
 _STOP_GRACE_SECONDS = 300  # for jobs to save once they must stop, and for a network file system to show it

@@ -13,7 +13,9 @@ from rich.text import Text
 
 from trainctl.reports.tables import format_overrides, format_score
 from trainctl.storage.results import RunResult
+from trainctl.storage.run import read_summary, what_is_saved
 from trainctl.storage.sweep import log_file
+from trainctl.utils.commands import display_path
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable
 
@@ -60,6 +62,8 @@ class SweepProgress:
         if result.status == "failed":
             cause = (result.error or "").strip().partition("\n")[0]
             outcome = f"failed: {cause}  (see {display_path(log_file(self._folder, result.name))})"
+        elif result.status == "stopped":
+            outcome = f"{outcome}  stopped. {what_is_saved(read_summary(result.folder) or {})}".strip()
         elif result.status != "finished":
             outcome = f"{outcome}  {result.status}".strip()
         fields = [count, result.name, format_overrides(result.values), outcome]
@@ -75,9 +79,3 @@ class SweepProgress:
             file.seek(max(0, file.seek(0, os.SEEK_END) - num_bytes))
             return file.read().decode(errors="replace").splitlines()
         return []
-
-
-def display_path(path: Path) -> str:
-    """Format a path for a command or a message: relative, if it lies in the working directory."""
-    text = str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-    return f"./{text}" if text.startswith(("-", "~")) else text

@@ -8,7 +8,7 @@ from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, Config
 from trainctl.config.interpolation import secrets_in
 from trainctl.storage.files import to_yaml
 
-_OMITTED_KEYS = ("output_dir", "project_dir", "sweep")
+_OMITTED_KEYS = ("output_dir", "project_dir", "sweep", "tags", "note")
 
 
 def recipe_text(config: Config, comment: str) -> str:

@@ -1,6 +1,6 @@
 """`trainctl resume SWEEP`: continuing a sweep from its folder alone."""
 
-from contextlib import chdir
+from contextlib import chdir, closing
 from pathlib import Path
 
 from trainctl.config import changes, overrides
@@ -9,6 +9,7 @@ from trainctl.config.interpolation import secrets_in
 from trainctl.config.layers import merge
 from trainctl.config.trust import require_trusted
 from trainctl.config.validate import check_settings, validate
+from trainctl.storage.run import RunFolder, labels_of, read_summary
 from trainctl.storage.sweep import SweepRecord, Trial, read_record, write_trial_status
 from trainctl.sweeps.axes import read_axis
 from trainctl.sweeps.folder import open_sweep
@@ -38,6 +39,7 @@ def resume_sweep(folder: Path, arguments: list[str], trust: bool) -> int:
         for trial in record.trials:
             if _update_trial(trial, job_overrides):
                 extended.append(trial)
+        _relabel_runs(folder, record, [override.text for override in typed if override.key in changes.LABEL_KEYS])
         if record.kind == "tune":
             return _resume_search(folder, record, [override.text for override in job_overrides], trust)
         slots = prepare_resources(record, record.trials)
@@ -97,6 +99,17 @@ def _update_trial(trial: Trial, typed: list[overrides.Override]) -> bool:
     trial.config = composed.config
     trial.overrides = [*kept, *texts]
     return before is not None and after.value > before.value
+
+
+def _relabel_runs(folder: Path, record: SweepRecord, arguments: list[str]) -> None:
+    """Apply overrides of `tags` and `note` to the trials' own folders, since a finished trial is not opened again."""
+    if not arguments:
+        return
+    for trial in record.trials:
+        if summary := read_summary(folder / trial.name):
+            labels = recompose(labels_of(summary), arguments).config
+            with closing(RunFolder(folder / trial.name)) as run:
+                run.relabel(labels)
 
 
 def _resume_search(folder: Path, record: SweepRecord, new_overrides: list[str], trust: bool) -> int:

@@ -12,8 +12,7 @@ from trainctl.storage.files import retrying, write_atomically
 from trainctl.storage.results import ENDED, RunResult, monitored_metrics, read_trials, repeat_groups, winner
 from trainctl.storage.sweep import SweepRecord, Trial
 from trainctl.sweeps.launchers import untrusted_launcher
-from trainctl.sweeps.progress import display_path
-from trainctl.utils.commands import command
+from trainctl.utils.commands import command, display_path
 from trainctl.utils.errors import abridge
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable

@@ -21,11 +21,12 @@ from trainctl.sweeps.folder import open_sweep, refuse_stale_trials
 from trainctl.sweeps.folds import wants_all_folds
 from trainctl.sweeps.plan import SweepPlan, read_request, sweep_settings
 from trainctl.sweeps.pool import TrialQueue, run_pool
-from trainctl.sweeps.progress import SweepProgress, display_path
+from trainctl.sweeps.progress import SweepProgress
 from trainctl.sweeps.recipe import recipe_text
 from trainctl.sweeps.slots import TrialSlot, prepare_slots
 from trainctl.sweeps.study import Study
 from trainctl.sweeps.summary import finish_sweep, write_results
+from trainctl.utils.commands import display_path
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 

@@ -26,3 +26,10 @@ def command(*arguments: object) -> str:
     else:
         program = [str(script)] if os.access(script, os.X_OK) else [sys.executable, "-m", "trainctl"]
     return shlex.join([*program, *map(str, arguments)])
+
+
+def display_path(path: Path) -> str:
+    """Format a path for a command or a message: relative, if it lies in the working directory."""
+    cwd = Path.cwd()
+    text = str(path.relative_to(cwd) if path.is_relative_to(cwd) else path)
+    return f"./{text}" if text.startswith(("-", "~")) else text

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -21,7 +22,18 @@ def require(module: str, extra: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != module.partition(".")[0]:
             raise
-        raise InputError(f"This needs {error.name}, from the '{extra}' extra:\n  {install_command(extra)}") from None
+        raise _missing(error.name, extra) from None
+
+
+def require_installed(package: str, extra: str) -> None:
+    """Say how to install the extra that holds `package` if it is missing, without importing it."""
+    spec = find_spec(package)
+    if spec is None or spec.origin is None:  # a folder of that name in the project has no origin
+        raise _missing(package, extra)
+
+
+def _missing(module: str | None, extra: str) -> InputError:
+    return InputError(f"This needs {module}, from the '{extra}' extra:\n  {install_command(extra)}")
 
 
 def install_command(extra: str) -> str:

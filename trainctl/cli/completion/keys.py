@@ -13,7 +13,9 @@ from trainctl.config.overrides import parse
 from trainctl.config.search import TorchvisionSource
 from trainctl.config.validate import SECTIONS
 from trainctl.config.yaml_file import read_yaml
+from trainctl.runner.history import expand_last
 from trainctl.utils.errors import InputError
+from trainctl.utils.messages import only_warnings
 
 
 def groups() -> list[str]:
@@ -35,7 +37,7 @@ def overrides(typed: list[str], word: str, run: str | None = None) -> list[str]:
     if equals and key and library.is_group(key):
         return [f"{name}={option}" for option in _options(library, key, value)]
 
-    config = _stored_config(Path(run).expanduser()) if run else _job_config(library, typed)
+    config = _stored_config(run) if run else _job_config(library, typed)
     *parents, _ = key.split(".")
     if equals:
         earlier = value[: value.rfind(",") + 1]
@@ -85,8 +87,10 @@ def _job_config(library: Library, typed: list[str]) -> Config:
         return compose([], library, resolve=False).config
 
 
-def _stored_config(run: Path) -> Config:
-    config: Any = read_yaml(run / "config.yaml")[0] if (run / "config.yaml").is_file() else {}
+def _stored_config(run: str) -> Config:
+    with only_warnings():
+        path = Path(expand_last(run)).expanduser() / "config.yaml"
+    config: Any = read_yaml(path)[0] if path.is_file() else {}
     return config or _job_config(Library(), [])
 
 

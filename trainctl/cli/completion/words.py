@@ -3,6 +3,7 @@
 import argparse
 import re
 from itertools import pairwise
+from pathlib import Path
 
 from trainctl.cli.arguments import parser_of
 from trainctl.cli.main import COMMANDS
@@ -36,6 +37,10 @@ def _options(before: list[str], word: str) -> list[str]:
     def takes_value(argument: str) -> bool:
         return argument in flags and flags[argument].nargs != 0
 
+    if before[0] == "runs" and before[-1] == "--tag":
+        from trainctl.runner.history import project_runs
+
+        return [tag for entry in project_runs() for tag in entry.tags]
     if takes_value(before[-1]):
         return _choices(flags[before[-1]])
     typed = [text for previous, text in pairwise(before) if not text.startswith("-") and not takes_value(previous)]
@@ -44,6 +49,8 @@ def _options(before: list[str], word: str) -> list[str]:
 
 def _positional(names: list[str], typed: list[str], word: str) -> list[str]:
     """Return the candidates for a positional argument, given the parser's `names` and the values typed so far."""
+    if word and ((names[:1] == ["run"] and not typed) or names == ["runs"]):
+        return _last_or_folders(word)
     wants_group = names == ["group"] and not typed
     follows_run = names == ["run", "overrides"] and bool(typed)
     if not (wants_group or follows_run or names == ["overrides"]):
@@ -55,6 +62,13 @@ def _positional(names: list[str], typed: list[str], word: str) -> list[str]:
     if follows_run:
         return keys.overrides(typed[1:], word, run=typed[0])
     return keys.overrides(typed, word)
+
+
+def _last_or_folders(word: str) -> list[str]:
+    """Return `last` if `word` begins it. A reply turns the shell's own completion off, so folders are added."""
+    if not "last".startswith(word):
+        return []
+    return ["last", *(f"{path}/" for path in Path().glob(f"{word}*") if path.is_dir())]
 
 
 def _choices(action: argparse.Action) -> list[str]:

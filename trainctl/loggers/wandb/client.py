@@ -15,11 +15,9 @@ from typing import Any
 
 import psutil
 
+from trainctl.loggers.remote import URGENT_SECONDS
 from trainctl.runtime import signals
 from trainctl.utils.messages import FILE_ONLY, human_time, log
-
-URGENT_SECONDS = 10
-"""The longest wait once a run is stopping or has failed, when a scheduler or its other ranks are about to kill it."""
 
 FLUSH_SECONDS = 0.02
 """How often wandb-core writes its record. The default would lose 15 seconds of rows to a kill."""

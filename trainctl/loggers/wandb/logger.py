@@ -11,16 +11,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL.Image import Image
 
 from trainctl.core.duration import Duration
 from trainctl.core.hooks import Logger
+from trainctl.loggers.remote import check_timeout, is_copy, longest_wait, path_safe, run_name, sweep_name
 from trainctl.loggers.viewing import wandb_sync_command
 from trainctl.loggers.wandb import records
 from trainctl.loggers.wandb.client import FLUSH_SECONDS, Client
 from trainctl.storage.files import cause, sync
-from trainctl.storage.run import SWEEP, read_summary, same_folder
+from trainctl.storage.run import read_summary
 from trainctl.storage.store import open_store
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
@@ -41,7 +41,7 @@ class WandbLogger(Logger):
         entity: A user or a team. By default `WANDB_ENTITY`, else the login's default.
         group: By default `WANDB_RUN_GROUP`, else the sweep's folder.
         name: By default `WANDB_NAME`, else the run's folder.
-        tags: By default `WANDB_TAGS`.
+        tags: Tags to add to the job's `tags`. By default `WANDB_TAGS`.
         config: More values to record beside the job's config.
         offline: Only record the run, for `wandb sync`.
         checkpoints: Upload a finished run's best and last checkpoints as artifacts.
@@ -83,9 +83,7 @@ class WandbLogger(Logger):
             raise InputError(
                 "'logger.wandb.tags' must be a list, such as [baseline,small], of 1 to 64 characters each."
             )
-        wait = Duration.parse(timeout)
-        if wait.unit != "sec" or not 0 < wait.value <= 86_400:
-            raise InputError(f"'logger.wandb.timeout' is {wait}, but must be a time up to 24hr, such as 30sec or 5min.")
+        check_timeout(timeout, "logger.wandb.timeout")
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
         self._folder = folder.absolute()
@@ -94,9 +92,7 @@ class WandbLogger(Logger):
         self._recent: deque[tuple[float, Callable[[], None]]] = deque()  # rows to log again if wandb-core dies
         if os.environ.get("WANDB_MODE") == "disabled":
             return
-        rank_timeout = config.get("distributed", {}).get("timeout")
-        if rank_timeout and torch.distributed.is_initialized():  # the other ranks wait for this one only so long
-            self._client.max_seconds = Duration.parse(rank_timeout).value / 2
+        self._client.max_seconds = longest_wait(config)
         self._arguments = self._init_arguments(config)
         try:
             self._open(self.offline)
@@ -117,7 +113,7 @@ class WandbLogger(Logger):
             for image, caption in zip(images, captions, strict=False):
                 savable = image if image.mode in ("L", "RGB", "RGBA") else image.convert("RGB")
                 media.append(wandb.Image(savable, caption=redact(caption) or None))
-            return {_media_key(name): media}
+            return {path_safe(name): media}
 
         if images:
             self._log(row, step)
@@ -125,7 +121,7 @@ class WandbLogger(Logger):
     def log_text(self, name: str, text: str, step: int) -> None:
         escaped = html.escape(redact(text)).encode(errors="replace").decode()
         page = f'<meta charset="utf-8"><pre style="white-space: pre-wrap">{escaped}</pre>'
-        key = _media_key(f"{name}/text")
+        key = path_safe(f"{name}/text")
         self._log(lambda wandb: {key: wandb.Html(page, inject=False, data_is_not_path=True)}, step)
 
     def flush(self) -> None:
@@ -149,23 +145,23 @@ class WandbLogger(Logger):
         summary = read_summary(folder) or {}
         run_id = summary.get("run_id") or uuid.uuid4().hex[:12]
         previous = records.read_identity(folder)
-        home = Path(previous.get("folder", folder))
-        with suppress(InputError, OSError):
-            if not same_folder(home, folder) and (read_summary(home) or {}).get("run_id") == run_id:
-                previous["id"] = uuid.uuid4().hex[:12]  # a copy must not write into the original's W&B run
+        if is_copy(folder, Path(previous.get("folder", folder)), run_id):
+            previous["id"] = uuid.uuid4().hex[:12]  # a copy must not write into the original's W&B run
+            with suppress(OSError):
                 for record in records.unsynced(folder):
                     records.mark_synced(record)
-        sweep = _label(folder.parent, config) if (folder.parent / SWEEP).is_file() else None
-        name = self.name or os.environ.get("WANDB_NAME")
+        own_tags = self.tags or os.environ.get("WANDB_TAGS", "").split(",")
+        tags = dict.fromkeys(tag for tag in (*config.get("tags", ()), *own_tags) if tag)
         origin = {"branched_from": summary["branched_from"]} if summary.get("branched_from") else {}
         arguments = {
             "id": previous.get("id", run_id),
             # A resume from a shell without WANDB_PROJECT stays in its project.
             "project": self.project or previous.get("project"),
             "entity": self.entity or previous.get("entity"),
-            "group": self.group or os.environ.get("WANDB_RUN_GROUP") or sweep,
-            "name": f"{name or sweep}/{folder.name}" if sweep else name or _label(folder, config),
-            "tags": self.tags or None,
+            "group": self.group or os.environ.get("WANDB_RUN_GROUP") or sweep_name(folder, config),
+            "name": run_name(folder, config, self.name or os.environ.get("WANDB_NAME")),
+            "tags": list(tags) or None,
+            "notes": config.get("note"),
             "config": config | origin | self.config,
         }
         return map_leaves(lambda leaf: redact(leaf) if isinstance(leaf, str) else leaf, arguments)
@@ -273,13 +269,3 @@ class WandbLogger(Logger):
 
     def _sync_hint(self) -> str:
         return f"To upload it:\n  {wandb_sync_command(self._folder)}"
-
-
-def _media_key(name: str) -> str:
-    """Return `name` in a form that is safe in a path, since W&B names the media's files after it."""
-    return re.sub(r"\.\.+|[^\w./ -]", "_", name).strip("/")
-
-
-def _label(folder: Path, config: dict[str, Any]) -> str:
-    """Return a display name for a folder. A default folder is named only after the time, so the job's name is added."""
-    return f"{folder.parent.name}-{folder.name}" if folder.parent.name == config.get("name") else folder.name
