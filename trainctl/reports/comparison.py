@@ -9,9 +9,11 @@ from typing import Any
 from trainctl.config.groups import Config, flatten
 from trainctl.core.schema import absolute
 from trainctl.reports.difference import Difference
-from trainctl.reports.record import is_sweep, read_record
 from trainctl.reports.related import number_data
-from trainctl.reports.results import (
+from trainctl.reports.tables import MAX_KEY_COLUMNS, ReportTable, format_value, means_table, ranking_table, results_csv
+from trainctl.storage.files import reachable, to_json
+from trainctl.storage.locate import read_config
+from trainctl.storage.results import (
     RunResult,
     has_unrelated_data,
     key_columns,
@@ -20,15 +22,14 @@ from trainctl.reports.results import (
     read_trial,
     repeat_groups,
 )
-from trainctl.reports.tables import MAX_KEY_COLUMNS, ReportTable, format_value, means_table, ranking_table, results_csv
-from trainctl.storage.files import reachable, to_json
-from trainctl.storage.locate import read_config
 from trainctl.storage.run import is_run
+from trainctl.storage.sweep import is_sweep, read_record
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 MAX_RUNS = 5000
-_IGNORED_KEYS = ("output_dir", "project_dir", "checkpoint.dir", "sweep.")  # where a run is, and how it was started
+# Where a run is, how it was started, and how it is labelled.
+_IGNORED_KEYS = ("output_dir", "project_dir", "checkpoint.dir", "sweep.", "tags", "note")
 _MAX_METRIC_COLUMNS = 4
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from trainctl.reports.results import RunResult
 from trainctl.reports.tables import format_score
 from trainctl.storage.locate import best_checkpoint
+from trainctl.storage.results import RunResult
 from trainctl.utils.errors import InputError
 from trainctl.utils.intervals import Interval, jackknife
 from trainctl.utils.messages import log

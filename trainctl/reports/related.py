@@ -4,8 +4,8 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from trainctl.config.groups import Config
-from trainctl.reports.record import is_sweep
-from trainctl.reports.results import RunResult
+from trainctl.storage.results import RunResult
+from trainctl.storage.sweep import is_sweep
 
 _SOURCE_KEYS = ("_target_", "name", "root", "train", "val")
 

@@ -10,9 +10,9 @@ from trainctl.config.compose import recompose
 from trainctl.config.groups import flatten
 from trainctl.config.imports import use_project
 from trainctl.config.layers import merge
-from trainctl.reports.record import SweepRecord, Trial
-from trainctl.reports.results import ENDED, RunResult, read_trial
 from trainctl.reports.tables import format_overrides, format_value
+from trainctl.storage.results import ENDED, RunResult, read_trial
+from trainctl.storage.sweep import SweepRecord, Trial
 from trainctl.sweeps.axes import grid
 from trainctl.sweeps.folder import open_sweep, refuse_stale_trials
 from trainctl.sweeps.folds import expand_folds
@@ -20,9 +20,10 @@ from trainctl.sweeps.launcher_monitor import run_with_launcher
 from trainctl.sweeps.launchers import make_launcher
 from trainctl.sweeps.plan import SweepRequest, read_request, sweep_settings, unquoted
 from trainctl.sweeps.pool import TrialQueue, run_pool
-from trainctl.sweeps.progress import SweepProgress, display_path
+from trainctl.sweeps.progress import SweepProgress
 from trainctl.sweeps.slots import TrialSlot, prepare_slots
 from trainctl.sweeps.summary import finish_sweep, write_results
+from trainctl.utils.commands import display_path
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 from trainctl.utils.text import plural
