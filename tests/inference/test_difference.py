@@ -12,6 +12,20 @@ from tests.inference.samples import fit, reviews, table
 from tests.support.commands import cli
 from trainctl.reports.difference import _bootstrap
 
+OWN = """
+import torch
+
+class Points(torch.utils.data.Dataset):
+    def __init__(self, size=30):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 10, 1.0]), index % 2
+"""
+
 
 def trained(name, *overrides, train="train.csv"):
     fit("data=text_table", f"data.train={train}", "model=small_text", *overrides, f"output_dir={name}")
@@ -66,7 +80,7 @@ def test_equal_models_differ_by_nothing_in_f1_however_their_files_are_ordered():
     assert "no more than chance: 0.0000 in val/f1, with a 95% interval of 0.0000 to 0.0000 (paired jackknife" in out
     Path("val.csv").unlink()
     result = cli("compare", "a", "b")
-    assert "a cannot be evaluated" in result.err and "val.csv" in result.err and "rank" in result.out
+    assert "a cannot be tested" in result.err and "val.csv" in result.err and "rank" in result.out
 
 
 def test_runs_on_unrelated_data_are_ranked_apart_and_folds_together():
@@ -83,3 +97,19 @@ def test_runs_on_unrelated_data_are_ranked_apart_and_folds_together():
     assert sorted(line.split()[0] for line in out.splitlines()[1:5]) == ["1", "1", "2", "3"]
     assert "different data" in out and "No winner" in Path("page.html").read_text()
     assert "their validation samples differ" in cli("compare", "runs/fold0", "runs/fold1").err
+
+
+def test_datasets_of_ones_own_and_partial_scores_are_told_apart():
+    Path("own.py").write_text(OWN)
+    base = ["data=torch_dataset", "data.train._target_=own.Points", "data.val._target_=own.Points", "max_duration=1ba"]
+    base += ["model._target_=torch.nn.Linear", "+model.in_features=2", "+model.out_features=2"]
+    variants = {
+        "plain": [],
+        "more_training": ["+data.train.size=60"],
+        "other_val": ["+data.val.size=50"],
+        "part": ["debug.limit_val_batches=1"],
+    }
+    for name, overrides in variants.items():
+        fit(*base, *overrides, f"output_dir=runs/{name}")
+    data = {Path(run["run"]).name: run["data"] for run in compared("runs")["runs"]}
+    assert data["plain"] == data["more_training"] and len(set(data.values())) == 3

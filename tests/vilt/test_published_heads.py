@@ -103,3 +103,10 @@ def test_a_pretraining_run_gives_the_score_and_the_second_image_its_start(hub):
     cli("fit", *job(hub, "vilt_nlvr2"), *start, "output_dir=reasoning")
     name = "backbone.embeddings.token_type_embeddings.weight"
     assert torch.equal(runs.tensors("reasoning")[name], runs.tensors("pretrained", which="best")[name][[0, 1, 1]])
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_fine_tuned_run_passes_on_its_head(hub, recipe):
+    cli("fit", *job(hub, recipe), "max_duration=1ba", "output_dir=first")
+    cli("fit", *job(hub, recipe), "model.pretrained=./first", *UNCHANGED, "seed=5", "output_dir=second")
+    runs.assert_close(runs.tensors("second"), runs.tensors("first"))

@@ -172,7 +172,22 @@ def test_answers_of_a_table_stay_as_they_are_written():
     data = set_up(train=path, val_fraction=0, label_separator="|")
     assert data.info.classes == answers[:9]
     targets = data.collate([data.datasets["train"][index] for index in (9, 11)])[1]
-    assert targets["answers"].tolist() == [[8, 0], [0, 2]] and targets["scores"].tolist() == [[1, 0], [1, 1]]
+    dense = torch.zeros(2, 9).scatter_add(1, targets["answers"], targets["scores"])
+    assert dense.nonzero().tolist() == [[0, 8], [1, 0], [1, 2]] and dense.sum() == 3
+
+
+def test_unanimous_votes_in_a_table_score_however_they_are_spelled():
+    table("vilt_vqa")
+    rows = [{"image": f"{n}.png", "question": "q", "answer": [("Yes", "No.")[n % 2]] * 10} for n in range(4)]
+    Path("own/votes.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    assert "within reach is 100.0%" in set_up(train="own/votes.jsonl", val_fraction=0).report()[1]
+
+
+def test_a_table_beside_the_published_set_hides_none_of_its_splits_and_no_file_is_overwritten(hub):
+    cli("fit", *job(hub, "vilt_vqa"), f"data.test={table('vilt_vqa')}", "max_duration=1ba", "output_dir=run")
+    assert scores("run")["val/accuracy"] == runs.summary("run")["best"]["value"]
+    assert "test/accuracy" in scores("run", "--split", "test")
+    assert "would overwrite" in refused("predict", "run", "--split", "val", "--output", TRAIN_ANNOTATIONS)
 
 
 def test_a_table_with_only_some_answer_types_logs_only_those(hub):

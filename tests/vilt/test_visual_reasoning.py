@@ -11,8 +11,8 @@ import pytest
 import trainctl
 from tests.support import runs
 from tests.support.commands import cli, refused
-from tests.vilt.task_support import job, nlvr2, predicted, scores
-from tests.vilt.vilt_support import picture
+from tests.vilt.task_support import job, nlvr2, predicted, scores, table
+from tests.vilt.vilt_support import picture, read_csv, write_csv
 from trainctl.data import ImagePairs
 from trainctl.data.image_pairs.nlvr2 import read_examples
 
@@ -105,3 +105,13 @@ def test_real_lines_are_read():
     assert len({(example.sentence_id, example.sentence) for example in examples}) == len(
         {example.sentence_id for example in examples}
     )
+
+
+def test_a_tables_hold_out_shares_no_image_with_training_unless_one_chain_links_most():
+    path = table("vilt_nlvr2")
+    triangles = [(3 * n + side, 3 * n + (side + 1) % 3) for n in range(4) for side in range(3)]
+    rows = [(f"{left}.png", f"{right}.png", "pie", left % 2) for left, right in triangles]
+    write_csv("own/triangles.csv", [read_csv(path)[0], *rows])
+    held = list(set_up(train="own/triangles.csv", val_fraction=0.25).holdout_rows())
+    assert len(held) == len({row[side] for row in held for side in ("input", "right_image")}) == 3
+    assert set_up(train=path, val_fraction=0.25).info.sizes == {"train": 18, "val": 6}

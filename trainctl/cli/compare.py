@@ -36,6 +36,7 @@ def run(arguments: list[str]) -> int:
     from trainctl.reports.comparison import compare
     from trainctl.reports.page import page
     from trainctl.reports.terminal import comparison_text, output_width
+    from trainctl.runner.history import expand_last
     from trainctl.storage.files import reachable
 
     targets = {kind: getattr(options, kind) for kind in _DEFAULTS if getattr(options, kind)}
@@ -43,8 +44,8 @@ def run(arguments: list[str]) -> int:
         if target == _STDOUT:
             continue
         path = reachable(target)
-        if path.is_dir():  # a run that followed the flag
-            options.runs.append(target)
+        if path.is_dir() or (target == "last" and not path.exists()):  # a run that followed the flag
+            options.runs.append(expand_last(target))
             targets[kind] = _DEFAULTS[kind]
         elif not (path.suffix or path.exists()):  # or a mistyped one
             parser.error(f"there is no folder '{target}'. If that is the file to write, call it {target}.{kind}")

@@ -115,6 +115,8 @@ def _flat_values(config: Config) -> dict[str, Any]:
 
 def _is_real(change: Change, old: Config, new: Config) -> bool:
     """Return False for a difference only in spelling: a default written out, or a path made absolute."""
+    if change.old is _ABSENT and _is_switched_off(change.key, new):
+        return False
     if _ABSENT in (change.old, change.new):  # as when an option has gained a key since the run began
         value = change.new if change.old is _ABSENT else change.old
         default = _default(change.key, old, new)
@@ -124,6 +126,15 @@ def _is_real(change: Change, old: Config, new: Config) -> bool:
     if isinstance(change.old, str) and old.get("project_dir"):  # a path is made absolute only once it exists
         return os.path.normpath(PurePath(old["project_dir"], change.old)) != change.new
     return True
+
+
+def _is_switched_off(key: str, config: Config) -> bool:
+    """Return whether `key` belongs to a part that does nothing, as its class's `off_when` says."""
+    node: Any = config
+    for name in key.split(".")[:-1]:
+        node = node.get(name) if isinstance(node, dict) else None
+    switch = getattr(_locate_safely(node.get(TARGET)), "off_when", None) if isinstance(node, dict) else None
+    return switch is not None and switch.items() <= node.items()
 
 
 def _default(key: str, old: Config, new: Config) -> Any:

@@ -99,6 +99,8 @@ class Task(nn.Module):
     """What to tell a user who asks such a task for predictions."""
     takes_bare_inputs: ClassVar[bool] = False
     """Whether calling a loaded model goes through `forward`, with None for the targets, and not straight to `model`."""
+    measures_samples_apart: ClassVar[bool] = True
+    """False if what `measure` finds of a sample depends on the others of its split, which rules out resampling."""
     predict_options: ClassVar[tuple[str, ...]] = ()
     """The constructor's arguments that `trainctl predict` may replace, such as a threshold."""
     loss_options: ClassVar[tuple[str, ...]] = ()

@@ -2,19 +2,21 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from trainctl.core.info import DataInfo
+from trainctl.core.draws import address
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.job import Job
+from trainctl.loading.streams import size_of
 from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.files import FORMAT
 from trainctl.storage.locate import find, read_config
 from trainctl.storage.provenance import provenance
+from trainctl.storage.results import Validation
 from trainctl.storage.run import CONFIG, RunFolder, default_parent, labels_of, new_folder, store_of
 from trainctl.storage.sources import digests
 from trainctl.storage.store import Store, checkpoint_name, open_store
@@ -96,7 +98,7 @@ class RunContext:
         self.run.write_holdout(job.data.holdout_rows())
         commands = [*self.run.summary.get("commands", ()), command_line()]
         origin = provenance(job.config.get("project_dir"))
-        origin["validation"] = _validation_record(job.data.info)
+        origin["validation"] = asdict(_validation_of(job))
         origin.update(commands=commands, code=digests(sources), started=datetime.now().astimezone().isoformat())
         origin.update(labels_of(job.config))
         self.run.update(format=FORMAT, status="running", error=None, **summary, **origin)
@@ -188,10 +190,23 @@ def _record_failure(run: RunFolder, error: BaseException, begun: bool) -> None:
         run.update(retries=0, status="failed", error=describe(error))
 
 
-def _validation_record(info: DataInfo) -> dict[str, str | None]:
+def _validation_of(job: Job) -> Validation:
     """Return what tells `compare` whether two runs were scored on the same samples, or on parts of the same data."""
-    fingerprint = next((value for split, value in info.fingerprints.items() if split.startswith("val")), None)
-    return {
-        "fingerprint": fingerprint if isinstance(fingerprint, str) else None,
-        "held_out_of": info.extra.get("train_contents", "") if info.holds_out else None,
-    }
+    info = job.data.info
+    split = next((name for name in job.data.datasets if name.startswith("val")), None)
+    record = Validation()
+    if split is None:
+        return record
+    fingerprint = info.fingerprints.get(split)
+    size = size_of(job.data.datasets[split])
+    if isinstance(fingerprint, str):
+        record.digest = fingerprint
+    elif fingerprint:
+        record.signature = f"{address(size, *(round(value, 2) for value in fingerprint)):016x}"
+    if info.holds_out:
+        record.held_out_of = info.extra.get("train_contents", "unknown")
+    if limit := job.settings.debug.limit_val_batches:
+        record.part = f"{limit} batches of {job.settings.eval_batch_size or job.settings.batch_size}"
+    elif size != info.sizes.get(split, size):
+        record.part = f"{size} samples"
+    return record

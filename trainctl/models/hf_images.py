@@ -47,7 +47,8 @@ def guard_image_size(model: Any) -> None:
 
 def _require_size(size: list[int], module: nn.Module, arguments: tuple[torch.Tensor, ...]) -> None:
     if arguments and not torch.jit.is_tracing() and list(arguments[0].shape[2:]) != list(size):
-        raise InputError(f"The model takes only images of {size[0]}x{size[1]}. Set data.image_size=null.")
+        advice = "Leave out data.image_size, and any algorithm that resizes."
+        raise InputError(f"The model takes only images of {size[0]}x{size[1]}. {advice}")
 
 
 def image_processor(info: DataInfo) -> Any:

@@ -29,7 +29,7 @@ def attach_preprocessing(model: nn.Module, node: Mapping[str, Any]) -> None:
 
         published = torchvision.models.get_model_weights(node.get("name") or target.rpartition(".")[2])
         settings = torchvision_preprocessing(published.verify(node["weights"]))  # type: ignore[attr-defined]
-    else:
+    elif node.get("pretrained", True):
         vision_model = next(filter(_is_pretrained_vision_model, model.modules()), None)
         if vision_model is not None:
             settings = _transformers_preprocessing(vision_model)

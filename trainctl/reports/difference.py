@@ -65,13 +65,13 @@ def paired_difference(first: RunResult, second: RunResult, trust: bool) -> Diffe
     metric = first.metric
     if metric is None or metric != second.metric or not metric.startswith("val"):
         raise InputError("they do not monitor the same validation metric.")
-    if first.data != second.data or _differ(first.val_fingerprint, second.val_fingerprint):
+    if first.data != second.data or first.validation.digest != second.validation.digest:
         raise InputError("their validation samples differ.")
     for result in (first, second):
         best_checkpoint(result.folder)  # which is quicker to find lacking here
     log.info(f"Scoring both runs sample by sample, to test their difference in {metric}. --no-test skips this.")
     one, other = (_sample_scores(result, metric, trust) for result in (first, second))
-    if one["samples"] != other["samples"] or not _same_fingerprints(one["fingerprint"], other["fingerprint"]):
+    if one["samples"] != other["samples"] or one["fingerprint"] != other["fingerprint"]:
         raise InputError("their validation samples differ.")
     value = one["value"] - other["value"]
     if not math.isfinite(value) or ("totals" in one) != ("totals" in other):
@@ -85,15 +85,6 @@ def paired_difference(first: RunResult, second: RunResult, trust: bool) -> Diffe
     return Difference(names, metric, value, jackknife(value, differences), one["samples"], "paired jackknife")
 
 
-def _differ(first: str | None, second: str | None) -> bool:
-    return first is not None and second is not None and first != second
-
-
-def _same_fingerprints(first: Any, second: Any) -> bool:
-    """A signature of a few samples is not compared, since it follows the preprocessing."""
-    return first == second or not (isinstance(first, str) and isinstance(second, str))
-
-
 def _sample_scores(result: RunResult, metric: str, trust: bool) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="trainctl-compare-") as folder:
         output = Path(folder, "scores.json")
@@ -104,7 +95,7 @@ def _sample_scores(result: RunResult, metric: str, trust: bool) -> dict[str, Any
         last_line = done.stderr.strip().rpartition("\n")[2]
         scores = json.loads(output.read_text()) if output.exists() else {"error": last_line or "its process ended."}
     if "error" in scores:
-        raise InputError(f"{result.name} cannot be evaluated. {scores['error']}")
+        raise InputError(f"{result.name} cannot be tested. {scores['error']}")
     return scores
 
 

@@ -1,13 +1,12 @@
 """Which runs were scored on the same data, and so may be ranked together."""
 
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 
-from trainctl.config.groups import Config
-from trainctl.storage.results import RunResult
+from trainctl.config.groups import Config, flatten
+from trainctl.storage.results import RunResult, Validation
 from trainctl.storage.sweep import is_sweep
 
-_SOURCE_KEYS = ("_target_", "name", "root", "train", "val")
+_SOURCE_KEYS = ("_target_", "path", "name", "root")
 
 
 def number_data(results: Sequence[RunResult], configs: Sequence[Config]) -> None:
@@ -23,33 +22,40 @@ def number_data(results: Sequence[RunResult], configs: Sequence[Config]) -> None
             index = parents[index]
         return index
 
+    sources = [_source(config) for config in configs]
+    # A run that recorded nothing of its data goes with all whose configs name the same.
+    unrecorded = {source for source, result in zip(sources, results, strict=True) if result.validation == Validation()}
     first_with: dict[Hashable, int] = {}
-    for index, (result, config) in enumerate(zip(results, configs, strict=True)):
-        for mark in _marks(result, config):
+    for index, (result, source) in enumerate(zip(results, sources, strict=True)):
+        marks = _marks(result, source)
+        if source in unrecorded:
+            marks.append(source)
+        for mark in marks:
             parents[root(index)] = root(first_with.setdefault(mark, index))
-    # A run that recorded nothing of its data goes with one whose config names the same.
-    sources = {_source(config): index for index, config in enumerate(configs)}
-    sources |= {_source(config): index for index, config in enumerate(configs) if results[index].val_fingerprint}
-    for index, (result, config) in enumerate(zip(results, configs, strict=True)):
-        if not result.val_fingerprint:
-            parents[root(index)] = root(sources[_source(config)] if config else 0)
     numbers: dict[int, int] = {}
     for index, result in enumerate(results):
         result.data = numbers.setdefault(root(index), len(numbers) + 1)
 
 
-def _marks(result: RunResult, config: Config) -> list[Hashable]:
-    marks: list[Hashable] = []
-    folder: Path = result.folder.parent
-    if is_sweep(folder):
-        marks.append(folder)
-    if result.val_fingerprint:
-        marks.append(("val", result.val_fingerprint))
-    if result.held_out_of is not None:
-        marks.append(("train", result.held_out_of or _source(config)))
+def _marks(result: RunResult, source: str | None) -> list[Hashable]:
+    """Return what a run is known by. Two runs that have any of it in common are related."""
+    validation = result.validation
+    names = [validation.digest, validation.signature]
+    if validation.held_out_of != "unknown":
+        names.append(validation.held_out_of)
+    if validation.held_out_of == "unknown" or validation.signature:  # which changes with the preprocessing
+        names.append(source or "")
+    marks: list[Hashable] = [(name, validation.part) for name in names if name]
+    if is_sweep(result.folder.parent):
+        marks.append(result.folder.parent)
     return marks
 
 
-def _source(config: Config) -> str:
+def _source(config: Config) -> str | None:
+    """Return how a config names the validation data, or None if it does not, as for an object made in Python."""
     data = config.get("data")
-    return repr([data.get(key) for key in _SOURCE_KEYS]) if isinstance(data, dict) else ""
+    if not isinstance(data, dict):
+        return None
+    named = {key: data.get(key) for key in (*_SOURCE_KEYS, "val" if data.get("val") else "train")}
+    is_described = any(key.split(".")[-1] == "python" for key in flatten(named))
+    return None if is_described or not any(named.values()) else repr(named)

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from trainctl.core.data import DataModule
+from trainctl.core.draws import address
 from trainctl.engine.by_sample import ScoredBatch, evaluate_by_sample
 from trainctl.engine.metrics import MetricSet
 from trainctl.engine.setup import PreparedJob
@@ -32,11 +34,19 @@ def sample_scores(run: str, metric: str, trust: bool) -> dict[str, Any]:
     split, _, name = metric.partition("/")
     config, plan = plan_evaluation(run, [], split, trust, [])
     with trained_job(config, plan) as (prepared, _):
+        if not prepared.state.task.measures_samples_apart:
+            raise InputError("Its task's metrics depend on the whole split, so they cannot be resampled.")
         recorder = _Recorder(prepared, split, name)
         value = evaluate_by_sample(prepared, split, recorder.visit).get(metric)
         if value is None:
             raise InputError(f"Its evaluation gives no {metric}.")
-        return {"value": value, "fingerprint": prepared.state.info.fingerprints.get(split), **recorder.result()}
+        return {"value": value, "fingerprint": _fingerprint(prepared.job.data, split), **recorder.result()}
+
+
+def _fingerprint(data: DataModule, split: str) -> str:
+    """Return the split's digest. A dataset that has none is known by the samples that were held out of it, if any."""
+    digest = data.info.fingerprints.get(split)
+    return digest if isinstance(digest, str) else f"held {address(*(row['input'] for row in data.holdout_rows()))}"
 
 
 class _Recorder:
@@ -69,11 +79,11 @@ class _Recorder:
 
     def result(self) -> dict[str, Any]:
         samples = [self._logged[place] for place in sorted(self._logged)]
+        if len(samples) < JACKKNIFE_GROUPS:
+            raise InputError(f"The test needs {JACKKNIFE_GROUPS} validation samples, and it has {len(samples)}.")
         if any(self._name in logged for logged in samples) and self._name not in self._task.derived(_means(samples)):
             totals, counts = zip(*(logged.get(self._name, (0.0, 0.0)) for logged in samples), strict=True)
             return {"samples": len(samples), "totals": totals, "counts": counts}
-        if len(samples) < JACKKNIFE_GROUPS:
-            raise InputError(f"A test of {self._name} needs {JACKKNIFE_GROUPS} samples, and there are {len(samples)}.")
         return {"samples": len(samples), "jackknife": [self._without(group) for group in range(JACKKNIFE_GROUPS)]}
 
     def _without(self, group: int) -> float | None:

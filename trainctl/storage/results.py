@@ -26,6 +26,23 @@ _DIVERGED = re.compile(r"The loss (is (nan|-?inf)|was not finite)\b")
 
 
 @dataclass
+class Validation:
+    """What a run's summary says of the samples that it was scored on. What is not known is empty.
+
+    Attributes:
+        digest: Of all their contents.
+        signature: For a dataset without a digest, a hash of its size and of a few of its samples.
+        held_out_of: For a hold-out, a digest of the data that it was taken from, or `unknown`.
+        part: How many of them were scored, if not all were.
+    """
+
+    digest: str = ""
+    signature: str = ""
+    held_out_of: str = ""
+    part: str = ""
+
+
+@dataclass
 class RunResult:
     """The status and metrics of one run or trial."""
 
@@ -39,8 +56,7 @@ class RunResult:
     step: int | None = None  # the step of `best`
     error: str | None = None
     metrics: dict[str, Any] = field(default_factory=dict)  # the latest value of each metric
-    val_fingerprint: str | None = None  # a digest of the validation samples, if the run recorded one
-    held_out_of: str | None = None  # for a hold-out, a digest of what it was taken from, which may be empty
+    validation: Validation = field(default_factory=Validation)
     data: int = 1  # the same for runs whose scores can be compared
 
 
@@ -72,9 +88,10 @@ def read_run(folder: Path, name: str) -> RunResult:
     metrics = _dict_at(summary, "metrics")
     best = _dict_at(summary, "best")
     result = RunResult(name, folder, str(summary["status"]), error=summary.get("error"), metrics=metrics)
-    validation = _dict_at(summary, "validation")
-    result.val_fingerprint = validation.get("fingerprint")
-    result.held_out_of = validation.get("held_out_of")
+    recorded = _dict_at(summary, "validation")
+    result.validation = Validation(
+        **{key: str(recorded[key]) for key in Validation.__annotations__ if recorded.get(key)}
+    )
     if not best and result.status == "finished":  # with nothing monitored, best means last
         best = {"metric": "train/loss", "value": metrics.get("train/loss"), "step": summary.get("step")}
     if best and summary.get("format") == 1 and _picked_by_test_split(folder, best):

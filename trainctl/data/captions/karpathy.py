@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from trainctl.data.image_text.annotated_samples import AnnotatedSamples, SplitBuilder
+from trainctl.data.image_text.annotated_samples import AnnotatedSamples, published_samples
 from trainctl.data.image_text.annotations import Columns, cached_columns, listed_records
 from trainctl.utils.errors import InputError
 
@@ -31,15 +31,17 @@ class KarpathyFile:
 
     def read(self, split: str, skips_absent: bool) -> AnnotatedSamples:
         """Return a sample for each caption of a split."""
-        builder = SplitBuilder(self._path, self._root, skips_absent)
         usual_folder = next((name for name in _IMAGE_FOLDERS if (self._root / name).is_dir()), "")
+        rows: list[int] = []
+        images: list[str] = []
+        texts: list[str] = []
         entries = zip(*(self._columns[name] for name in ("splits", "folders", "names", "captions")), strict=True)
         for row, (own_split, folder, name, captions) in enumerate(entries, start=1):
             if own_split == split:
-                image = "/".join(filter(None, (folder or usual_folder, name)))
-                for caption in captions:
-                    builder.add("", image, caption, row)
-        return builder.finish()
+                rows += [row] * len(captions)
+                images += ["/".join(filter(None, (folder or usual_folder, name)))] * len(captions)
+                texts += captions
+        return published_samples(self._path, self._root, rows, images, texts, [""] * len(rows), skips_absent)
 
 
 def _caption_columns(path: Path) -> Columns:

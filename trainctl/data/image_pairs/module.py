@@ -1,5 +1,6 @@
 """The data module of sentences about two images."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from trainctl.data.image_pairs import nlvr2
 from trainctl.data.image_pairs.preprocessor import SIDES, shown_columns
 from trainctl.data.image_pairs.samples import ImagePairSamples, LeftImageInput, RightImageInput
 from trainctl.data.image_text.annotated import AnnotatedImages
-from trainctl.data.image_text.annotated_samples import SplitBuilder
+from trainctl.data.image_text.annotated_samples import published_samples
 from trainctl.data.io.hashing import hash_text
 from trainctl.data.io.tables import Column
 from trainctl.data.labelled.inputs import FieldReader, LabelledInput
@@ -75,6 +76,9 @@ class ImagePairs(AnnotatedImages):
             columns["identifier"] = samples.identifiers[index]
         return columns
 
+    def holdout_rows(self) -> Iterator[dict[str, Any]]:
+        return (self.describe_sample("val", index) | row for index, row in enumerate(super().holdout_rows()))
+
     def _use(self, preprocessing: dict[str, Any]) -> None:
         super()._use(preprocessing)
         for split in self.datasets.values():
@@ -85,18 +89,19 @@ class ImagePairs(AnnotatedImages):
         examples = list(nlvr2.read_examples(path, root))
         if split == "test" and not any(example.label for example in examples):
             return None
-        left = SplitBuilder(path, root, self.skip_damaged)
-        right = SplitBuilder(path, root, self.skip_damaged)
-        has_groups = len({example.directory for example in examples}) > 1
-        for example in examples:
-            label = example.label.capitalize()
-            left.add(label, example.left, example.sentence, example.row, example.directory if has_groups else "")
-            right.add(label, example.right, example.sentence, example.row)
-        samples = ImagePairSamples(left.finish(), right.finish())
+        rows = [example.row for example in examples]
+        texts = [example.sentence for example in examples]
+        labels = [example.label.capitalize() for example in examples]
+        left, right = (
+            published_samples(path, root, rows, images, texts, labels, self.skip_damaged)
+            for images in ([example.left for example in examples], [example.right for example in examples])
+        )
+        samples = ImagePairSamples(left, right)
         samples.classes = list(nlvr2.CLASSES)
         samples.identifiers = [example.identifier for example in examples]
-        for example in examples:
-            samples.tags.append(example.sentence_id)
+        samples.sentences.extend(example.sentence_id for example in examples)
+        if len({example.directory for example in examples}) > 1:
+            samples.groups.extend(example.directory for example in examples)
         return samples
 
 
@@ -105,7 +110,7 @@ class _SentenceIds(FieldReader):
 
     def __init__(self, samples: ImagePairSamples) -> None:
         self._samples = samples
-        self._codes = samples.tags.codes
+        self._codes = samples.sentences.codes
 
     def __call__(self, index: int) -> int:
         return int(self._codes[index]) if len(self._codes) else hash_text(self._samples.text(index)) >> 1

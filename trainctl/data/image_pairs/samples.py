@@ -11,7 +11,7 @@ from trainctl.data.image_pairs.preprocessor import SIDES
 from trainctl.data.image_text.annotated_samples import AnnotatedSamples, SharedImageInput
 from trainctl.data.io.hashing import combine
 from trainctl.data.labelled.inputs import FieldReader
-from trainctl.data.labelled.samples import Samples
+from trainctl.data.labelled.samples import Coded, Samples
 
 
 class ImagePairSamples(AnnotatedSamples):
@@ -26,6 +26,8 @@ class ImagePairSamples(AnnotatedSamples):
         super().__init__(left)
         self.left = left
         self.right = right
+        self.sentences: Coded[str] = Coded()
+        """Each sample's sentence, where a published set has identifiers for them."""
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -33,8 +35,17 @@ class ImagePairSamples(AnnotatedSamples):
 
     @cached_property
     def image_hashes(self) -> np.ndarray:
-        """A hash of each sample's two images in either order, so that a swapped pair is held out with the pair."""
-        return combine(*np.sort([self.left.image_hashes, self.right.image_hashes], axis=0))
+        """A hash that samples share if a chain of common images links them, so that they are held out together.
+
+        If one chain links most of the samples, there could be no hold-out. Only the two images of a sample then count.
+        """
+        sides = np.sort([self.left.image_hashes, self.right.image_hashes], axis=0)
+        images, codes = np.unique(sides, return_inverse=True)
+        first, second = codes.reshape(sides.shape)
+        linked = images[_components(first, second, len(images))[first]]
+        if np.unique(linked, return_counts=True)[1].max() <= len(self) / 2:
+            return linked
+        return combine(*sides)
 
     def _file_hashes(self) -> np.ndarray:
         return combine(self.left.image_hashes, self.right.image_hashes)
@@ -67,3 +78,14 @@ class RightImageInput(LeftImageInput):
 
     def describe(self, info: DataInfo, samples: Samples, indices: np.ndarray, resumed: DataInfo | None) -> None:
         """Leave that to the first."""
+
+
+def _components(first: np.ndarray, second: np.ndarray, count: int) -> np.ndarray:
+    """Return for each of `count` nodes the lowest one that the edges from `first` to `second` link it with."""
+    lowest = np.arange(count)
+    while not np.array_equal(lowest[first], lowest[second]):
+        roots = lowest[first], lowest[second]
+        np.minimum.at(lowest, np.maximum(*roots), np.minimum(*roots))
+        while not np.array_equal(lowest, lowest[lowest]):
+            lowest = lowest[lowest]
+    return lowest

@@ -48,7 +48,7 @@ class AnnotatedImages(TableOptions, ImageOptions, TextOptions, LabelledData):
     tokenizer: str | None = "google-bert/bert-base-uncased"
     max_length: PositiveInt = 40
     _trained_on_tables: bool = field(default=False, init=False, repr=False)
-    key_roles = KeyRoles(fixed=("keep_aspect",), media_folders=True)
+    key_roles = KeyRoles(fixed=("keep_aspect",))
     preprocessor_type: ClassVar[str]
     """The `type` of the preprocessing, among the bundled ones."""
     published_layout: ClassVar[str]
@@ -77,9 +77,9 @@ class AnnotatedImages(TableOptions, ImageOptions, TextOptions, LabelledData):
         if self.root is None:
             raise InputError(f"Set data.root to a folder with {self.published_layout}, or data.train to a table.")
         tables = self.complete_tables(None)
-        if evaluating and tables:
-            return tables
         root = Path(self.root)
+        if evaluating and tables and not root.exists():
+            return tables
         if not root.is_dir():
             raise InputError(f"'data.root': there is no folder {root}. A table goes in data.train.")
         published = self.published_sources(root)

@@ -1,6 +1,6 @@
 """Samples of which several share an image, as the questions or the captions of one photo do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -23,13 +23,11 @@ class AnnotatedSamples(Samples):
 
     Attributes:
         identifiers: What a published set calls each sample. Empty for a table.
-        tags: A further text for each sample, whose meaning is the data module's. Empty for a table.
     """
 
     def __init__(self, samples: Samples) -> None:
         vars(self).update(vars(samples))
         self.identifiers: list[int] | list[str] = []
-        self.tags: Coded[str] = Coded()
 
     @cached_property
     def image_hashes(self) -> np.ndarray:
@@ -37,8 +35,7 @@ class AnnotatedSamples(Samples):
         if not isinstance(self.files, FolderFiles):
             return super()._file_hashes()
         paths: Coded[str] = Coded()
-        for path in self.files.paths():
-            paths.append(path)
+        paths.extend(self.files.paths())
         return hash_files(list(paths.values), str(self.source))[paths.codes]
 
     def text(self, index: int) -> str:
@@ -63,49 +60,41 @@ class SharedImageInput(ImageInput):
         return ((index, faults[hashes[index]]) for index in affected.tolist() if hashes[index] in faults)
 
 
-class SplitBuilder:
-    """A builder of one split of a published set, which checks that each image file exists.
+def published_samples(
+    source: Path,
+    folder: Path,
+    rows: Sequence[int],
+    images: Sequence[str],
+    texts: Sequence[str],
+    labels: Sequence[RawLabel],
+    skips_absent: bool,
+) -> AnnotatedSamples:
+    """Return one split of a published set, after checking that each image file exists.
 
     Args:
         source: The file that lists the samples.
         folder: The folder that the images' paths start from.
+        rows: Where each sample is in `source`, counted from 1.
+        images: Each sample's image.
+        texts: Each sample's text.
+        labels: Each sample's label.
         skips_absent: Whether absent images are left to `skip_damaged`, instead of refused.
     """
-
-    def __init__(self, source: Path, folder: Path, skips_absent: bool) -> None:
-        self._samples = Samples(source)
-        self._samples.only_for_training = True
-        self._paths = ImagePaths(source, folder)
-        self._skips_absent = skips_absent
-        self._names: dict[str, str] = {}  # as listed, and as the file system spells them
-        self._absent: list[str] = []
-
-    def add(self, label: RawLabel, image: str, text: str, row: int, group: str = "") -> None:
-        """Add the sample that is at `row` of the source, counted from 1."""
-        if image not in self._names:
-            spelling = self._paths.spelling(image)
-            self._names[image] = spelling or image
-            if spelling is None:
-                self._absent.append(f"row {row}: {image[:200]}")
-        self._samples.add(label, self._names[image], text, row)
-        if group:
-            self._samples.groups.append(group)
-
-    def finish(self) -> AnnotatedSamples:
-        """Refuse absent images and an empty split, and return the samples."""
-        samples = self._samples
-        absent = self._absent
-        if not len(samples):
-            raise InputError(f"{samples.source} gives no samples.")
-        all_absent = len(absent) == len(self._names)
-        if all_absent or (absent and not self._skips_absent):
-            lines = "".join(f"\n  {line}" for line in absent[:_MAX_LISTED])
-            if len(absent) > _MAX_LISTED:
-                lines += "\n  ..."
-            advice = "Unpack them there." if all_absent else "Add them, or leave them out with data.skip_damaged=true."
-            raise InputError(
-                f"{len(absent):,} of the {len(self._names):,} images that {samples.source} lists are not in "
-                f"{self._paths.folder}:{lines}\n{advice}"
-            )
-        samples.files = FolderFiles(self._paths.folder, samples.names)
-        return AnnotatedSamples(samples)
+    if not rows:
+        raise InputError(f"{source} gives no samples.")
+    paths = ImagePaths(source, folder)
+    spellings = {image: paths.spelling(image) for image in dict.fromkeys(images)}
+    absent = [image for image, spelling in spellings.items() if spelling is None]
+    all_absent = len(absent) == len(spellings)
+    if all_absent or (absent and not skips_absent):
+        lines = "".join(f"\n  row {rows[images.index(image)]}: {image[:200]}" for image in absent[:_MAX_LISTED])
+        if len(absent) > _MAX_LISTED:
+            lines += "\n  ..."
+        advice = "Unpack them there." if all_absent else "Add them, or leave them out with data.skip_damaged=true."
+        count = f"{len(absent):,} of the {len(spellings):,} images that {source} lists"
+        raise InputError(f"{count} are not in {paths.folder}:{lines}\n{advice}")
+    samples = Samples(source)
+    samples.only_for_training = True
+    samples.add_all(labels, (spellings[image] or image for image in images), texts, rows)
+    samples.files = FolderFiles(paths.folder, samples.names)
+    return AnnotatedSamples(samples)

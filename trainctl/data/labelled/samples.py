@@ -8,9 +8,9 @@ import os
 import unicodedata
 import zlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import pairwise, repeat
+from itertools import accumulate, islice, pairwise, repeat
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
@@ -51,6 +51,10 @@ class Blobs:
         self._data += value
         self._ends.append(len(self._data))
 
+    def extend(self, values: Sequence[bytes]) -> None:
+        self._ends.extend(islice(accumulate(map(len, values), initial=len(self._data)), 1, None))
+        self._data += b"".join(values)
+
 
 class Strings:
     """An append-only list of strings, stored in one buffer."""
@@ -65,7 +69,7 @@ class Strings:
         return self._blobs[index].decode(errors="surrogatepass")
 
     def __iter__(self) -> Iterator[str]:
-        return (blob.decode(errors="surrogatepass") for blob in self._blobs)
+        return (blob.decode("utf-8", "surrogatepass") for blob in self._blobs)
 
     @property
     def sizes(self) -> np.ndarray:
@@ -74,6 +78,9 @@ class Strings:
 
     def append(self, value: str) -> None:
         self._blobs.append(value.encode(errors="surrogatepass"))
+
+    def extend(self, values: Iterable[str]) -> None:
+        self._blobs.extend([value.encode(errors="surrogatepass") for value in values])
 
 
 class Coded(Generic[T]):
@@ -85,6 +92,10 @@ class Coded(Generic[T]):
 
     def append(self, value: T) -> None:
         self._codes.append(self.values.setdefault(value, len(self.values)))
+
+    def extend(self, values: Iterable[T]) -> None:
+        numbers = self.values
+        self._codes.extend(numbers.setdefault(value, len(numbers)) for value in values)
 
     @property
     def codes(self) -> np.ndarray:
@@ -176,6 +187,17 @@ class Samples:
             self.texts.append(text)
         if line is not None:
             self.lines.append(line)
+
+    def add_all(
+        self, labels: Sequence[RawLabel], names: Iterable[str], texts: Iterable[str], lines: Iterable[int]
+    ) -> None:
+        """Append many samples that each have a file and a text, several times as fast as `add` would."""
+        self._count += len(labels)
+        self.labels.extend(labels)
+        self.names.extend(names)
+        self.texts = self.texts or Strings()
+        self.texts.extend(texts)
+        self.lines.extend(lines)
 
     def place(self, index: int) -> str:
         """Return where a sample is, for a message: its path, or its table and line."""

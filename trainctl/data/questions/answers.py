@@ -3,12 +3,16 @@
 import re
 import unicodedata
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 PANEL_SIZE = 10
 """From this many on, a question's answers are people's votes. Fewer are alternatives, of which each is right."""
 ANSWER_TYPES = ("yes/no", "number", "other")
 
 _PUNCTUATION = ';/[]"{}()=+\\_-><@`,?!'
+_PLAIN = re.compile(r"[a-z0-9 ]*")
 _THOUSANDS = re.compile(r"\d,\d")
 _FULL_STOP = re.compile(r"\.(?!\d)")
 _ARTICLES = ("a", "an", "the")
@@ -35,14 +39,8 @@ _RESTORED = {
 @lru_cache(maxsize=1 << 18)
 def normalize(answer: str) -> str:
     """Return an English answer as the official scorer compares it."""
-    original = answer.replace("\n", " ").replace("\t", " ").strip()
-    has_thousands = _THOUSANDS.search(original)
-    text = original
-    for mark in _PUNCTUATION:
-        if mark in original:
-            is_deleted = has_thousands or f"{mark} " in original or f" {mark}" in original
-            text = text.replace(mark, "" if is_deleted else " ")
-    words = (_DIGITS.get(word, word) for word in _FULL_STOP.sub("", text).lower().split())
+    text = answer if _PLAIN.fullmatch(answer) else _without_punctuation(answer).lower()
+    words = (_DIGITS.get(word, word) for word in text.split())
     return " ".join(_RESTORED.get(word, word) for word in words if word not in _ARTICLES)
 
 
@@ -55,12 +53,12 @@ def fold(answer: str) -> str:
     return text.removesuffix(".") or text
 
 
-def soft_accuracy(votes: int, panel: int) -> float:
-    """Return the score of an answer that `votes` of `panel` people gave.
+def soft_accuracy(votes: Any, panel: Any) -> Any:
+    """Return the score of an answer that `votes` of `panel` people gave. They are numbers or arrays.
 
     It is the mean, over the ways to leave one person out, of a third for each of the others who agree, up to 1.
     """
-    return (votes * min(3, votes - 1) + (panel - votes) * min(3, votes)) / (3 * panel)
+    return (votes * np.minimum(3, votes - 1) + (panel - votes) * np.minimum(3, votes)) / (3 * panel)
 
 
 def answer_type(answer: str) -> str:
@@ -69,3 +67,13 @@ def answer_type(answer: str) -> str:
     if normalized in ("yes", "no"):
         return "yes/no"
     return "number" if normalized.replace(".", "", 1).isdecimal() else "other"
+
+
+def _without_punctuation(answer: str) -> str:
+    original = answer.replace("\n", " ").replace("\t", " ").strip()
+    has_thousands = _THOUSANDS.search(original)
+    text = original
+    for mark in _PUNCTUATION:
+        is_deleted = has_thousands or f"{mark} " in original or f" {mark}" in original
+        text = text.replace(mark, "" if is_deleted else " ")
+    return _FULL_STOP.sub("", text)

@@ -1,17 +1,16 @@
 """The list of answers that a model chooses from, and each question's scores for them."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from trainctl.core.info import DataInfo
-from trainctl.data.image_text.annotated_samples import AnnotatedSamples
-from trainctl.data.labelled.label_text import cells_of
 from trainctl.data.labelled.labels import Labels
-from trainctl.data.labelled.samples import RawLabel, Samples
-from trainctl.data.questions.answers import ANSWER_TYPES, PANEL_SIZE, answer_type, fold, normalize, soft_accuracy
+from trainctl.data.labelled.samples import Samples
+from trainctl.data.questions.answers import PANEL_SIZE, fold, normalize, soft_accuracy
+from trainctl.data.questions.samples import QuestionSamples
 from trainctl.utils.errors import InputError
 
 _INDICES, _TARGETS, _SCORES, _TYPE = range(4)  # the planes of an encoded question
@@ -25,32 +24,33 @@ class AnswerLabels(Labels):
 
     Args:
         answers: The listed answers.
-        separator: What separates the answers in one cell, if a cell may hold several.
     """
 
-    def __init__(self, answers: list[str], separator: str | None) -> None:
+    def __init__(self, answers: list[str]) -> None:
         self.classes: list[str] = answers
-        self._separator = separator
-        self._by_normalized: dict[str, list[int]] = defaultdict(list)
-        self._by_folded: dict[str, list[int]] = defaultdict(list)
-        for index, answer in enumerate(answers):
-            self._by_normalized[normalize(answer)].append(index)
-            self._by_folded[fold(answer)].append(index)
 
     def encode(self, samples: Samples) -> np.ndarray:
-        assert isinstance(samples, AnnotatedSamples)
-        given = [_answers(samples, raw, self._separator) for raw in samples.labels.values]
-        scored = [self._scored(answers) for answers in given]
-        counts = np.array([len(entries) for entries in scored])
-        distinct = np.zeros((len(scored), max(1, counts.max()), 4), dtype=np.float32)
-        filled = np.arange(distinct.shape[1]) < counts[:, None]
-        distinct[filled, :_TYPE] = np.reshape([entry for entries in scored for entry in entries], (-1, _TYPE))
-        encoded = distinct.transpose(0, 2, 1)[samples.labels.codes]
-        if samples.tags.values:
-            types, codes = list(samples.tags.values), samples.tags.codes
-        else:
-            types, codes = [answer_type(_commonest(answers)) for answers in given], samples.labels.codes
-        encoded[:, _TYPE] = np.array([ANSWER_TYPES.index(name) for name in types])[codes, None]
+        assert isinstance(samples, QuestionSamples)
+        texts, codes, types = samples.given
+        sizes = (codes >= 0).sum(1, keepdims=True)
+        is_panel = sizes >= PANEL_SIZE
+        indices = np.full(codes.shape, -1, dtype=np.int32)
+        for comparable, applies in ((normalize, is_panel), (fold, ~is_panel)):
+            if applies.any():
+                indices = np.where(applies, self._indices_of(texts, comparable)[codes], indices)
+        indices.sort(1)
+        votes = np.stack([(indices == column[:, None]).sum(1) for column in indices.T], 1)
+        is_listed = (indices >= 0) & (np.diff(indices, prepend=-1) != 0)  # the first of each run of equal ones
+        targets = np.where(is_panel, soft_accuracy(votes, sizes), 1) * is_listed
+
+        encoded = np.empty((len(codes), 4, codes.shape[1]), dtype=np.float32)
+        encoded[:, _INDICES] = indices * is_listed
+        encoded[:, _TARGETS] = encoded[:, _SCORES] = targets
+        encoded[:, _TYPE] = types[:, None]
+        if samples.is_official:  # where all agree, the official scorer compares the texts as they are
+            is_unanimous = ((codes == codes[:, :1]) | (codes < 0)).all(1)
+            is_spelled_so = self._indices_of(texts, str)[codes[:, 0]] == indices[:, -1]
+            encoded[is_panel[:, 0] & is_unanimous & ~is_spelled_so, _SCORES] = 0
         return encoded
 
     def target(self, row: np.ndarray) -> dict[str, Any]:
@@ -77,21 +77,14 @@ class AnswerLabels(Labels):
             )
         return lines
 
-    def _scored(self, answers: list[str]) -> list[tuple[int, float, float]]:
-        """Return the index, the training target and the score of each listed answer that is among `answers`."""
-        if len(answers) < PANEL_SIZE:
-            distinct = dict.fromkeys(map(fold, answers))
-            return [(index, 1.0, 1.0) for answer in distinct for index in self._by_folded.get(answer, ())]
-        is_unanimous = answers.count(answers[0]) == len(answers)
-        normalized = list(map(normalize, answers))
-        entries = []
-        for answer in dict.fromkeys(normalized):
-            for index in self._by_normalized.get(answer, ()):
-                target = soft_accuracy(normalized.count(answer), len(answers))
-                # Where all agree, the official scorer compares the texts as they are.
-                is_missed = is_unanimous and self.classes[index] != answers[0]
-                entries.append((index, target, 0.0 if is_missed else target))
-        return entries
+    def _indices_of(self, texts: list[str], comparable: Callable[[str], str]) -> np.ndarray:
+        """Return each text's index in the list, or -1. A last entry of -1 serves the padding."""
+        listed: dict[str, int] = {}
+        for index, answer in enumerate(self.classes):
+            key = comparable(answer)
+            if key not in listed or key == answer:
+                listed[key] = index
+        return np.array([*(listed.get(comparable(text), -1) for text in texts), -1], dtype=np.int32)
 
 
 def listed_answers(answers: Iterable[str], min_count: int) -> list[str]:
@@ -109,24 +102,3 @@ def listed_answers(answers: Iterable[str], min_count: int) -> list[str]:
             "Training needs two. Add questions, or lower data.min_answer_count."
         )
     return listed
-
-
-def table_answers(samples: Samples, separator: str | None) -> Iterator[str]:
-    """Yield the answers of a table that count towards the list: each alternative, or a panel's commonest."""
-    given = [_answers(samples, raw, separator) for raw in samples.labels.values]
-    for code in samples.labels.codes.tolist():
-        answers = given[code]
-        yield from answers if len(answers) < PANEL_SIZE else [normalize(_commonest(answers))]
-
-
-def _answers(samples: Samples, raw: RawLabel, separator: str | None) -> list[str]:
-    """Return the answers in a question's label."""
-    parts = raw.split(separator) if separator and isinstance(raw, str) else cells_of(raw)
-    answers = [answer for answer in map(str.strip, parts) if answer]
-    if not answers:
-        raise InputError(f"{samples.place(samples.labels.first(raw))} has no answer. Give it one, or remove the row.")
-    return answers
-
-
-def _commonest(answers: list[str]) -> str:
-    return max(answers, key=answers.count)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import nn
 from torch.utils.data import default_collate
 
@@ -14,19 +15,18 @@ from trainctl.core.draws import address
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt
 from trainctl.data.image_text.annotated import AnnotatedImages
-from trainctl.data.image_text.annotated_samples import AnnotatedSamples, SplitBuilder
+from trainctl.data.image_text.annotated_samples import published_samples
 from trainctl.data.io.tables import Column
 from trainctl.data.labelled.labels import Labels
 from trainctl.data.labelled.samples import Samples, Source
 from trainctl.data.questions import vqa_v2
 from trainctl.data.questions.answers import normalize
-from trainctl.data.questions.labels import AnswerLabels, listed_answers, table_answers
+from trainctl.data.questions.labels import AnswerLabels, listed_answers
+from trainctl.data.questions.samples import QuestionSamples, counted_answers, table_questions
 from trainctl.utils.errors import InputError
 
 _PUBLISHED_MIN_COUNT = 9
 _KEPT_VAL_IMAGES = 1000  # in the published split
-
-_Entries = list[tuple[vqa_v2.Question, vqa_v2.Annotation]]
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,7 +46,7 @@ class Questions(AnnotatedImages):
     label_column: Column | list[Column] = "answer"
     min_answer_count: PositiveInt | None = None
     train_on_val: bool = False
-    _parts: dict[str, _Entries] = field(default_factory=dict, init=False, repr=False)  # while `setup` needs them
+    _parts: dict[str, vqa_v2.Part] = field(default_factory=dict, init=False, repr=False)  # while `setup` needs them
     key_roles = KeyRoles(fixed=("min_answer_count", "train_on_val"))
     preprocessor_type = "image_question"
     published_layout = vqa_v2.LAYOUT
@@ -62,18 +62,18 @@ class Questions(AnnotatedImages):
         splits = [split for split, part in vqa_v2.PARTS.items() if vqa_v2.questions_file(root, part).exists()]
         return {split: partial(self._read_split, root, split) for split in splits}
 
+    def complete_tables(self, image_root: Path | str | None) -> dict[str, Source]:
+        return {split: partial(self._read_table, read) for split, read in super().complete_tables(image_root).items()}
+
     def labels(self, train: Samples | None, trained: DataInfo | None) -> Labels:
         if stored := trained or self.resumed:
-            return AnswerLabels(stored.classes or [], self.label_separator)
-        assert train is not None
+            return AnswerLabels(stored.classes or [])
+        assert isinstance(train, QuestionSamples)
         if self.train:
-            answers = table_answers(train, self.label_separator)
-            return AnswerLabels(listed_answers(answers, self.min_answer_count or 1), self.label_separator)
+            return AnswerLabels(listed_answers(counted_answers(train.given), self.min_answer_count or 1))
         root = Path(str(self.root))
-        entries = (entry for split in self.published_sources(root) for entry in self._part(root, split))
-        answers = (normalize(annotation.commonest) for _, annotation in entries)
-        listed = listed_answers(answers, self.min_answer_count or _PUBLISHED_MIN_COUNT)
-        return AnswerLabels(listed, self.label_separator)
+        answers = (answer for split in self.published_sources(root) for answer in self._part(root, split).commonest)
+        return AnswerLabels(listed_answers(map(normalize, answers), self.min_answer_count or _PUBLISHED_MIN_COUNT))
 
     def setup(self, seed: int, trained: DataInfo | None = None) -> None:
         super().setup(seed, trained)
@@ -85,7 +85,7 @@ class Questions(AnnotatedImages):
         answers = getattr(model, "answers", None)
         if answers is None:
             return
-        self._labels = AnswerLabels(answers, self.label_separator)
+        self._labels = AnswerLabels(answers)
         self.info.classes = answers
         self.info.num_classes = len(answers)
         for split in self.datasets.values():
@@ -104,28 +104,31 @@ class Questions(AnnotatedImages):
             columns["question_id"] = int(identifiers[dataset.indices[index]])
         return columns
 
-    def _part(self, root: Path, split: str) -> _Entries:
+    def _read_table(self, read: Source) -> QuestionSamples | None:
+        samples = read()
+        return None if samples is None else table_questions(samples, self.label_separator)
+
+    def _part(self, root: Path, split: str) -> vqa_v2.Part:
         if split not in self._parts:
             self._parts[split] = vqa_v2.read_part(root, vqa_v2.PARTS[split])
         return self._parts[split]
 
-    def _read_split(self, root: Path, split: str) -> AnnotatedSamples:
-        entries = self._part(root, split)
+    def _read_split(self, root: Path, split: str) -> QuestionSamples:
+        part = self._part(root, split)
         if self.train_on_val:
-            moved, kept = _divided(self._part(root, "val"))
-            entries = kept if split == "val" else entries + moved
-        builder = SplitBuilder(vqa_v2.questions_file(root, vqa_v2.PARTS[split]), root, self.skip_damaged)
-        for question, annotation in entries:
-            builder.add(annotation.answers, question.image, question.text, question.row)
-        samples = builder.finish()
-        samples.identifiers = [question.id for question, _ in entries]
-        for _, annotation in entries:
-            samples.tags.append(annotation.type)
+            val = self._part(root, "val")
+            kept = _kept_for_validation(val.questions.images)
+            part = val.only(kept) if split == "val" else part.followed_by(val.only(~kept))
+        source = vqa_v2.questions_file(root, vqa_v2.PARTS[split])
+        ids, images, texts = part.questions
+        listed = published_samples(source, root, part.rows, images, texts, part.commonest, self.skip_damaged)
+        samples = QuestionSamples(listed, part.given, is_official=True)
+        samples.identifiers = ids
         return samples
 
 
-def _divided(val: _Entries) -> tuple[_Entries, _Entries]:
-    """Return the questions that the published split trains on, and those of the images that it validates on."""
-    images = sorted({question.image for question, _ in val}, key=address)
-    kept = set(images[: min(_KEPT_VAL_IMAGES, max(1, len(images) // 2))])
-    return [entry for entry in val if entry[0].image not in kept], [entry for entry in val if entry[0].image in kept]
+def _kept_for_validation(images: list[str]) -> np.ndarray:
+    """Return which questions of val2014, given by their images, the published split does not train on."""
+    distinct = sorted(set(images), key=address)
+    kept = set(distinct[: min(_KEPT_VAL_IMAGES, max(1, len(distinct) // 2))])
+    return np.array([image in kept for image in images])

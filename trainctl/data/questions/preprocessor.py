@@ -19,11 +19,12 @@ class QuestionPreprocessor(CompletePairPreprocessor):
         if named is None:
             return None
         root = Path(options.get("root") or path.parent)
+        questions = zip(*read_questions(path, "".join(named.groups())), strict=True)
         return (
             (
-                f"{path}, row {question.row}",
-                {"input": question.image, "text": question.text, "question_id": question.id},
-                {"image": str(root / question.image), "text": question.text},
+                f"{path}, row {row}",
+                {"input": image, "text": text, "question_id": question_id},
+                {"image": str(root / image), "text": text},
             )
-            for question in read_questions(path, "".join(named.groups()))
+            for row, (question_id, image, text) in enumerate(questions, start=1)
         )

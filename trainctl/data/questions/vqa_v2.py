@@ -1,12 +1,17 @@
 """The files of VQAv2 (Goyal et al., 2017)."""
 
+import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from trainctl.data.image_text.annotations import Columns, cached_columns, listed_records
 from trainctl.data.questions.answers import ANSWER_TYPES
+from trainctl.data.questions.samples import MAX_ANSWERS, GivenAnswers, padded_codes
 from trainctl.utils.errors import InputError, abridge
 
 LAYOUT = (
@@ -25,21 +30,46 @@ _ANNOTATION_FIELDS = {
 }
 
 
-class Question(NamedTuple):
-    """One entry of a file of questions. `row` counts from 1, and `image` is a path within the set's folder."""
+class Questions(NamedTuple):
+    """The columns of a file of questions. An image is a path within the set's folder."""
 
-    row: int
-    id: int
-    image: str
-    text: str
+    ids: list[int]
+    images: list[str]
+    texts: list[str]
 
 
-class Annotation(NamedTuple):
-    """What people answered to one question."""
+class Part(NamedTuple):
+    """Questions with their annotations.
 
-    answers: tuple[str, ...]
-    commonest: str
-    type: str
+    Attributes:
+        rows: Where each is in its file of questions, counted from 1.
+        questions: What was asked.
+        given: All the answers.
+        commonest: Each question's commonest answer.
+    """
+
+    rows: list[int]
+    questions: Questions
+    given: GivenAnswers
+    commonest: list[str]
+
+    def only(self, kept: np.ndarray) -> "Part":
+        """Return the questions for which `kept` is true."""
+        columns: Iterable[Any] = self.questions
+        ids, images, texts = (list(compress(column, kept)) for column in columns)
+        given = GivenAnswers(self.given.texts, self.given.codes[kept], self.given.types[kept])
+        rows, commonest = list(compress(self.rows, kept)), list(compress(self.commonest, kept))
+        return Part(rows, Questions(ids, images, texts), given, commonest)
+
+    def followed_by(self, other: "Part") -> "Part":
+        """Return the questions of both."""
+        questions = Questions(*map(operator.add, self.questions, other.questions))
+        shifted = np.where(other.given.codes < 0, -1, other.given.codes + len(self.given.texts))
+        both = np.full((len(questions.ids), max(self.given.codes.shape[1], shifted.shape[1])), -1, dtype=np.int32)
+        both[: len(self.rows), : self.given.codes.shape[1]] = self.given.codes
+        both[len(self.rows) :, : shifted.shape[1]] = shifted
+        given = GivenAnswers(self.given.texts + other.given.texts, both, np.append(self.given.types, other.given.types))
+        return Part(self.rows + other.rows, questions, given, self.commonest + other.commonest)
 
 
 def questions_file(root: Path, part: str) -> Path:
@@ -47,12 +77,12 @@ def questions_file(root: Path, part: str) -> Path:
     return root / f"v2_OpenEnded_mscoco_{part}_questions.json"
 
 
-def read_questions(path: Path, part: str) -> Iterator[Question]:
-    """Yield the questions of a file. `part` names their images' folder."""
-    yield from _questions(cached_columns(path, _question_columns), part)
+def read_questions(path: Path, part: str) -> Questions:
+    """Read a file of questions. `part` names their images' folder."""
+    return _questions(cached_columns(path, _question_columns), part)
 
 
-def read_part(root: Path, part: str) -> list[tuple[Question, Annotation]]:
+def read_part(root: Path, part: str) -> Part:
     """Read a part's questions and annotations, and join them by id."""
     question_path = questions_file(root, part)
     annotation_path = root / f"v2_mscoco_{part}_annotations.json"
@@ -63,22 +93,22 @@ def read_part(root: Path, part: str) -> list[tuple[Question, Annotation]]:
         raise InputError(f"{annotation_path} lacks these question ids of {question_path.name}: {abridge(unmatched)}.")
     if unmatched := sorted(row_of.keys() - set(questions["ids"])):
         raise InputError(f"{question_path} lacks these question ids of {annotation_path.name}: {abridge(unmatched)}.")
+    order = np.array([row_of[question_id] for question_id in questions["ids"]], dtype=np.int64)
+    mismatches = np.flatnonzero(np.array(annotations["images"])[order] != np.array(questions["images"]))
+    if len(mismatches):
+        question_id = questions["ids"][mismatches[0]]
+        raise InputError(f"{annotation_path} gives question {question_id} another image than {question_path.name}.")
 
     texts = annotations["texts"]
-    joined = []
-    for question, image_id in zip(_questions(questions, part), questions["images"], strict=True):
-        row = row_of[question.id]
-        if annotations["images"][row] != image_id:
-            raise InputError(f"{annotation_path} gives question {question.id} another image than {question_path.name}.")
-        answer_type, commonest, *answers = map(texts.__getitem__, annotations["answers"][row])
-        joined.append((question, Annotation(tuple(answers), commonest, answer_type)))
-    return joined
+    codes = padded_codes(annotations["answers"], annotations["counts"])
+    given = GivenAnswers(texts, codes[order], np.array(annotations["types"])[order])
+    commonest = [texts[code] for code in np.array(annotations["commonest"])[order].tolist()]
+    return Part(list(range(1, len(order) + 1)), _questions(questions, part), given, commonest)
 
 
-def _questions(columns: Columns, part: str) -> Iterator[Question]:
-    entries = zip(columns["ids"], columns["images"], columns["texts"], strict=True)
-    for row, (question_id, image_id, text) in enumerate(entries, start=1):
-        yield Question(row, question_id, f"{part}/COCO_{part}_{image_id:012}.jpg", text)
+def _questions(columns: Columns, part: str) -> Questions:
+    paths = {image_id: f"{part}/COCO_{part}_{image_id:012}.jpg" for image_id in set(columns["images"])}
+    return Questions(columns["ids"], list(map(paths.__getitem__, columns["images"])), columns["texts"])
 
 
 def _question_columns(path: Path) -> Columns:
@@ -94,8 +124,8 @@ def _question_columns(path: Path) -> Columns:
 
 
 def _annotation_columns(path: Path) -> Columns:
-    """A row of `answers` is its type, its commonest answer and then all its answers, as indices into `texts`."""
-    columns: Columns = {"ids": [], "images": [], "answers": []}
+    """Answers are indices into `texts`. `answers` has those of all questions in turn, `counts` of them for each."""
+    columns: Columns = {name: [] for name in ("ids", "images", "types", "commonest", "answers", "counts")}
     indices: dict[str, int] = {}
     for row, record in listed_records(path, "annotations", _ANNOTATION_FIELDS, _only_the_answer):
         answers = record["answers"]
@@ -103,10 +133,14 @@ def _annotation_columns(path: Path) -> Columns:
             raise InputError(f"{path}, row {row} of 'annotations': each of 'answers' needs 'answer' as a text.")
         if record["answer_type"] not in ANSWER_TYPES:
             raise InputError(f"{path}, row {row} of 'annotations': 'answer_type' must be {' or '.join(ANSWER_TYPES)}.")
-        texts = [record["answer_type"], record["multiple_choice_answer"], *sorted(answers)]
+        if len(answers) > MAX_ANSWERS:
+            raise InputError(f"{path}, row {row} of 'annotations', has more than {MAX_ANSWERS} answers.")
         columns["ids"].append(record["question_id"])
         columns["images"].append(record["image_id"])
-        columns["answers"].append([indices.setdefault(text, len(indices)) for text in texts])
+        columns["types"].append(ANSWER_TYPES.index(record["answer_type"]))
+        columns["commonest"].append(indices.setdefault(record["multiple_choice_answer"], len(indices)))
+        columns["answers"] += [indices.setdefault(answer, len(indices)) for answer in answers]
+        columns["counts"].append(len(answers))
     _refuse_repeats(path, columns["ids"])
     return columns | {"texts": list(indices)}
 

@@ -18,6 +18,7 @@ from trainctl.inference.mistakes.tallies import Calibration, ClassCounts, ClassR
 
 WORST_SAMPLES = 60
 SAMPLES_PER_CELL = 12
+MAX_MATRIX_CLASSES = 30
 _MAX_CELL_CARDS = 3000  # with pictures or texts. Further samples of the matrix are only named
 _MAX_CELLS = 20_000  # that keep any samples
 _PICTURE_SIDE = 192
@@ -107,7 +108,8 @@ class SplitSummary:
         if cell is not None and (cell in self._cells or len(self._cells) < _MAX_CELLS):
             cards = self._cells[cell]
             before = len(cards)
-            if _push(cards, card, SAMPLES_PER_CELL) and self._cell_cards < _MAX_CELL_CARDS:
+            may_be_listed = cell[0] != cell[1] or len(self.classes) <= MAX_MATRIX_CLASSES
+            if _push(cards, card, SAMPLES_PER_CELL) and may_be_listed and self._cell_cards < _MAX_CELL_CARDS:
                 self._cell_cards += len(cards) - before
                 is_shown = True
         if is_shown:

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.inference.mistakes.calibration_plot import calibration_plot
-from trainctl.inference.mistakes.collector import Card, Cell, SplitSummary
+from trainctl.inference.mistakes.collector import MAX_MATRIX_CLASSES, Card, Cell, SplitSummary
 from trainctl.inference.mistakes.tallies import ClassRow, Estimate
 from trainctl.utils.text import plural, printable
 
-_MAX_MATRIX_CLASSES = 30
 _MAX_MISTAKES = 100
 _MAX_METRICS = 12
 _MAX_CHARACTERS = 800
@@ -84,7 +83,7 @@ def _confusions(summary: SplitSummary, prefix: str) -> Iterator[str]:
     counts = summary.confusions
     seen = {name for cell in counts for name in cell}
     classes = [name for name in summary.classes if name in seen]
-    has_matrix = len(classes) <= _MAX_MATRIX_CLASSES
+    has_matrix = len(classes) <= MAX_MATRIX_CLASSES
     mistakes = [cell for cell, _ in counts.most_common() if cell[0] != cell[1]][:_MAX_MISTAKES]
     anchors = {cell: f"{prefix}-cell{number}" for number, cell in enumerate(counts if has_matrix else mistakes)}
     if has_matrix:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -45,6 +46,8 @@ _POSITIONS = f"{_TEXT}position_embeddings.weight"
 _MODALITIES = "embeddings.token_type_embeddings.weight"
 _TEXT_SHAPE = ("vocab_size", "max_position_embeddings", "type_vocab_size")
 _RENAMED_HEADS = {"mlm_score.bias": "mlm_score.decoder.bias"}
+_PUBLISHED_HEADS = {"image_question": "classifier", "image_pair_text": "classifier", "image_caption": "rank_output"}
+"""By the kind of data that a run was trained on, what `transformers` calls its head."""
 _DOWNLOAD_ADVICE = (
     "Check the name and the network, or give a folder. To start from ViT and BERT weights, set "
     "model.pretrained=google/vit-base-patch16-224; for random ones, model.pretrained=null."
@@ -136,7 +139,9 @@ def _from_run(folder: Path, info: DataInfo | None) -> Pretrained:
         if key.startswith(("objectives.itm.", "objectives.mlm.")):
             _, objective, name = key.split(".", 2)
             weights[f"{objective}_score.{name}"] = value
-    return Pretrained(shape, weights)
+    head = _PUBLISHED_HEADS.get(checkpoint.info.preprocessing["type"], "head")
+    weights = {re.sub(r"^head\.", f"{head}.", key): value for key, value in weights.items()}
+    return Pretrained(shape, weights, checkpoint.info.classes)
 
 
 def _read(name: str, key: str, kinds: tuple[str, ...]) -> tuple[dict[str, Any], Weights]:

@@ -1,7 +1,7 @@
 """The objectives whose losses pre-training adds up."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,9 @@ class Objective(nn.Module):
     Args:
         weight: The factor of this objective's mean in the total loss. With 0, the objective is not run.
     """
+
+    off_when: ClassVar[dict[str, Any]] = {"weight": 0}
+    """With these arguments it does nothing, so a run that lacks it may be resumed with it."""
 
     def __init__(self, weight: NonNegative = 1.0) -> None:
         super().__init__()

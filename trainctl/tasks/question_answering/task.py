@@ -14,6 +14,7 @@ from trainctl.core.task import Loss, Task
 from trainctl.tasks.supervised.base import require_outputs, top_k_rows
 from trainctl.utils.errors import InputError
 
+_UNLISTED = "(not in the list of answers)"
 _SUBMISSION = Submission(
     {"question_id": "question_id", "answer": "prediction"}, "json", "one of VQAv2's files of questions"
 )
@@ -79,7 +80,7 @@ class QuestionAnswering(Task):
         """Return each question's listed answers, the best first."""
         rows = zip(batch[1]["targets"].tolist(), batch[1]["answers"].tolist(), strict=True)
         ranked = (sorted(zip(targets, indices, strict=True), reverse=True) for targets, indices in rows)
-        return [[self.answers[index] for target, index in entries if target] for entries in ranked]
+        return [[self.answers[index] for target, index in entries if target] or [_UNLISTED] for entries in ranked]
 
     def count_tokens(self, batch: Batch) -> int:
         return int(batch[0]["attention_mask"].sum())

@@ -38,6 +38,7 @@ class Retrieval(Task):
     monitor = ("val/recall_ir1_plus_tr1", "max")
     loss_decomposes = True
     takes_bare_inputs = True
+    measures_samples_apart = False
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
@@ -55,6 +56,8 @@ class Retrieval(Task):
         """Note which samples each split has. Its candidates are listed when it is evaluated."""
         datasets = passes.data.datasets
         self._sources = {split: partial(datasets[split].candidates, used) for split, used in passes.used.items()}
+        if passes.data.evaluates_train:  # its recall could take weeks
+            self._sources.pop("train", None)
 
     def networks(self) -> list[nn.Module]:
         return [self.model.get_submodule("backbone")]  # training calls `score`, not `forward`
@@ -95,7 +98,7 @@ class Retrieval(Task):
         """Score the images whose first samples are in the batch against all the captions of their split."""
         inputs, extras = batch
         split = extras["split"][0]
-        if split not in self._sources:  # a trial, before `precompute`
+        if split not in self._sources:  # as in a trial, before `precompute`
             return
         with self._autocast():
             if self._ranking is None:

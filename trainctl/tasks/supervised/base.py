@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from trainctl.core.batch import Batch
+from trainctl.core.batch import Batch, length
 from trainctl.core.info import DataInfo
 from trainctl.core.task import IGNORE_INDEX, Loss, Task
 from trainctl.runtime.precision import at_least_float32
@@ -150,11 +150,12 @@ class Supervised(Task):
         """
         assert self.criterion is not None
         value = self.criterion(map_tensors(at_least_float32, outputs), targets)
-        count = len(outputs) if count is None else count
+        samples = len(outputs) if isinstance(outputs, torch.Tensor) else length(targets)
+        count = samples if count is None else count
         if value.ndim:
-            return Loss(value.sum() / (value.numel() / max(1, len(outputs)) or 1), len(outputs))
+            return Loss(value.sum() / (value.numel() / max(1, samples) or 1), samples)
         if getattr(self.criterion, "reduction", "mean") == "sum":
-            return Loss(value, len(outputs))
+            return Loss(value, samples)
         if isinstance(count, torch.Tensor):  # the mean over nothing is NaN
             return Loss(torch.where(count > 0, value, 0) * count, count)
         return Loss(value * count if count else outputs.sum(), count)

@@ -20,6 +20,7 @@ from trainctl.tasks.supervised.tta import Views, average_over_views
 from trainctl.utils.calling import Deferred
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
+from trainctl.utils.tree import map_leaves
 
 
 class Classification(Supervised):
@@ -210,13 +211,13 @@ class Classification(Supervised):
             _update_metric(metric, probabilities, targets)
 
     def labels(self, batch: Batch) -> list[Any] | None:
-        """Return each sample's class, or None for one that is ignored. Targets by position are not listed."""
-        targets = batch[1].reshape(len(batch[1]), -1)
-        if self._logits_ndim > 2:
-            return None
-        indices = targets.argmax(1) if targets.shape[1] > 1 else targets[:, 0].long()
-        known = set(range(self.num_classes)) - {self.loss_option("ignore_index")}
-        return [self.classes[index] if index in known else None for index in indices.tolist()]
+        """Return each sample's class, or the classes of its positions. One that is ignored is None."""
+        targets = batch[1]
+        if targets.ndim == self._logits_ndim:
+            targets = targets.argmax(1) if targets.shape[1] > 1 else targets.squeeze(1)
+        names = dict(enumerate(self.classes))
+        names.pop(self.loss_option("ignore_index"), None)
+        return map_leaves(names.get, targets.long().tolist())
 
     def metric_offers(self) -> dict[str, Any]:
         return {
