@@ -82,7 +82,7 @@ def test_every_listed_answer_gets_its_official_score():
     split = data.datasets["val"]
     batch = data.collate([split[index] for index in range(len(split))])
     humans = [val_annotations()[question][1] for question in split.samples.identifiers]
-    task = QuestionAnswering(torch.nn.Identity())
+    task = QuestionAnswering(torch.nn.Identity(), label_type="answers")
     for index, answer in enumerate(data.info.classes):
         task.measure(F.one_hot(torch.full((len(split),), index), 6).float(), batch, task.metrics())
         assert task.averages.entries()[-1].total == pytest.approx(sum(official(answer, panel) for panel in humans))
