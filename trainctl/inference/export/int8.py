@@ -37,7 +37,11 @@ def quantize(source: Path, target: Path, calibration: Iterable[Tensors]) -> None
         reduce_range=True,  # full weights overflow on processors without VNNI
         activation_type=quantization.QuantType.QUInt8,
         weight_type=quantization.QuantType.QInt8,
-        extra_options={"MatMulConstBOnly": True, "OpTypesToExcludeOutputQuantization": _PRODUCTS * is_transformer},
+        extra_options={
+            "CalibMovingAverage": True,  # of each batch's range, which one outlier cannot stretch
+            "MatMulConstBOnly": True,
+            "OpTypesToExcludeOutputQuantization": _PRODUCTS if is_transformer else [],
+        },
     )
 
 
