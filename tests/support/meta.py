@@ -12,6 +12,7 @@ from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.setup import prepare_job
 from trainctl.engine.step import Step
+from trainctl.runner.resources import connect_algorithms
 
 
 def meta_steps(overrides, steps=2):
@@ -19,6 +20,7 @@ def meta_steps(overrides, steps=2):
     use_project(Path.cwd())
     config, strategy = compose(overrides).config, Strategy(torch.device("meta"))
     job = build_job(config, validate(config), strategy)
+    connect_algorithms(job.algorithms, job.data)
     with prepare_job(job, strategy) as prepared:
         state = prepared.state
         state.optimizers = job.optimizers(state.task)

@@ -10,6 +10,7 @@ __getattr__, __all__ = exports(
         "ColOut": "augmentation.colout",
         "CutMix": "augmentation.cutmix",
         "CutOut": "augmentation.cutout",
+        "Distillation": "distillation.algorithm",
         "EMA": "weights.ema",
         "GhostBatchNorm": "surgery.ghost_batchnorm",
         "IdentityInit": "weights.identity_init",

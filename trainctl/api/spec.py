@@ -28,6 +28,7 @@ from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 from trainctl.engine.job import Job, in_rank_order
 from trainctl.engine.weights import apply_model_surgery
+from trainctl.runner.resources import connect_algorithms
 from trainctl.utils.errors import InputError
 from trainctl.utils.secrets import conceal
 
@@ -124,6 +125,7 @@ class TrainerSpec:
             job = Job(settings, task, data, ready or plan, self.algorithms, load_weights=load_weights, config=config)
             if trains:
                 job = replace(job, algorithms=self.algorithms | implied, callbacks=self.callbacks, loggers=self.loggers)
+                connect_algorithms(job.algorithms, data)
                 freeze = implied.get("freeze")
                 if isinstance(freeze, Freeze):
                     stack.callback(freeze.release)

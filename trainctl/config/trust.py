@@ -32,7 +32,12 @@ _FUNCTIONS = (
 _COMM_HOOKS = "torch.distributed.algorithms.ddp_comm_hooks.default_hooks"
 # These load a pickle that anyone could have put there. So do torch's datapipes and timm's datasets, left out above.
 _UNPICKLERS = ("torchvision.datasets.lsun.",)
-_RISKY_KEYS = {"trust_remote_code": "runs code from a hub", "checkpoint_path": "may unpickle a file"}
+TRUSTS_ANOTHER_RUN = "trust_teacher"
+_RISKY_KEYS = {
+    "trust_remote_code": "runs code from a hub",
+    "checkpoint_path": "may unpickle a file",
+    TRUSTS_ANOTHER_RUN: "lets another run name any code",
+}
 _SERVE = "trainctl.serving.Serve"
 LOOPBACK = ("127.0.0.1", "::1", "localhost")
 

@@ -24,6 +24,17 @@ class Microbatch(NamedTuple):
     size: int
 
 
+class WithTargets(NamedTuple):
+    """A training batch with further targets for an algorithm's `loss`, such as a teacher's logits.
+
+    The last `transform_batch` may return one. It is split into microbatches as a whole, and the task's `forward` and
+    its metrics get only `batch`.
+    """
+
+    batch: Batch
+    targets: torch.Tensor
+
+
 def one_row_per_sample(collate: Callable[Arguments, Batch]) -> Callable[Arguments, Batch]:
     """Mark a collate function as one that makes stacked batches, which spares the check before each split.
 

@@ -152,6 +152,13 @@ class DataModule:
         """Return the columns that tell a sample from the others in `predict --split`. The first is `input`."""
         return {"input": index}
 
+    def raw_input(self, split: str, index: int) -> dict[str, Any] | None:
+        """Return a sample as the arguments of `Preprocessor.encode`, so that another model can read it in its own way.
+
+        None, the default, says that they are unknown, or that they would lack the sample's augmentation.
+        """
+        return None
+
     def holdout_rows(self) -> Iterable[dict[str, Any]]:
         """Describe each sample that was held out of training, for `holdout.csv`. The first column is `input`."""
         return ()

@@ -64,6 +64,11 @@ class Draws:
         self.epoch = epoch
         self._indices = indices
 
+    @property
+    def indices(self) -> np.ndarray | None:
+        """The indices of this rank's samples in the training split, or None if that is a stream."""
+        return self._indices
+
     @cached_property
     def shared(self) -> np.random.Generator:
         """A generator for values that are chosen once per step. Every rank gets the same ones."""

@@ -17,6 +17,7 @@ from trainctl.core.task import Loss
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from trainctl.core.resources import Resources
     from trainctl.core.state import State
 
 
@@ -37,6 +38,18 @@ class Algorithm:
     """Whether its `loss` must run after each forward pass, which rules out a loss computed once for the step."""
     varies_shapes: bool = False
     """Whether it gives batches so many shapes that `compile` should make one graph for all, and not one for each."""
+    drops_samples: bool = False
+    """Whether its `transform_batch` leaves samples out, so that `draws.indices` no longer describes the batch."""
+
+    def connect(self, resources: Resources) -> None:
+        """Take what it needs of the job's data or of other runs. Called first, and only for training and `check`.
+
+        Args:
+            resources: The data module, the job's algorithms, and a function that loads a run.
+
+        Raises:
+            InputError: If the algorithm cannot apply to this data.
+        """
 
     def modify_model(self, model: nn.Module) -> None:
         """Change the model's structure in place.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainctl.core.batch import Batch, to_device
+from trainctl.core.batch import Batch, WithTargets, to_device
 from trainctl.core.draws import Draws
 from trainctl.core.hooks import Algorithm, Callback, overriding
 from trainctl.core.task import Loss, Task
@@ -268,13 +268,14 @@ class Step:
 
     def _loss(self, batch: Batch) -> Loss:
         """Run the forward pass on a microbatch, and return its loss."""
+        task_batch = batch.batch if isinstance(batch, WithTargets) else batch
         if whole_pass := self._compiler.whole_pass:
             outputs, loss = whole_pass(self._task, batch, self.metrics is not None)
         else:
-            outputs = self._task(batch)
+            outputs = self._task(task_batch)
             loss = self._task_loss(outputs, batch)
         if self.metrics:
-            self._gradients.measured.append((map_tensors(torch.Tensor.detach, outputs), batch))
+            self._gradients.measured.append((map_tensors(torch.Tensor.detach, outputs), task_batch))
         return loss
 
     def _reseed(self) -> None:

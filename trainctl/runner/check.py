@@ -14,6 +14,7 @@ from trainctl.data.image.preview import draw_batch, save_picture
 from trainctl.data.splits.dataset_contents import describe_contents
 from trainctl.data.splits.names import copies_lines
 from trainctl.distributed.strategy import Strategy
+from trainctl.runner.resources import connect_algorithms
 from trainctl.storage.files import cause
 from trainctl.utils.messages import log
 
@@ -26,7 +27,8 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
         picture: Where to write an image of an augmented batch, in place of the default location.
     """
     settings = check_settings(config)
-    for group, kind in (("algorithm", Algorithm), ("callback", Callback), ("logger", Logger)):
+    algorithms = build_entries(config, "algorithm", Algorithm)
+    for group, kind in (("callback", Callback), ("logger", Logger)):
         build_entries(config, group, kind)
     optimization(config)
     yield "The config is valid."
@@ -42,6 +44,7 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
             yield f"{split}: {size} samples"
     describe_contents(data)
     yield from copies_lines(data.info)
+    connect_algorithms(algorithms, data)
     if grid := draw_batch(data, settings.seed):
         try:
             yield f"An augmented batch is in {save_picture(grid, picture)}."

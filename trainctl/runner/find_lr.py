@@ -20,6 +20,7 @@ from trainctl.engine.precompute import precompute
 from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.step import Step
 from trainctl.optim.range_test import RangeTest
+from trainctl.runner.resources import connect_algorithms
 from trainctl.runtime.cuda import claim
 from trainctl.runtime.device import accelerator
 from trainctl.utils.errors import InputError
@@ -56,6 +57,7 @@ def find_lr(config: Config, start: float, end: float, steps: int) -> RangeTest:
     job = build_job(config | test_overrides, settings, strategy)
     if len(job.task.parameter_sets()) > 1:
         raise InputError("find-lr needs one loss that training lowers, and this task has several optimizers.")
+    connect_algorithms(job.algorithms, job.data)
     with prepare_job(job, strategy) as prepared:
         precompute(prepared, ["train"])
         return _run_range_test(prepared, np.geomspace(start, end, steps).tolist(), config["optimizer"]["lr"])

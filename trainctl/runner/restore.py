@@ -15,7 +15,7 @@ from torch import nn
 from trainctl.config import targets
 from trainctl.config.build import build_entries, build_model, build_task
 from trainctl.config.groups import TARGET, Config, flatten
-from trainctl.config.trust import require_trusted
+from trainctl.config.trust import TRUSTS_ANOTHER_RUN, require_trusted
 from trainctl.core.draws import generators_kept
 from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.info import DataInfo
@@ -120,6 +120,9 @@ def trusted_config(checkpoint: Checkpoint, groups: Collection[str], origin: Path
     if "algorithm" in config:
         algorithms = config["algorithm"] or {}
         config["algorithm"] = {name: node for name, node in algorithms.items() if _has_target(node)}
+        for node in config["algorithm"].values():
+            if TRUSTS_ANOTHER_RUN in node:  # only training opens that run
+                node[TRUSTS_ANOTHER_RUN] = False
     require_trusted(config | {"project_dir": stored.get("project_dir")}, origin, trust)
     return config
 

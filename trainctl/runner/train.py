@@ -17,6 +17,7 @@ from trainctl.engine.loop import fit
 from trainctl.engine.run_context import RunContext, opened
 from trainctl.runner.data_changes import current_data
 from trainctl.runner.observers import add_observers
+from trainctl.runner.resources import connect_algorithms
 from trainctl.runner.resume_checks import review, review_data, review_restart
 from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint
@@ -75,6 +76,7 @@ def _train(
         context.stop_if_signalled()
         job = build_job(config, check_settings(config), context.strategy, checkpoint.info if checkpoint else None)
         review_data(checkpoint.info if checkpoint else None, job.data.info)
+        connect_algorithms(job.algorithms, job.data)
         job.callbacks |= callbacks
         add_observers(job, context.strategy)
         fit(job, context, checkpoint)

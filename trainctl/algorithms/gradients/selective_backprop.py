@@ -45,6 +45,7 @@ class SelectiveBackprop(Algorithm):
     """
 
     rank = 500  # on the augmented images, and before their labels are mixed
+    drops_samples = True
 
     def __init__(
         self,

@@ -154,6 +154,12 @@ class LabelledData(HoldOutOptions, DataModule):
         dataset = self.datasets[split]
         return _input_columns(dataset.samples, int(dataset.indices[index]))
 
+    def raw_input(self, split: str, index: int) -> dict[str, Any] | None:
+        dataset = self.datasets[split]
+        if dataset.samples.fields != ("text",):
+            return None
+        return {"text": dataset.samples.texts[int(dataset.indices[index])]}
+
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
         if not self.info.holds_out:
             return
