@@ -19,27 +19,46 @@ CUSTOM = "custom"
 
 
 @dataclass(frozen=True)
+class CellField:
+    """One cell of a row, as the page asks for it.
+
+    Attributes:
+        name: Its key in the row.
+        label: What the page calls it.
+        choices: The values to offer in a list, to which a visitor may add another. None asks for a text.
+        example: A typical value, to show in the empty box.
+    """
+
+    name: str
+    label: str
+    choices: tuple[str, ...] | None = None
+    example: str = ""
+
+
+@dataclass(frozen=True)
 class InputField:
     """One raw part of a sample. It tells `predict` what to read, and the page what to ask for.
 
     Attributes:
         name: The keyword by which `Preprocessor.encode` gets it.
         kind: `file` arrives as a path, and `text` as a str. `image` is a path, a file's bytes or a PIL image, and
-            `array` a NumPy array.
+            `array` a NumPy array. `row` is a dict of values by column, and `read_table` finds the rows of a file.
         suffixes: The endings of the files that hold one, such as `(".flac",)`. Folders are searched for these.
         column: Its column in a table, if that is not `name`. A pair of texts has two.
         optional: Whether a sample may lack it.
         pair: Whether the text is two texts with a tab between them.
         shape: Of one array. A file with one more dimension is a stack of samples.
+        cells: Those of a row.
     """
 
     name: str
-    kind: Literal["file", "image", "text", "array"] = "file"
+    kind: Literal["file", "image", "text", "array", "row"] = "file"
     suffixes: tuple[str, ...] = ()
     column: Any = None
     optional: bool = False
     pair: bool = False
     shape: list[int] | None = None
+    cells: tuple[CellField, ...] = ()
 
 
 class Preprocessor:

@@ -17,6 +17,7 @@ __getattr__, __all__ = exports(
         "ImageTable": "datasets.table",
         "ImageTextTable": "image_text.table",
         "Preferences": "chat.module",
+        "Table": "tabular.module",
         "text_corpus": "text.corpus",
         "TextTable": "datasets.table",
         "TorchDataset": "datasets.torch_dataset",

@@ -13,6 +13,7 @@ from trainctl.utils.errors import InputError
 BUNDLED = {
     "image": "trainctl.data.image.preprocessor:ImagePreprocessor",
     "text": "trainctl.data.text.prompts:text_preprocessor",
+    "row": "trainctl.data.tabular.preprocessor:RowPreprocessor",
     "characters": "trainctl.data.text.preprocessor:CharacterPreprocessor",
     "image_text": "trainctl.data.image_text.preprocessor:image_text_preprocessor",
     "image_question": "trainctl.data.questions.preprocessor:QuestionPreprocessor",

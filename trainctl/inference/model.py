@@ -29,7 +29,12 @@ from trainctl.runtime.hugging_face import use_torch_kernels
 from trainctl.utils.errors import InputError, RunError, describe
 
 BATCH_SIZE = 32
-_ACCEPTED_TYPES = {"image": "a path, a PIL image or a file's bytes", "text": "a str", "file": "a path"}
+_ACCEPTED_TYPES = {
+    "image": "a path, a PIL image or a file's bytes",
+    "text": "a str",
+    "file": "a path",
+    "row": "a dict of values by column, a data frame or the path of a table",
+}
 
 
 class TrainedModel:
@@ -92,6 +97,7 @@ class TrainedModel:
                 one raw input or several: a path to a file, folder or table, a PIL image, a file's bytes, a text, or
                 a dict of the preprocessor's fields, such as `image` and `text`. A model that takes text reads every
                 `str` as text, so give it paths as `Path`s. A chat model also takes dialogues, each a list of turns.
+                A model of a table takes rows, each a dict of values by column, or a pandas data frame of them.
             top_k: How many classes to give for each input.
             batch_size: How many inputs go into one forward pass.
 
@@ -110,6 +116,8 @@ class TrainedModel:
             for start in range(0, length(batch), batch_size):
                 predictions += self._predict(rows(batch, start, start + batch_size), top_k)
             return predictions
+        if hasattr(inputs, "columns") and hasattr(inputs, "to_dict"):  # a data frame
+            inputs = inputs.to_dict("records")
         if self._is_single_input(inputs):
             inputs = [inputs]
         items = (item for index, raw in enumerate(inputs) for item in self._items(raw, index))
@@ -244,6 +252,8 @@ class TrainedModel:
             return [reader.text_item(join_pair(*raw))]
         if isinstance(raw, str | os.PathLike):
             return reader.read([os.fspath(raw)], literals=False)
+        if isinstance(raw, Mapping) and kinds == ["row"]:
+            return [Item({"input": index}, {names[0]: raw}, f"Input {index}")]
         if isinstance(raw, Mapping) and raw:
             values = {field.name: None for field in fields if field.optional} | dict(raw)
             if values.keys() == set(names):

@@ -11,6 +11,7 @@ __getattr__, __all__ = exports(
         "DCGAN": "dcgan",
         "SmallText": "small_text",
         "SmallCNN": "small_cnn",
+        "TableMLP": "table_mlp",
         "Vilt": "vilt.model",
         "ViltForQuestionAnswering": "vilt.heads",
         "ViltForRetrieval": "vilt.heads",

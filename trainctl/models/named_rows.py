@@ -52,6 +52,9 @@ def token_names(preprocessing: Mapping[str, Any]) -> Names | None:
     """List the tokens by id, or return None for data that has none."""
     if preprocessing.get("type") == "characters":
         return [*preprocessing["vocabulary"], "<unk>"]
+    if preprocessing.get("type") == "row":  # each column's categories, after the one for an unseen category
+        columns = {each["name"]: each["categories"] for each in preprocessing["features"] if "categories" in each}
+        return [f"{name}={category}" for name, learned in columns.items() for category in ("(unseen)", *learned)]
     tokenizer = preprocessing.get("tokenizer") or {}
     if "definition" not in tokenizer:
         return tokenizer.get("vocabulary")

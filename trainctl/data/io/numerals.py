@@ -12,6 +12,7 @@ def _number_pattern(thousands: str, decimal: str) -> re.Pattern[str]:
 
 _DECIMAL_POINT = _number_pattern(thousands=",", decimal=".")
 _DECIMAL_COMMA = _number_pattern(thousands=".", decimal=",")
+_GROUPING = re.compile(r"(?<=\d)[\s'’](?=\d{3}(?!\d))")
 
 
 class BadNumber(ValueError):
@@ -23,13 +24,33 @@ def is_plain_number(text: str) -> bool:
     return bool(_DECIMAL_POINT.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text))
 
 
+def decimal_marks(text: str) -> str:
+    """Return the decimal marks with which `text` is a number: ".", ",", both of them or neither."""
+    clean = _cleaned(text)
+    return ("." if _DECIMAL_POINT.fullmatch(clean) else "") + ("," if _DECIMAL_COMMA.fullmatch(clean) else "")
+
+
+def read_number(text: str, decimal: str) -> float:
+    """Read a number that has this decimal mark. Raise `BadNumber` if it is too large for float32."""
+    clean = _cleaned(text)
+    number = float(clean.replace(".", "").replace(",", ".") if decimal == "," else clean.replace(",", ""))
+    if not math.fabs(number) < 1e38:
+        raise BadNumber(text, "is too large for 32-bit floats")
+    return number
+
+
+def _cleaned(text: str) -> str:
+    """Remove the spaces or apostrophes between thousands, and replace a typographic minus."""
+    return _GROUPING.sub("", text).replace("\u2212", "-")
+
+
 def read_numbers(column: Iterable[str]) -> dict[str, float]:
     """Map each text of a column to its number. The whole column decides whether a comma is a decimal mark.
 
     Raises:
         BadNumber: A text is not a number, is ambiguous, or is too large for float32.
     """
-    cleaned = {text: re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", text).replace("\u2212", "-") for text in column}
+    cleaned = {text: _cleaned(text) for text in column}
     for text, clean in cleaned.items():
         if not is_plain_number(clean):
             raise BadNumber(text, "is not a number")
@@ -41,9 +62,4 @@ def read_numbers(column: Iterable[str]) -> dict[str, float]:
         for text in cleaned:
             if "," in text:
                 raise BadNumber(text, "may have a decimal comma or a thousands separator; write it without the comma")
-    marks = str.maketrans({".": None, ",": "."} if needs_comma else {",": None})
-    numbers = {text: float(clean.translate(marks)) for text, clean in cleaned.items()}
-    for text, number in numbers.items():
-        if not math.fabs(number) < 1e38:
-            raise BadNumber(text, "is too large for 32-bit floats")
-    return numbers
+    return {text: read_number(text, "," if needs_comma else ".") for text in cleaned}

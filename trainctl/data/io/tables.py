@@ -76,8 +76,36 @@ def read_table(
         encoding: The text encoding, or None to detect it.
         delimiter: A character or its name, such as `tab`, or None to detect it.
     """
-    path = Path(path)
-    wanted = _WantedColumns(path, columns, optional)
+    return _read(_WantedColumns(Path(path), columns, optional), header, encoding, delimiter)
+
+
+class WholeTable(NamedTuple):
+    """Every column of a table.
+
+    Attributes:
+        names: The columns' names. None if no header was found, and the first row may then be one.
+        is_delimited: Whether the table is text with delimiters, as opposed to JSON or Parquet.
+        rows: Its rows, each with a cell for every column, in order.
+    """
+
+    names: list[str] | None
+    is_delimited: bool
+    rows: Iterator[Row]
+
+
+def read_all_columns(
+    path: Path, expected: Sequence[str], encoding: str | None = None, delimiter: str | None = None
+) -> WholeTable:
+    """Open a table to read all of its columns. A line that has some of the `expected` names is taken as its header."""
+    wanted = _AllColumns(path, expected)
+    rows = _read(wanted, None, encoding, delimiter)
+    first = list(islice(rows, 1))
+    has_names = not wanted.is_delimited or wanted.count_matches(wanted.found)
+    return WholeTable(wanted.found if has_names else None, wanted.is_delimited, chain(first, rows))
+
+
+def _read(wanted: "_WantedColumns", header: bool | None, encoding: str | None, delimiter: str | None) -> Iterator[Row]:
+    path = wanted.path
     try:
         with path.open("rb") as file:
             magic = file.read(4)
@@ -138,13 +166,17 @@ class _WantedColumns:
 
     def count_matches(self, names: Sequence[str]) -> int:
         """Count the required names that are among `names`."""
-        return sum(1 for name in self.names if _positions(name, names))
+        return sum(1 for name in self.names if positions_of(name, names))
+
+    def are_among(self, names: Sequence[str]) -> bool:
+        """Return whether every wanted column is among `names`."""
+        return all(positions_of(column, names) for column in self.columns.values())
 
     def locate(self, names: Sequence[str], delimited: bool = False) -> dict[str, int]:
         """Return each key's position among the table's column `names`. Refuse a missing or ambiguous column."""
         located = {}
         for key, column in self.columns.items():
-            positions = _positions(column, names)
+            positions = positions_of(column, names)
             if len(positions) > 1:
                 raise InputError(f"{self.path} has {len(positions)} columns named '{column}'. Rename all but one.")
             if positions:
@@ -159,7 +191,25 @@ class _WantedColumns:
         return located
 
 
-def _positions(column: Column, names: Sequence[str]) -> list[int]:
+class _AllColumns(_WantedColumns):
+    """All columns of one table, of which there are at least two. It notes the names that it is shown."""
+
+    def __init__(self, path: Path, expected: Sequence[str]) -> None:
+        super().__init__(path, {"second": 1}, ())
+        self.names = list(expected)
+        self.found: list[str] = []
+        self.is_delimited = True
+
+    def are_among(self, names: Sequence[str]) -> bool:
+        return False
+
+    def locate(self, names: Sequence[str], delimited: bool = False) -> dict[str, int]:
+        self.found = list(names)
+        self.is_delimited = delimited
+        return {str(position): position for position in range(len(names))}
+
+
+def positions_of(column: Column, names: Sequence[str]) -> list[int]:
     """Return the positions in `names` that `column` matches. Exact matches take precedence over normalized ones."""
     if isinstance(column, int):
         return [column] if 0 <= column < len(names) else []
@@ -289,7 +339,7 @@ def _read_json(lines: Iterable[str], wanted: _WantedColumns) -> Iterator[Row]:
         if not record.keys() <= seen.keys():
             known = set(map(normalize_name, seen))
             seen |= dict.fromkeys(name for name in record if normalize_name(name) not in known)
-            if all(_positions(column, list(seen)) for column in wanted.columns.values()):
+            if wanted.are_among(list(seen)):
                 break
     if not lookahead:
         return
@@ -300,7 +350,7 @@ def _read_json(lines: Iterable[str], wanted: _WantedColumns) -> Iterator[Row]:
         for key, name in fields.items():
             if name not in record:  # this record may spell it differently
                 record_names = list(record)
-                name = next((record_names[position] for position in _positions(name, record_names)), name)
+                name = next((record_names[position] for position in positions_of(name, record_names)), name)
             cells[key] = as_cell(record.get(name))
         yield Row(path, number, cells)
 

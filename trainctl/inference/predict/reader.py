@@ -44,7 +44,7 @@ class InputReader:
     """Finds and reads the raw inputs of a model, by the fields of its preprocessor.
 
     Args:
-        preprocessor: Its fields are an array, or else a file, a text or one of each.
+        preprocessor: Its fields are an array or a row, or else a file, a text or one of each.
         options: `FIELD_column`, `root`, `header`, `encoding` and `delimiter`, as far as the user gave them.
         caption: The text for each file, where the model takes both.
         output: A file that is about to be written, and so must not be read.
@@ -65,6 +65,7 @@ class InputReader:
         self._file = field_of_kind(preprocessor, "file", "image")
         self._text = field_of_kind(preprocessor, "text")
         self._array = field_of_kind(preprocessor, "array")
+        self._row = field_of_kind(preprocessor, "row")
 
     def read(self, arguments: Sequence[str], literals: bool = True) -> Iterator[Item]:
         """Stream the inputs that `arguments` name. With `literals`, one that is no path may be a text.
@@ -81,6 +82,8 @@ class InputReader:
         return Item({"input": text}, {self._text.name: text[:MAX_TEXT]}, place)
 
     def _read_argument(self, argument: str, literals: bool) -> Iterable[Item]:
+        if self._row and (argument == "-" or os.path.isdir(argument)):  # noqa: PTH112  (it never raises)
+            raise InputError(f"The model takes the rows of a table. Name its file, not '{argument}'.")
         if argument == "-":
             return self._read_lines(_standard_input(), None)
         path = os.path.expanduser(argument)  # noqa: PTH111  (these never raise, even on a long text)
@@ -118,6 +121,8 @@ class InputReader:
         suffix = Path(path).suffix.lower()
         if self._array:
             return self._read_arrays(path)
+        if self._row:
+            return self._read_table(Path(path))
         if self._file and self._file.kind == "file" and path.lower().endswith(self._file.suffixes):
             return [self._file_item(path)]
         if suffix == ".txt":

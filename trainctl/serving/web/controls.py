@@ -4,10 +4,12 @@ from typing import Any
 
 import gradio as gr
 
+from trainctl.core.preprocessor import CellField
 from trainctl.serving.options import MAX_CHARACTERS
 from trainctl.serving.web.parser import MAX_TEMPERATURE
 
 NOTE = '<p id="note" role="status"></p>'
+_CELL_WIDTH = 160  # pixels
 
 
 def generation_settings(defaults: dict[str, Any], max_new_tokens: int) -> dict[str, Any]:
@@ -29,6 +31,13 @@ def text_box(label: str, elem_id: str = "text") -> gr.Textbox:
     Gradio does that only for `lines=1`, so the CSS makes the box taller.
     """
     return gr.Textbox(label=label, lines=1, max_lines=12, max_length=MAX_CHARACTERS, elem_id=elem_id)
+
+
+def cell_box(cell: CellField) -> gr.Textbox | gr.Dropdown:
+    """Add the box for one cell of a row. A number is typed as text, so that it may be written as in the table."""
+    if cell.choices is None:
+        return gr.Textbox(label=cell.label, placeholder=cell.example, lines=1, max_lines=1, min_width=_CELL_WIDTH)
+    return gr.Dropdown(list(cell.choices), value=None, label=cell.label, allow_custom_value=True, min_width=_CELL_WIDTH)
 
 
 def slot(markup: str) -> None:

@@ -16,7 +16,7 @@ from trainctl.serving.options import MAX_ACTIVE_REQUESTS
 from trainctl.serving.web import controls, views
 from trainctl.serving.web.chat_form import chat_form
 from trainctl.serving.web.client import ModelClient
-from trainctl.serving.web.parser import SECOND_TEXT, RequestParser
+from trainctl.serving.web.parser import SECOND_TEXT, RequestParser, cell_key
 from trainctl.serving.web.submission import MAX_TICKET_CHARACTERS, Submission
 from trainctl.serving.web.text_stream import stream_text
 from trainctl.serving.web.tracker import RequestTracker, Updates
@@ -108,7 +108,7 @@ def _prediction_form(setup: Setup, client: ModelClient, parser: RequestParser, t
     # Enter in a text box submits the form. If it has no text box, an upload does.
     shortcuts = [component.submit for component in inputs.values() if isinstance(component, gr.Textbox)]
     if not shortcuts:
-        shortcuts = [component.upload for component in inputs.values()]
+        shortcuts = [component.upload for component in inputs.values() if hasattr(component, "upload")]
     tracker.add_events([button.click, *shortcuts], predict, list(inputs.values()), [], output)
 
 
@@ -140,6 +140,9 @@ def _generation_form(setup: Setup, client: ModelClient, parser: RequestParser, t
 def _components(field: InputField, max_upload_mb: float) -> dict[str, Any]:
     """Add the components for an input field, and return them by the names that `RequestParser.sample` takes."""
     label = field.name.replace("_", " ").capitalize() + (" (optional)" if field.optional else "")
+    if field.kind == "row":
+        with gr.Row(elem_id="cells"):
+            return {cell_key(field, cell): controls.cell_box(cell) for cell in field.cells}
     if field.kind == "text":
         boxes = {field.name: controls.text_box(label)}
         if field.pair:

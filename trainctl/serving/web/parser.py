@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.core.generative import Generation
-from trainctl.core.preprocessor import InputField
+from trainctl.core.preprocessor import CellField, InputField
 from trainctl.core.schema import load
 from trainctl.data.image import decode
 from trainctl.data.preprocessors import bundled_preprocessor
@@ -47,6 +47,8 @@ class RequestParser:
             raise InputError(f"Cannot read the image: {error.reason}.") from None
 
     def _raw_value(self, field: InputField, values: dict[str, Any]) -> Any:
+        if field.kind == "row":
+            return _checked_row(field, values)
         if field.kind != "text":
             return self._file(field, values.get(field.name))
         text = _checked_text(values.get(field.name))
@@ -103,6 +105,18 @@ class RequestParser:
         if suffix is None and field.suffixes:
             raise InputError(f"The model takes {' or '.join(field.suffixes)} files.")
         return Upload(suffix or "", path.read_bytes())
+
+
+def cell_key(field: InputField, cell: CellField) -> str:
+    """Return the name under which `RequestParser.sample` takes one cell of a row."""
+    return f"{field.name}.{cell.name}"
+
+
+def _checked_row(field: InputField, values: dict[str, Any]) -> dict[str, str]:
+    row = {cell.name: _checked_text(values.get(cell_key(field, cell))) for cell in field.cells}
+    if not any(text.strip() for text in row.values()):
+        raise InputError("The model needs at least one value.")
+    return row
 
 
 def _checked_text(text: Any) -> str:
