@@ -9,6 +9,8 @@ from trainctl.core.schema import Count, Fraction, NonNegative, PositiveInt
 from trainctl.utils.errors import InputError
 
 _FREQUENCIES = 8  # of each number's embedding
+_TINY_ROWS = 1_000
+_SMALL_ROWS = 10_000
 
 
 class TableMLP(nn.Module):
@@ -18,10 +20,12 @@ class TableMLP(nn.Module):
         num_classes: The number of outputs.
         num_numbers: How many numbers a row has.
         category_sizes: For each column of categories, how many indices it takes. The first is for an unseen category.
-        width: The size of a hidden layer.
+        num_rows: The number of training rows, which the defaults follow, since a small table is soon overfitted.
+        width: The size of a hidden layer. None is 128, or 32 for fewer than 1,000 rows.
         depth: The number of hidden layers.
         embedding_size: The size of a category's embedding, and of a number's.
         frequency_scale: The standard deviation of the numbers' starting frequencies. With 0, they have no embedding.
+            None is 5, or 0 for fewer than 10,000 rows.
         dropout: The dropout rate after each hidden layer.
     """
 
@@ -30,15 +34,20 @@ class TableMLP(nn.Module):
         num_classes: PositiveInt,
         num_numbers: Count | None = None,
         category_sizes: list[int] | None = None,
-        width: PositiveInt = 128,
+        num_rows: PositiveInt = _SMALL_ROWS,
+        width: PositiveInt | None = None,
         depth: PositiveInt = 2,
         embedding_size: PositiveInt = 8,
-        frequency_scale: NonNegative = 1.0,
-        dropout: Fraction = 0.1,
+        frequency_scale: NonNegative | None = None,
+        dropout: Fraction = 0.2,
     ) -> None:
         super().__init__()
         if not num_numbers and not category_sizes:
             raise InputError("model=table_mlp needs data=table, or 'model.num_numbers' and 'model.category_sizes'.")
+        if width is None:
+            width = 32 if num_rows < _TINY_ROWS else 128
+        if frequency_scale is None:
+            frequency_scale = 0 if num_rows < _SMALL_ROWS else 5
         inputs = num_numbers or 0
         self.periodic = None
         if num_numbers and frequency_scale:

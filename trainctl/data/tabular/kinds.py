@@ -14,6 +14,7 @@ _CODE_NAME = re.compile(r"(?i:(^|[\W_])(code|zip|zipcode|postcode))$|[a-z]Code$"
 _DIGITS = re.compile(r"[0-9]{1,30}")
 _MIN_ROWS = 10  # in fewer, any column may lack repeats by chance
 _MIN_UNIQUE_SHARE = 0.95  # not 1, since a table may have a few rows twice
+_MIN_ROWS_PER_ID = 5  # with so many on average, an id such as a shop's is a category
 _FEW_VALUES = 10
 _LONG_DIGITS = 9  # of an account or a telephone number
 
@@ -57,7 +58,8 @@ def infer_kind(name: str, counts: Counter[str], gaps: Gaps, min_count: int) -> V
     is_unique = values.total() >= _MIN_ROWS and len(values) >= _MIN_UNIQUE_SHARE * values.total()
     are_digits = bool(values) and all(_DIGITS.fullmatch(text) for text in values)
     is_named_id = bool(_ID_NAME.search(name))
-    if is_unique and (is_named_id or (are_digits and _are_serial_numbers(values))):
+    rarely_repeats = values.total() >= _MIN_ROWS and len(values) * _MIN_ROWS_PER_ID > values.total()
+    if (is_named_id and rarely_repeats) or (is_unique and are_digits and _are_serial_numbers(values)):
         return Verdict(None, "is an identifier", identifies=True)
     is_code = is_named_id or _CODE_NAME.search(name) or (are_digits and _are_padded(values))
     if not is_code and _holds(values, is_number, "number"):

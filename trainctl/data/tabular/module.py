@@ -134,6 +134,7 @@ class _RowInput(LabelledInput):
             for feature in features:
                 self._learn(feature, samples, indices)
         info.preprocessing = self._reader.settings | {"features": [feature.to_plain() for feature in features]}
+        info.extra["num_rows"] = len(indices)
         info.extra["num_numbers"] = sum(feature.width for feature in features if feature.kind != "category")
         info.extra["category_sizes"] = [len(each.categories) + 1 for each in features if each.kind == "category"]
 

@@ -45,7 +45,7 @@ def unlearned_line(samples: RowSamples, indices: np.ndarray, preprocessor: RowPr
 def _summary(feature: Feature, samples: RowSamples, indices: np.ndarray) -> tuple[int, str]:
     """Return a column's number of gaps, and a few words on its values."""
     if feature.kind == "category":
-        names = [name[:24] for name in feature.categories if name]
+        names = [name if len(name) <= 24 else f"{name[:21]}..." for name in feature.categories if name]
         return samples.categories[feature.name].counts(indices)[""], abridge(names, 3)
     values = samples.numbers[feature.name][indices]
     known = values[~np.isnan(values)]

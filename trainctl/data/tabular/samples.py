@@ -67,7 +67,7 @@ class RowSamples(Samples):
         twins = float(len(self))  # that a row would have if the columns were independent
         for hashes in self.value_hashes():
             _, counts = np.unique(hashes, return_counts=True)
-            twins *= (counts * (counts - 1.0)).sum() / max(1, len(self) * (len(self) - 1))
+            twins *= float((counts * (counts - 1.0)).sum()) / max(1, len(self) * (len(self) - 1))
         return twins > 0.1 and len(np.unique(combine(*self.value_hashes()))) < 0.9 * len(self)
 
     @cached_property
