@@ -20,6 +20,7 @@ TUNING = {
     "seq_length_warmup": {"min_seq_length": 2, "step_size": 1, "duration": "0.9dur"},
     "whitening": {"bias_duration": "2ba"},
     "multi_sample_dropout": {"samples": 3},
+    "distillation": {"teacher": "teacher"},
 }
 JOBS = {
     "label_smoothing": POINTS,
@@ -40,11 +41,12 @@ JOBS = {
     "selective_backprop": POINTS,
     "seq_length_warmup": TOKENS,
     "sam": POINTS,
+    "distillation": POINTS,
     "ema": POINTS,
     "swa": POINTS,
     "layer_freezing": [*POINTS, "+model.batchnorm=true"],
 }
-STACK = [name for name in JOBS if name not in ("seq_length_warmup", "channels_last")]
+STACK = [name for name in JOBS if name not in ("seq_length_warmup", "channels_last", "distillation")]
 
 
 def use(name, **settings):

@@ -29,10 +29,17 @@ def test_every_bundled_algorithm_has_a_case_and_a_card():
     for name in bundled:
         settings = yaml.safe_load((ROOT / "configs" / "algorithm" / f"{name}.yaml").read_text())
         kind = getattr(trainctl.algorithms, settings.pop("_target_").rpartition(".")[2])
-        assert settings == {key: each.default for key, each in inspect.signature(kind).parameters.items()}
+        parameters = inspect.signature(kind).parameters
+        assert settings == {key: "???" if it.default is it.empty else it.default for key, it in parameters.items()}
         assert re.search(rf"\| {kind.rank} \| \[`{name}`.*\| {'yes' if kind.shardable else 'no'} \|", manual)
         card = manual.partition(f"### `{name}`")[2].partition("\n#")[0]
         assert card and all(f"`{key}`" in card for key in settings), name
+
+
+@pytest.fixture(autouse=True)
+def teacher(request, project):
+    if request.node.name.endswith("[distillation]"):
+        cli("fit", *POINTS, "seed=1", "output_dir=teacher")
 
 
 @pytest.fixture(scope="module")
@@ -148,6 +155,7 @@ def test_on_the_quickstart_it_works_or_says_what_to_change(name):
         "squeeze_excite": "algorithm.squeeze_excite.min_channels=32",
         "stochastic_depth": "model=resnet20",
         "seq_length_warmup": "needs token ids",
+        "distillation": "'algorithm.distillation.teacher' is required",
     }
     short = ["debug.limit_train_batches=4", "debug.limit_val_batches=1", "eval_interval=null", "accelerator=cpu"]
     result = cli("fit", *use(name), *short, status=2 if name in advice else 0)

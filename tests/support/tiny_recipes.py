@@ -13,6 +13,7 @@ import yaml
 
 from tests.chat import support as chat_support
 from tests.data.making import class_folders
+from tests.tabular.samples import customers
 from tests.text.text_support import LABELS, TEXT, save_text_hub
 from tests.vilt import task_support, vilt_support
 
@@ -52,6 +53,11 @@ def _photos():
     return ["data.root=photos"]
 
 
+def _table():
+    customers(count=40)
+    return ["data.train=customers.csv", "data.label_column=left", "model.frequency_scale=1"]
+
+
 def _text_model(name):
     _require("transformers")
     save_text_hub(Path("hub"))
@@ -89,6 +95,7 @@ _DATA = {
     "mmimdb": lambda: [f"data.root={vilt_support.films()}"],
     "preferences": lambda: _chat("preferences.jsonl"),
     "questions": lambda: [f"data.root={task_support.vqa()}", "data.min_answer_count=2"],
+    "table": _table,
     "text_corpus": lambda: [_written("text.txt", TEXT * 4), "data.sequence_length=16", "data.eval_context=0"],
     "text_table": lambda: [_written("labels.csv", LABELS), "data.max_length=32"],
     "upmc_food101": lambda: [f"data.root={vilt_support.food()}"],

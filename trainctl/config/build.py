@@ -108,6 +108,8 @@ def build_model(config: Config, seed: int, info: DataInfo, restored: bool = Fals
     takes_images = targets.needs(node, "model", "in_channels") and not targets.needs(node, "model", "vocab_size")
     if takes_images and info.preprocessing.get("type") == "text":
         raise InputError("The data is text, but the model takes images. Add model=small_text, or a model of your own.")
+    if takes_images and info.preprocessing.get("type") == "row":
+        raise InputError("The data is a table, but the model takes images. Add model=table_mlp, or one of your own.")
     if restored and node.get("pretrained") and node["_target_"].startswith("timm."):
         node = {**node, "pretrained": False}
     seed_cpu(seed)

@@ -43,8 +43,8 @@ class Distillation(Algorithm):
         self,
         *,
         teacher: Path | str,
-        temperature: Annotated[float, Range(0, above=True)] = 4.0,
-        weight: Annotated[float, Range(0, 1, above=True)] = 0.5,
+        temperature: Annotated[float, Range(0, above=True)] = 2.0,
+        weight: Annotated[float, Range(0, 1, above=True)] = 0.9,
         trust_teacher: bool = False,
     ) -> None:
         self.teacher = teacher if "://" in str(teacher) else Path(teacher)

@@ -157,8 +157,10 @@ class RowPreprocessor(Preprocessor):
 def read_cell(text: str, feature: Feature, notation: Notation, gaps: Gaps) -> float:
     """Return the value of a number or a date. Raise `BadCell` if it has none, or has another unit than its column."""
     value = to_value(text, feature.kind, notation, gaps)
-    if feature.kind == "number" and unit_of(text) not in ("", feature.unit):
-        raise BadCell(f"has the sign {unit_of(text)}, but the column has {feature.unit or 'none'}")
+    unit = unit_of(text)
+    # Any currency may be that of a column without a sign, but 12% could be its 12 or its 0.12.
+    if unit and unit != feature.unit and (feature.unit or unit == "%"):
+        raise BadCell(f"has the sign {unit}, but the column has {feature.unit or 'none'}")
     return value
 
 
