@@ -128,9 +128,9 @@ def american(row):
 def test_a_table_reads_alike_however_it_was_saved():
     rows = customers()
     write("german.csv", list(map(german, rows)), delimiter=";", encoding="utf-8-sig")
-    write("american.tsv", [american(row) | {"plan": row["plan"].upper()} for row in rows], delimiter="\t")
+    write("american.tsv", [american(row) | {"plan": row["plan"].upper() + "."} for row in rows], delimiter="\t")
     header, *lines = Path("customers.csv").read_text().splitlines()
-    total = "Total,,,,12345,"
+    total = "Total,,,,12345,57"
     messy = ["Customers of 2024,,,,,", "", header.upper(), *lines[:50], ",,,,,", header.upper(), *lines[50:], total]
     Path("messy.csv").write_text("\r\n".join(messy), encoding="utf-16")
     typed = [row | {"age": int(row["age"]), "spend": float(row["spend"])} for row in rows]
@@ -261,6 +261,12 @@ def test_a_row_without_a_label_is_left_out_unless_the_marker_is_a_class():
     assert "Leaving out 50 rows without a label" in cli("check", *JOB).err
     assert loaded().info.classes == ["no", "yes"]
     assert loaded(gaps=[]).info.classes == ["NA", "no", "yes"]
+
+
+def test_average_is_a_category_where_it_is_no_summary():
+    rows = [{"grade": ["Good", "Average"][number % 2]} | row for number, row in enumerate(customer_rows())]
+    write("customers.csv", rows)
+    assert loaded(label_column="spend", label_type="number", val_fraction=0).info.sizes == {"train": 200}
 
 
 def test_an_ambiguous_column_is_read_as_its_key_says():

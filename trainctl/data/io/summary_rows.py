@@ -17,6 +17,11 @@ _HEADING = re.compile(
 _MAX_SUM_CHECKS = 50  # each takes a pass over the labels, and a table may have many rows without a text
 
 
+def is_summary_heading(text: str) -> bool:
+    """Return whether a cell says `Total`, `Average` or the like."""
+    return len(text) < 20 and _HEADING.fullmatch(text) is not None
+
+
 class SummaryRows:
     """A detector of total and average rows. Pass it the rows of one table, in order."""
 
@@ -32,7 +37,7 @@ class SummaryRows:
             label: Its label.
             above: The samples before it.
         """
-        says_total = len(heading) < 20 and _HEADING.fullmatch(heading) is not None and heading not in cells_of(label)
+        says_total = is_summary_heading(heading) and heading not in cells_of(label)
         if says_total and (not has_input or not any(cells_of(label))):
             return True
         if not says_total and (has_input or self._sum_checks >= _MAX_SUM_CHECKS):

@@ -36,7 +36,7 @@ def class_names(counts: Mapping[str, int], spellings: Spellings | None, source: 
         class_counts[class_name] = sum(counts[name] for name in names)
     if spellings == "keep":
         return set(class_counts)
-    similar = list(_grouped(class_counts, _normalize).values())
+    similar = list(_grouped(class_counts, normalize_spelling).values())
     clash = next((names for names in similar if len(names) > 1), None)
     if clash and spellings is None:
         raise InputError(
@@ -51,7 +51,7 @@ class ClassIndex:
 
     def __init__(self, classes: list[str]) -> None:
         self._exact = {name: index for index, name in enumerate(classes)}
-        self._similar = [(key, _grouped(classes, key)) for key in (whole_number, _normalize)]
+        self._similar = [(key, _grouped(classes, key)) for key in (whole_number, normalize_spelling)]
 
     def find(self, name: str) -> int | None:
         """Return the index of the class with this spelling, else of the only one with a similar spelling, else None."""
@@ -64,7 +64,7 @@ class ClassIndex:
         return None
 
 
-def _normalize(name: str) -> str:
+def normalize_spelling(name: str) -> str:
     """Remove differences of letter case, character width and a final full stop."""
     narrow = "".join(unicodedata.normalize("NFKC", char) if _is_wide_or_narrow(char) else char for char in name)
     folded = unicodedata.normalize("NFC", narrow).casefold()

@@ -7,7 +7,7 @@ from typing import Literal
 
 from trainctl.data.io.numerals import BadNumber
 from trainctl.data.labelled.label_text import tidy
-from trainctl.data.labelled.spellings import whole_number
+from trainctl.data.labelled.spellings import normalize_spelling
 from trainctl.data.tabular.dates import AmbiguousDate, orders_shown, to_days
 from trainctl.data.tabular.numbers import marks_shown, to_number
 
@@ -56,8 +56,8 @@ class Gaps:
 
 
 def category_key(text: str, gaps: Gaps) -> str:
-    """Return what a category is known by, so that `Male` is `male` and `1.0` is `1`. A gap's key is empty."""
-    return "" if gaps.in_text(text) else whole_number(" ".join(tidy(text).casefold().split()))
+    """Return what a category is known by, so that `Male.` is `male` and `1.0` is `1`. A gap's key is empty."""
+    return "" if gaps.in_text(text) else normalize_spelling(" ".join(tidy(text).split()))
 
 
 def to_value(text: str, kind: Kind, notation: Notation, gaps: Gaps) -> float:

@@ -6,13 +6,19 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from trainctl.data.io.summary_rows import is_summary_heading
 from trainctl.data.io.tables import Cell, Column, Row, positions_of, read_all_columns
 from trainctl.data.tabular.cells import Gaps
 from trainctl.data.tabular.dates import is_date
 from trainctl.data.tabular.numbers import is_number
 from trainctl.utils.errors import InputError, abridge, suggest
+from trainctl.utils.messages import log
 
 _SAMPLE_ROWS = 200  # that tell a header from data
+_MIN_ROWS_ABOVE_TOTAL = 3
+
+RowCells = tuple[Row, list[str]]
+"""A row, and its cells as text."""
 
 
 class FileOptions(NamedTuple):
@@ -39,7 +45,7 @@ class OpenTable:
     names: list[str]
     has_header: bool
     is_delimited: bool
-    rows: Iterator[tuple[Row, list[str]]]
+    rows: Iterator[RowCells]
 
     def find(self, column: Column) -> int | None:
         """Return the position of a column, given by name or by position, or None if the table lacks it."""
@@ -82,7 +88,8 @@ def open_table(path: Path, expected: Sequence[str], options: FileOptions, gaps: 
             has_header = _starts_with_header([cells for _, cells in sample], gaps)
         names = sample[0][1] if has_header else None
     header = names
-    body = ((row, cells) for row, cells in chain(sample, rows) if cells != header)  # it repeats in joined files
+    # The header comes again where files were joined.
+    body = _without_total((row, cells) for row, cells in chain(sample, rows) if cells != header)
     first = next(body, None)
     if first is None:
         raise InputError(f"{path} has no rows.")
@@ -112,6 +119,24 @@ def require_columns(table: OpenTable, names: Sequence[str]) -> dict[str, int]:
         found = f"It has {has}." if table.has_header else "It has no header."
         raise InputError(f"{table.path} lacks columns that the model takes: {abridge(missing)}. {found}{advice}")
     return {name: position for name, position in positions.items() if position is not None}
+
+
+def _without_total(rows: Iterator[RowCells]) -> Iterator[RowCells]:
+    """Leave out a last row that starts with `Total`, unless an earlier one does. `Average` may well be a category."""
+    held: RowCells | None = None
+    has_held = False
+    for number, (row, cells) in enumerate(rows):
+        if held:
+            yield held
+            held = None
+        is_total = is_summary_heading(row.heading) and row.heading.casefold() not in ("average", "mean")
+        if is_total and not has_held and number >= _MIN_ROWS_ABOVE_TOTAL:
+            held = (row, cells)
+        else:
+            yield row, cells
+        has_held = has_held or is_total
+    if held:
+        log.info(f"{held[0].place} sums up the rows above it, and is left out.")
 
 
 def _positions_as_names(count: int) -> list[str]:

@@ -114,9 +114,13 @@ class RowPreprocessor(Preprocessor):
         ahead = list(islice(table.rows, _LOOKAHEAD_ROWS))
         distinct = {name: {cells[position] for _, cells in ahead} for name, position in positions.items()}
         notations = table_notations(table, distinct, self.features, Notation())
+        has_warned = False
         for row, cells in chain(ahead, table.rows):
             shown = identified(row.place, identifier, None if identifier_at is None else cells[identifier_at])
             values = {name: cells[position] for name, position in positions.items()}
+            if not has_warned and not any(values.values()):
+                log.warning(f"{row.place} has none of the model's inputs, so its prediction says nothing about it.")
+                has_warned = True
             yield row.place, shown, {"row": values, "notations": notations}
 
     def _by_feature(self, row: Mapping[Any, Any]) -> Mapping[str, Any]:
