@@ -49,4 +49,3 @@ def test_a_visitor_fills_in_a_row_and_gets_what_predict_gives(tab):
     expect_prediction("gold")
     assert tab.title() == "trainctl"
     assert tab.locator("#cells img").count() == 0
-    tab.screenshot(path="/tmp/tabledata/form.png")
