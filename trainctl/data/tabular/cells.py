@@ -46,13 +46,14 @@ class Gaps:
 
     def __init__(self, markers: Iterable[str]) -> None:
         self._markers = {"", *(str(marker).casefold() for marker in markers)}
+        self._among_numbers = self._markers | _GAPS_AMONG_NUMBERS
 
     def in_text(self, text: str) -> bool:
         return text.casefold() in self._markers
 
     def in_numbers(self, text: str) -> bool:
         """Among numbers and dates a dash, `None` and a spreadsheet's errors are gaps too."""
-        return self.in_text(text) or text.casefold() in _GAPS_AMONG_NUMBERS
+        return text.casefold() in self._among_numbers
 
 
 def category_key(text: str, gaps: Gaps) -> str:

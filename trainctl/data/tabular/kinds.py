@@ -49,11 +49,9 @@ def infer_kind(name: str, counts: Counter[str], gaps: Gaps, min_count: int) -> V
     Raises:
         StrayCell: The column holds numbers or dates, but for a few cells.
     """
-    categories: Counter[str] = Counter()
-    for text, count in counts.items():
-        categories[category_key(text, gaps)] += count
-    if len(categories) == 1:
-        return Verdict(None, "is empty" if "" in categories else "has one value")
+    first_key = category_key(next(iter(counts)), gaps)
+    if all(category_key(text, gaps) == first_key for text in counts):
+        return Verdict(None, "has one value" if first_key else "is empty")
     values = Counter({text: count for text, count in counts.items() if not gaps.in_numbers(text)})
     is_unique = values.total() >= _MIN_ROWS and len(values) >= _MIN_UNIQUE_SHARE * values.total()
     are_digits = bool(values) and all(_DIGITS.fullmatch(text) for text in values)
@@ -69,8 +67,11 @@ def infer_kind(name: str, counts: Counter[str], gaps: Gaps, min_count: int) -> V
     is_free_text = sum(text.count(" ") for text in values) > 3 * len(values)
     if is_unique:
         return Verdict(None, "is free text" if is_free_text else "is an identifier", identifies=not is_free_text)
+    categories: Counter[str] = Counter()
+    for text, count in counts.items():
+        categories[category_key(text, gaps)] += count
     if not any(count >= min_count for key, count in categories.items() if key):
-        return Verdict(None, f"has no value that occurs {min_count} times", identifies=is_named_id)
+        return Verdict(None, f"has no value that occurs data.min_category_count={min_count} times")
     return Verdict("category")
 
 

@@ -1,20 +1,20 @@
 """Reading one cell as a number, with the marks that spreadsheets put around and within it."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
 
 from trainctl.data.io.numerals import BadNumber, decimal_marks, read_number
 
-DecimalMark = Literal[".", ","]
-
-_UNIT = re.compile(r"\s*[$€£¥₹₽₩%]\s*")
+_UNIT = re.compile(r"[$€£¥₹₽₩%]")
+# Most cells are one of these, and need none of the slower steps. Three decimals could be thousands.
+_PLAIN = re.compile(r"-?[0-9]{1,30}(\.(?:[0-9]{1,2}|[0-9]{4,}))?")
 _IN_BRACKETS = re.compile(r"\((.+)\)")  # a negative amount, as accountants write it
 
 
 def bare(text: str) -> str:
     """Remove a currency sign or a percent sign, and turn brackets into a minus."""
-    text = _UNIT.sub("", text, count=1)
+    text = "".join(part.strip() for part in _UNIT.split(text, maxsplit=1))
     negative = _IN_BRACKETS.fullmatch(text)
     return f"-{negative[1]}" if negative else text
 
@@ -22,17 +22,29 @@ def bare(text: str) -> str:
 def unit_of(text: str) -> str:
     """Return a cell's currency sign or percent sign, or an empty string."""
     unit = _UNIT.search(text)
-    return unit[0].strip() if unit else ""
+    return unit[0] if unit else ""
+
+
+def commonest_unit(cells: Iterable[str]) -> str:
+    """Return the currency sign or percent sign that most cells have, or an empty string if none has one."""
+    units = Counter(_UNIT.findall("".join(cells)))
+    return units.most_common(1)[0][0] if units else ""
 
 
 def is_number(text: str) -> bool:
-    return bool(decimal_marks(bare(text)))
+    return bool(_readings(text))
 
 
 def marks_shown(cells: Iterable[str]) -> set[str]:
     """Return the decimal marks that some cell proves to be in use, as `1,5` does and `1,500` does not."""
-    readings = (decimal_marks(bare(text)) for text in cells)
-    return {marks for marks in readings if len(marks) == 1}
+    return {marks for marks in map(_readings, cells) if len(marks) == 1}
+
+
+def _readings(text: str) -> str:
+    """Return the decimal marks with which a cell is a number."""
+    if plain := _PLAIN.fullmatch(text):
+        return "." if plain[1] else ".,"
+    return decimal_marks(bare(text))
 
 
 def has_thousands(text: str, decimal: str) -> bool:
@@ -51,6 +63,8 @@ def to_number(text: str, decimal: str | None, thousands: bool) -> float:
     Raises:
         BadNumber: The cell is not a number, or cannot be read without a guess.
     """
+    if _PLAIN.fullmatch(text):
+        return float(text)
     digits = bare(text)
     marks = decimal_marks(digits)
     if not marks:

@@ -1,16 +1,15 @@
 """Choosing a training table's input columns, and their kinds."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainctl.data.tabular.cells import Gaps, Kind
+from trainctl.data.tabular.cells import Gaps
 from trainctl.data.tabular.features import Feature
 from trainctl.data.tabular.kinds import StrayCell, Verdict, infer_kind
 from trainctl.data.tabular.layout import OpenTable
 from trainctl.data.tabular.leaks import Leak, find_leak
-from trainctl.data.tabular.numbers import has_thousands, is_number, unit_of
+from trainctl.data.tabular.numbers import commonest_unit, has_thousands, is_number
 from trainctl.data.tabular.options import FeatureOptions
 from trainctl.data.tabular.preprocessor import table_notations
 from trainctl.data.tabular.rows import read_values, respell_number_labels
@@ -50,7 +49,8 @@ def select_columns(
             continue
         verdict = declared.get(name) or _infer(name, samples, gaps, options.min_category_count)
         if verdict.kind:
-            selection.features.append(Feature(name, verdict.kind, unit=_unit(samples, name, verdict.kind)))
+            unit = commonest_unit(samples.cells[name].values) if verdict.kind == "number" else ""
+            selection.features.append(Feature(name, verdict.kind, unit=unit))
         else:
             selection.left_out[name] = verdict.reason
         if verdict.identifies and selection.identifier is None:
@@ -101,12 +101,6 @@ def _infer(name: str, samples: RowSamples, gaps: Gaps, min_count: int) -> Verdic
             "is none. Correct it, list it in data.gaps if it stands for a missing value, or name the column in "
             "data.category_columns or data.ignore_columns."
         ) from None
-
-
-def _unit(samples: RowSamples, name: str, kind: Kind) -> str:
-    """Return the commonest currency sign or percent sign of a column of numbers."""
-    units = Counter(filter(None, map(unit_of, samples.cells[name].values))) if kind == "number" else None
-    return units.most_common(1)[0][0] if units else ""
 
 
 def _keep_notation(feature: Feature, samples: RowSamples) -> None:
