@@ -90,12 +90,13 @@ def test_microbatches_do_not_change_the_update_among_other_algorithms(teacher):
 
 
 @pytest.mark.slow
-def test_two_ranks_make_the_update_of_one_even_when_one_has_no_sample():
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_make_the_update_of_one_even_when_one_has_no_sample(strategy):
     table("texts.csv", [("text", "label"), *reviews(17)])
     cli("fit", *TEXTS, *SHORT, "data.train=texts.csv", "data.max_length=4", "output_dir=teacher")
     student = [*TEXTS, *SHORT, "data.train=texts.csv", "optimizer=sgd", *taught()]
     cli("fit", *student, "output_dir=one")
-    assert Process("fit", *student, "devices=2", "output_dir=two").wait() == 0
+    assert Process("fit", *student, "devices=2", f"strategy={strategy}", "output_dir=two").wait() == 0
     runs.assert_close(runs.tensors("two"), runs.tensors("one"), 1e-5)
 
 

@@ -80,5 +80,5 @@ def _digest(run: LoadedRun) -> str:
     for name, value in sorted(run.task.state_dict().items()):
         if isinstance(value, torch.Tensor):
             digest.update(name.encode())
-            digest.update(value.detach().contiguous().flatten().view(torch.uint8).numpy())
+            digest.update(value.detach().contiguous().flatten().view(torch.uint8).numpy().data)
     return digest.hexdigest()[:16]

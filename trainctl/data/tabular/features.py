@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -46,7 +46,7 @@ class Feature:
 
     @classmethod
     def from_plain(cls, stored: dict[str, Any]) -> "Feature":
-        return cls(**stored | {"notation": Notation(**stored.get("notation", {}))})
+        return replace(cls(**stored), notation=Notation(**stored.get("notation", {})))
 
     def to_plain(self) -> dict[str, Any]:
         """Return the attributes that apply to its kind."""

@@ -101,8 +101,9 @@ class SplitReader:
         table = open_like_training(path, training, options.file_options(), gaps)
         for name, position in require_columns(table, [feature.name for feature in features]).items():
             table.names[position] = name
-        if training["identifier"] and (position := table.find(training["identifier"])) is not None:
-            table.names[position] = training["identifier"]
+        identifier_at = table.find(training["identifier"]) if training["identifier"] else None
+        if identifier_at is not None:
+            table.names[identifier_at] = training["identifier"]
 
         def as_in_training(column: str | int) -> str | int:
             """A position counts in the training table, since this one may have its columns in another order."""
