@@ -49,9 +49,8 @@ class Teacher:
         ours = self.info
         if not student.holds_out or ours.fingerprints.get("val") == student.fingerprints.get("val"):
             return False
-        contents = student.extra.get("train_contents")
-        if contents is not None:
-            return contents == ours.extra.get("train_contents")
+        if "train_contents" in student.extra:
+            return any(student.extra[key] == ours.extra.get(key) for key in ("train_contents", "train_source"))
         test = student.fingerprints.get("test")  # a published set is known by its test split
         return test is not None and test in ours.fingerprints.values()
 
