@@ -15,6 +15,7 @@ BUNDLED = {
     "image_with_boxes": "trainctl.data.boxes.preprocessor:BoxPreprocessor",
     "image_with_mask": "trainctl.data.masks.preprocessor:MaskPreprocessor",
     "text": "trainctl.data.text.prompts:text_preprocessor",
+    "row": "trainctl.data.tabular.preprocessor:RowPreprocessor",
     "characters": "trainctl.data.text.preprocessor:CharacterPreprocessor",
     "image_text": "trainctl.data.image_text.preprocessor:image_text_preprocessor",
     "image_question": "trainctl.data.questions.preprocessor:QuestionPreprocessor",

@@ -38,6 +38,8 @@ class Card:
     pictures: dict[str, bytes] = field(default_factory=dict, compare=False)
     """JPEG files, by their captions."""
     text: str = field(default="", compare=False)
+    is_text: bool = field(default=False, compare=False)
+    """Whether the sample is one text, which its `input` shows already."""
 
 
 class SplitSummary:
@@ -53,6 +55,7 @@ class SplitSummary:
         self._task = state.task
         self._outputs = state.task.output_spec()
         self._display = SampleDisplay(state.info, self._outputs)
+        self._takes_one_text = state.info.preprocessing.get("type") == "text"
         self._worst: list[Card] = []
         self._cells: dict[Cell, list[Card]] = defaultdict(list)
         self._cell_cards = 0
@@ -123,6 +126,7 @@ class SplitSummary:
             return
         shown = self._display(sample, finding.predicted)
         card.text = shown.lines.get("input", "")
+        card.is_text = self._takes_one_text and isinstance(finding.shown["input"], str)
         side = _DRAWN_PICTURE_SIDE if self._outputs.is_drawn else _PICTURE_SIDE
         images = {"predicted" if shown.target_image else "": shown.image, "annotated": shown.target_image}
         card.pictures = {caption: _jpeg(image, side) for caption, image in images.items() if image is not None}

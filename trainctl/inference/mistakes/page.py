@@ -132,8 +132,8 @@ def _card(card: Card) -> str:
         for caption, jpeg in card.pictures.items()
     )
     entries = [(name, value) for name, value in card.row.items() if value is not None]
-    # A sample that its file names by a number, or by a path alone, is shown as the model read it.
-    is_named_by_text = "text" in card.row or (isinstance(card.row["input"], str) and not card.pictures)
+    # A sample that is named by a number, a path or a line is shown as the model read it.
+    is_named_by_text = "text" in card.row or card.is_text
     if card.text and not is_named_by_text:
         entries.insert(1, ("text", card.text))
     return f'<article class="card"><div class="pictures">{figures}</div>{_definitions(entries)}</article>'
