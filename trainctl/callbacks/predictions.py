@@ -41,7 +41,7 @@ class Predictions(Callback):
             raise InputError(f"{refusal}. It needs batches in which each entry has one row for each sample.")
         if not task.predicts:
             raise InputError(f"{refusal}. Leave it out. {task.instead_of_predicting}".strip())
-        self._display = SampleDisplay(state.info)
+        self._display = SampleDisplay(state.info, task.output_spec())
         outputs = state.try_forward(state.example)
         try:
             self._describe_sample(state, state.example, outputs, 0)
@@ -105,6 +105,9 @@ def _log_samples(state: State, samples: list[ShownSample]) -> None:
         if sample.image is not None:
             images.append(sample.image)
             captions.append(_as_text(sample).removeprefix("predicted: "))
+        if sample.target_image is not None:
+            images.append(sample.target_image)
+            captions.append("as annotated")
     if images:
         state.log_images(_NAME, images, captions)
     state.log_text(_NAME, "\n\n".join(map(_as_text, samples)))

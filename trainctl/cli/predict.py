@@ -4,16 +4,14 @@ import argparse
 import codecs
 import os
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainctl.cli.arguments import Parser
 from trainctl.utils.errors import InputError
-from trainctl.utils.messages import log
-from trainctl.utils.text import plural
 
 if TYPE_CHECKING:
+    from trainctl.inference.predict.results import Predictions
     from trainctl.storage.checkpoint import Checkpoint
 
 _EXAMPLES = """\
@@ -21,7 +19,8 @@ _EXAMPLES = """\
   trainctl predict RUN cat.jpg dog.png --top-k 3 --format jsonl
   trainctl predict RUN "A warm, funny film."
   trainctl predict RUN reviews.csv data.text_column=body      a table whose column has another name
-  trainctl predict RUN --split test                           a split of the run's own data"""
+  trainctl predict RUN --split test                           a split of the run's own data
+  trainctl predict RUN photos/ --output masks/                a mask for each photo, from a segmentation model"""
 _INPUTS = "files, folders, tables, .npy arrays or text; - reads one path or text a line from standard input"
 _TABLE_KEYS = ("root", "header", "encoding", "delimiter")
 _OVERRIDE = re.compile(r"\+*(\w+)(?:\.([\w.]+))?=(.*)")
@@ -32,24 +31,35 @@ def run(arguments: list[str]) -> int:
     """Parse the command's arguments, and write the predictions."""
     options = _parse(arguments)
 
-    from trainctl.inference.predict.rows import choose_format, write_rows
+    from trainctl.inference.predict.rows import choose_format
     from trainctl.inference.protected import refuse_overwriting
     from trainctl.storage.files import reachable
     from trainctl.storage.locate import best_checkpoint
 
     output = None if options.output in (None, "-") else reachable(options.output)
-    output_format = choose_format(output, options.format)
+    overlays = reachable(options.overlays) if options.overlays else None
+    is_folder = output is not None and (output.is_dir() or options.output.endswith("/"))
+    output_format = options.format if is_folder else choose_format(output, options.format)
     checkpoint = best_checkpoint(options.run)
-    if output:
+    if output and not is_folder:
         refuse_overwriting(output, [checkpoint.config])
-    rows = _split_rows(options, output) if options.split else _input_rows(options, checkpoint, output)
+    if options.format == "coco" and "threshold" in checkpoint.config.get("task", {}):
+        options.inputs.insert(0, "task.threshold=0")  # mAP is taken over all detections. A typed key comes after this
 
+    from trainctl.inference.predict.results import Destinations, write_predictions
     from trainctl.runtime import signals
 
     with signals.watching(quiet=True):
-        count = write_rows(rows, output, output_format)
-    if output:
-        log.info(f"Wrote {plural(count, 'row')} to {output}")
+        if options.split:
+            predictions = _split_predictions(options, None if is_folder else output)
+        else:
+            predictions = _input_predictions(options, checkpoint, output, overlays)
+        if predictions.outputs.kind == "mask" and output and not (output.suffix or output.exists() or options.format):
+            is_folder = True
+            output_format = None
+        named = (Path(os.path.expanduser(argument)) for argument in options.inputs)  # noqa: PTH111  (it never raises)
+        input_folders = list(filter(os.path.isdir, named))
+        write_predictions(predictions, Destinations(output, output_format, is_folder, overlays, input_folders))
     return 0
 
 
@@ -59,8 +69,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add = parser.add_argument
     add("inputs", nargs="*", metavar="INPUT", help=_INPUTS)
     add("--split", metavar="val|test", help="in place of inputs, a split of the run's data, or one set by name")
-    add("-o", "--output", metavar="FILE", help="a .csv, .tsv or .jsonl file (default: standard output)")
-    add("--format", choices=["csv", "tsv", "jsonl"], help="default: by the file's name, else csv")
+    add("-o", "--output", metavar="PATH", help="a .csv, .tsv or .jsonl file, or a folder for masks (default: print)")
+    add("--format", choices=["csv", "tsv", "jsonl", "coco"], help="default: by the file's name, else csv")
+    add("--overlays", metavar="DIR", help="also write each image with its mask or its boxes drawn on it")
     add("--top-k", type=int, default=1, metavar="K", help="give the K likeliest classes")
     add("--text", action="append", default=[], help="a text, never taken for a path; or the images' text")
     add("--skip-damaged", action="store_true", help="name and pass over inputs that cannot be read")
@@ -74,21 +85,26 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     return options
 
 
-def _input_rows(options: argparse.Namespace, checkpoint: "Checkpoint", output: Path | None) -> Iterator[dict[str, Any]]:
+def _input_predictions(
+    options: argparse.Namespace, checkpoint: "Checkpoint", output: Path | None, overlays: Path | None
+) -> "Predictions":
     inputs, table = _take_keys(options, checkpoint)
 
     from trainctl.inference.predict.command import PredictRequest, predict_inputs
+    from trainctl.inference.predict.results import Predictions
     from trainctl.runner.restore import restore
     from trainctl.storage.locate import origin_of
 
     trained = restore(checkpoint, origin_of(options.run), device=options.device, trust=options.trust)
+    outputs = trained.task.output_spec()
+    folders = [path for path in (output, overlays) if path and outputs.is_drawn and path.is_dir()]
     request = PredictRequest(
-        inputs, options.text, table, output, options.top_k, options.batch_size, options.skip_damaged
+        inputs, options.text, table, output, options.top_k, options.batch_size, options.skip_damaged, folders
     )
-    return predict_inputs(trained, request)
+    return Predictions(outputs, predict_inputs(trained, request), trained.info)
 
 
-def _split_rows(options: argparse.Namespace, output: Path | None) -> Iterator[dict[str, Any]]:
+def _split_predictions(options: argparse.Namespace, output: Path | None) -> "Predictions":
     """The other arguments are then the keys that `trainctl eval` takes."""
     from trainctl.runner.evaluate import predict_on_split
     from trainctl.runner.restore import find_device

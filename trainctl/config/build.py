@@ -60,7 +60,12 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
 
 
 def build_data(
-    config: Config, seed: int, strategy: Strategy, trained: DataInfo | None = None, resumed: DataInfo | None = None
+    config: Config,
+    seed: int,
+    strategy: Strategy,
+    trained: DataInfo | None = None,
+    resumed: DataInfo | None = None,
+    checking: bool = False,
 ) -> DataModule:
     """Build the data module and set it up.
 
@@ -70,12 +75,14 @@ def build_data(
         strategy: This rank's strategy.
         trained: The description of the training data, when a trained model is to be evaluated.
         resumed: The data's description in the checkpoint, when a run is resumed.
+        checking: Whether the data is built for `trainctl check`.
     """
     seed_cpu(seed)
     task_class = locate(config["task"][TARGET], f"task.{TARGET}") if TARGET in config.get("task", {}) else None
     data = targets.build(config["data"], "data", label_type=getattr(task_class, "label_type", None))
     _expect(data, DataModule, "data", " For a torch Dataset, use data=torch_dataset data.train._target_=...")
     data.resumed = resumed
+    data.checking = checking
     if config.get("output_dir"):
         data.split_by = sweep_split_by(Path(config["output_dir"]).parent)
     set_up(data, seed, strategy, trained)

@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 from trainctl.core.batch import Batch, one_row_per_sample
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo, SplitBy
+from trainctl.core.outputs import Origin
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,8 @@ class DataModule:
     """An own `collate` turns that fast path off, unless this says that it does nothing more to tensors."""
     resumed: DataInfo | None = None
     """Set before `setup` when a run goes on from a checkpoint: that checkpoint's description of the data."""
+    checking: bool = False
+    """Set before `setup` by `trainctl check`. Faults may then wait for `require_readable`, which lists them all."""
     split_by: SplitBy = "content"
     """Set before `setup`: how the run chooses its hold-out."""
     copies: Mapping[str, np.ndarray] = {}
@@ -151,6 +154,10 @@ class DataModule:
     def describe_sample(self, split: str, index: int) -> dict[str, Any]:
         """Return the columns that tell a sample from the others in `predict --split`. The first is `input`."""
         return {"input": index}
+
+    def origin(self, split: str, index: int) -> Origin | None:
+        """Say where a sample's image is, so that `predict --split` can draw on it. The default does not know."""
+        return None
 
     def holdout_rows(self) -> Iterable[dict[str, Any]]:
         """Describe each sample that was held out of training, for `holdout.csv`. The first column is `input`."""

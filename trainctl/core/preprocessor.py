@@ -5,13 +5,16 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch.utils.data import default_collate
 
 from trainctl.core.batch import Batch
 from trainctl.utils.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
 
 Sample = Any
 CUSTOM = "custom"
@@ -120,9 +123,20 @@ class Preprocessor:
             inputs: A batch of one, as `to_model` gives it.
 
         Returns:
-            A PIL image under `image` and a str under `text`, as far as the sample has them.
+            A PIL image under `image` and a str under `text`, as far as the sample has them. If the image is a scaled
+            copy of a photo that predictions refer to, `size` is the photo's width and height.
         """
         return {}
+
+    def draw_target(self, inputs: Batch, targets: Any, classes: Sequence[str]) -> "Image | None":
+        """Draw one sample's target on its image, where that is the way to show it, as for a mask.
+
+        Args:
+            inputs: A batch of one, as `to_model` gives it.
+            targets: The second part of that batch.
+            classes: The data's class names.
+        """
+        return None
 
     def file_candidates(self, cell: str, table: Path) -> list[str]:
         """List other paths, relative to `table`, at which the file that one of its cells names may be."""

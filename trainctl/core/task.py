@@ -240,7 +240,10 @@ class Task(nn.Module):
         self.averages.add(name, total, count)
 
     def metrics(self) -> Mapping[str, Metric]:
-        """Return new torchmetrics by name. It is called for each split."""
+        """Return new torchmetrics by name. It is called for each split.
+
+        One that computes a dict is logged as `NAME_KEY`, or as `KEY` alone if it lists its keys in `value_names`.
+        """
         return {}
 
     def measure(self, outputs: Any, batch: Batch, metrics: Mapping[str, Metric]) -> None:

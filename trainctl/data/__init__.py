@@ -5,6 +5,8 @@ from trainctl.utils.lazy import exports
 __getattr__, __all__ = exports(
     __name__,
     {
+        "BoxFolder": "boxes.module",
+        "MaskFolder": "masks.module",
         "CIFAR10": "datasets.cifar",
         "CIFAR100": "datasets.cifar",
         "ClassFolders": "datasets.class_folders",

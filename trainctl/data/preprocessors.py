@@ -12,6 +12,8 @@ from trainctl.utils.errors import InputError
 
 BUNDLED = {
     "image": "trainctl.data.image.preprocessor:ImagePreprocessor",
+    "image_with_boxes": "trainctl.data.boxes.preprocessor:BoxPreprocessor",
+    "image_with_mask": "trainctl.data.masks.preprocessor:MaskPreprocessor",
     "text": "trainctl.data.text.prompts:text_preprocessor",
     "characters": "trainctl.data.text.preprocessor:CharacterPreprocessor",
     "image_text": "trainctl.data.image_text.preprocessor:image_text_preprocessor",

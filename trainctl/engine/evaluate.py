@@ -116,8 +116,9 @@ class Evaluator:
             outputs = self._forward(example)
             metrics.update(outputs, example)
             logged = [entry.name for entry in task.averages.entries()]
-            derived = task.derived(dict.fromkeys([*logged, *metrics.metrics], 1.0))
-            return [*logged, *derived], metrics.metrics
+            computed = metrics.by_logged_name()
+            derived = task.derived(dict.fromkeys([*logged, *computed], 1.0))
+            return [*logged, *derived], computed
 
     @contextmanager
     def _evaluating(self) -> Iterator[MetricSet]:

@@ -44,9 +44,16 @@ class MetricSet:
             self._merge(self._strategy.gather(_copy_to(self.state_dict(), torch.device("cpu"))))
         for name, metric in self.metrics.items():
             if any(member.update_called for member in self._with_children(name).values()):
-                values |= _flatten(name, metric.compute())
+                result = metric.compute()
+                named = result if hasattr(metric, "value_names") else {name: result}
+                for key, value in named.items():
+                    values |= _flatten(key, value)
             metric.reset()
         return values
+
+    def by_logged_name(self) -> dict[str, Any]:
+        """Return each metric by its name, or by each of its `value_names` if it has them."""
+        return {key: metric for name, metric in self.metrics.items() for key in getattr(metric, "value_names", [name])}
 
     def state_dict(self) -> dict[str, Any]:
         return {key: member.metric_state for key, member in self._all_metrics().items() if member.update_called}

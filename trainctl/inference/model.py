@@ -17,12 +17,13 @@ from torch import nn
 from trainctl.core.batch import length, rows, to_device
 from trainctl.core.generative import GenerativeTask
 from trainctl.core.info import DataInfo
+from trainctl.core.outputs import Origin
 from trainctl.core.preprocessor import Preprocessor
 from trainctl.core.task import Task
 from trainctl.data.preprocessors import preprocessor_for
 from trainctl.data.text.tokenizer import join_pair
 from trainctl.inference.predict.reader import InputReader, Item, field_of_kind
-from trainctl.inference.predict.rows import Row
+from trainctl.inference.predict.rows import ORIGIN, Row
 from trainctl.runtime.cuda import without_cudnn_attention
 from trainctl.runtime.device import cores, is_out_of_memory
 from trainctl.runtime.hugging_face import use_torch_kernels
@@ -141,6 +142,7 @@ class TrainedModel:
         top_k: int = 1,
         batch_size: int = BATCH_SIZE,
         skip: Callable[[InputError], None] | None = None,
+        with_origins: bool = False,
     ) -> Iterator[Row]:
         """Predict on a stream of inputs, with one batch in memory at a time.
 
@@ -149,6 +151,7 @@ class TrainedModel:
             top_k: How many classes to give for each input.
             batch_size: How many inputs go into one forward pass.
             skip: Called with the error of each bad input, which is then left out. Without it, the error is raised.
+            with_origins: Whether each row is to have the `Origin` of its image, under the key `ORIGIN`.
 
         Returns:
             An iterator over the rows, as from `predict`, in the order of `items`.
@@ -156,10 +159,10 @@ class TrainedModel:
         preprocessor = self.preprocessor
         items = iter(items)
         # Only images are decoded on threads: Pillow releases the GIL, and a user's own code need not be thread-safe.
-        decodes_images = field_of_kind(preprocessor, "image") is not None
+        image_field = field_of_kind(preprocessor, "image")
         with ThreadPoolExecutor(min(8, cores())) as pool:
             while chunk := list(islice(items, batch_size)):
-                samples = pool.map(self._encode, chunk) if decodes_images else map(self._encode, chunk)
+                samples = pool.map(self._encode, chunk) if image_field else map(self._encode, chunk)
                 kept = []
                 for item, sample in zip(chunk, samples, strict=True):
                     if not isinstance(sample, InputError):
@@ -173,7 +176,8 @@ class TrainedModel:
                 batch = to_device(preprocessor.collate([sample for _, sample in kept]), self.device)
                 predictions = self._predict(preprocessor.to_model(batch), top_k)
                 for (item, _), row in zip(kept, predictions, strict=True):
-                    yield joined_row(item.shown, row, item.place)
+                    origin = {ORIGIN: Origin(item.raw[image_field.name])} if with_origins and image_field else {}
+                    yield joined_row(item.shown, row, item.place) | origin
 
     def _encode(self, item: Item) -> Any:
         """Return the sample, or the error that its input causes."""

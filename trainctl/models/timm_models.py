@@ -12,7 +12,7 @@ from trainctl.utils.errors import InputError, suggest
 from trainctl.utils.extras import require
 
 _SOURCES = ("hf-hub:", "local-dir:")
-_OFFLINE_ADVICE = "Check the network, or copy the model into Hugging Face's cache (HF_HOME) and set HF_HUB_OFFLINE=1."
+OFFLINE_ADVICE = "Check the network, or copy the model into Hugging Face's cache (HF_HOME) and set HF_HUB_OFFLINE=1."
 
 
 def timm_model(
@@ -53,7 +53,7 @@ def timm_model(
 
     needs_weights = pretrained and not restored
     if needs_weights or name.startswith(_SOURCES):
-        with fetching(name, "Check the folder." if name.startswith("local-dir:") else _OFFLINE_ADVICE):
+        with fetching(name, "Check the folder." if name.startswith("local-dir:") else OFFLINE_ADVICE):
             model = create(needs_weights)
     else:
         model = create(False)
@@ -63,19 +63,24 @@ def timm_model(
 
 
 def _check_config(name: str, pretrained: bool = False, **_: Any) -> None:
+    check_timm_name(name, pretrained, "model.name")
+
+
+def check_timm_name(name: str, pretrained: bool, key: str) -> None:
+    """Raise an `InputError` for the config key `key` unless timm has this model and any weights that are wanted."""
     timm = require("timm", "hf")
     if name.startswith(_SOURCES):
         return
     if "/" in name:
-        raise InputError(f"'model.name': write hf-hub:{name} for a repository, or local-dir:{name} for a folder.")
+        raise InputError(f"'{key}': write hf-hub:{name} for a repository, or local-dir:{name} for a folder.")
     architecture, dot, _tag = name.partition(".")
     if not timm.is_model(architecture):
         suggestion = suggest(architecture, timm.list_models())
         hint = suggestion if suggestion.startswith("Did") else "timm.list_models() lists them."
-        raise InputError(f"'model.name': timm has no model '{architecture}'. {hint}")
+        raise InputError(f"'{key}': timm has no model '{architecture}'. {hint}")
     tagged = timm.list_models(f"{architecture}.*", include_tags=True)
     if dot and name not in tagged:
-        raise InputError(f"'model.name': timm has no weights '{name}'. {suggest(name, tagged)}")
+        raise InputError(f"'{key}': timm has no weights '{name}'. {suggest(name, tagged)}")
     published = timm.models.get_pretrained_cfg(name)
     if pretrained and not (published and published.has_weights):
         raise InputError(f"'model.pretrained': timm publishes no weights for {name}.")

@@ -41,14 +41,18 @@ def torchvision_model(
         A model that maps (batch, in_channels, height, width) images to (batch, num_classes) logits.
     """
     _check_config(name, stem, pretrained, options)
-    weights = _weights(name, pretrained)
+    weights = published_weights(name, pretrained)
     arguments = {**_defaults(name, weights), **(options or {})}
     try:
         model = torchvision.models.get_model(name, num_classes=num_classes, **arguments)
     except TypeError as error:
         raise InputError(f"'model.options' do not fit {name}: {error}") from None
     if weights and not restored:
-        _load(model, name, weights)
+        new = load_fitting(model, name, weights)
+        if len(new) > 1:
+            log.warning(
+                f"With 'model.options', {abridge(new, 4)} do not fit the pretrained weights and start at random."
+            )
     if weights:
         model.preprocessing = torchvision_preprocessing(weights, in_channels)
     if stem == "cifar":
@@ -69,7 +73,7 @@ def _defaults(name: str, weights: Any) -> dict[str, Any]:
     return {"image_size": weights.meta["min_size"][0]} if weights and name.startswith("vit_") else {}
 
 
-def _weights(name: str, pretrained: bool | str) -> Any:
+def published_weights(name: str, pretrained: bool | str) -> Any:
     """Return the member of the model's weights enum that `pretrained` asks for, or None."""
     if pretrained is False:
         return None
@@ -80,10 +84,10 @@ def _weights(name: str, pretrained: bool | str) -> Any:
     return published[wanted]
 
 
-def _load(model: nn.Module, name: str, weights: Any) -> None:
-    """Download the weights, and copy those that fit into `model`.
+def load_fitting(model: nn.Module, name: str, weights: Any) -> list[str]:
+    """Download the weights, copy those that fit into `model`, and return the names of the layers that got none.
 
-    They are read through a second model: only the builder can read its own older files, and it insists on ImageNet's
+    They are read through a second model: only the builder can read its own older files, and it insists on its own
     classes.
     """
     advice = f"Check the network, or put {weights.url} in {torch.hub.get_dir()}/checkpoints."
@@ -92,10 +96,9 @@ def _load(model: nn.Module, name: str, weights: Any) -> None:
     state = model.state_dict()
     fitting = {key: value for key, value in source.items() if key in state and value.shape == state[key].shape}
     new = sorted({key.rpartition(".")[0] or key for key in state if key not in fitting})
-    if len(new) > 1:
-        log.warning(f"With 'model.options', {abridge(new, 4)} do not fit the pretrained weights and start at random.")
     state.update(fitting)  # in place, since MNASNet reads its version from the dict's metadata
     model.load_state_dict(state)
+    return new
 
 
 def _check_config(
@@ -108,7 +111,7 @@ def _check_config(
         raise InputError(f"'model.stem' can be cifar only for a ResNet, not for {name}.")
     if {"weights", "pretrained"} & set(options or {}):
         raise InputError("'model.options' cannot choose weights. Set model.pretrained to true, or to their name.")
-    if _weights(name, pretrained) and stem == "cifar":
+    if published_weights(name, pretrained) and stem == "cifar":
         raise InputError("'model.pretrained' weights are for the imagenet stem. Set model.stem=imagenet.")
 
 

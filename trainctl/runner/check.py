@@ -32,7 +32,7 @@ def check(config: Config, picture: Path | None = None) -> Iterator[str]:
     yield "The config is valid."
     if config["data"].get("fold") == "all":
         config["data"]["fold"] = 0  # every fold has the same files
-    data = build_data(config, settings.seed, Strategy(torch.device("cpu")))
+    data = build_data(config, settings.seed, Strategy(torch.device("cpu")), checking=True)
     if data.info.input_shape:
         yield "Inputs have shape " + "x".join(map(str, data.info.input_shape)) + "."
     if report := data.report():

@@ -20,6 +20,8 @@ from trainctl.engine.setup import prepare_job
 from trainctl.engine.weights import load_trained
 from trainctl.inference.model import joined_row
 from trainctl.inference.predict.command import with_target_columns
+from trainctl.inference.predict.results import Predictions
+from trainctl.inference.predict.rows import ORIGIN, Row
 from trainctl.runner.evaluation_job import EvaluationPlan, build_evaluation_job, plan_evaluation
 from trainctl.runner.supervise import on_ranks
 from trainctl.runtime.cuda import claim
@@ -50,14 +52,19 @@ def score(
 
 def predict_on_split(
     run: str, arguments: list[str], split: str, top_k: int, trust: bool = False, output: Path | None = None
-) -> Iterator[dict[str, Any]]:
-    """Yield a row for each sample of a split of the run's own data, on one device."""
+) -> Predictions:
+    """Predict a row for each sample of a split of the run's own data, on one device, as the rows are asked for."""
     config, plan = plan_evaluation(run, arguments, split, trust, output)
     device = node_ranks(plan.settings, alone=True)[0].device
     claim(device)
     strategy = Strategy(device)
     job, splits = build_evaluation_job(config, strategy, plan)
     job.task.require_predictions()
+    rows = _split_rows(job, strategy, splits, plan, top_k)
+    return Predictions(job.task.output_spec(), rows, plan.checkpoint.info)
+
+
+def _split_rows(job: Job, strategy: Strategy, splits: list[str], plan: EvaluationPlan, top_k: int) -> Iterator[Row]:
     with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
         load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
         outputs = job.task.output_spec()
@@ -66,7 +73,8 @@ def predict_on_split(
                 shown = job.data.describe_sample(name, index)
                 if len(splits) > 1:
                     shown["split"] = name
-                yield joined_row(shown, with_target_columns(row, outputs))
+                origin = job.data.origin(name, index) if outputs.is_drawn else None
+                yield joined_row(shown, with_target_columns(row, outputs)) | ({ORIGIN: origin} if origin else {})
 
 
 class _Reports(Callback):

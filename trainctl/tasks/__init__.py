@@ -8,6 +8,8 @@ __getattr__, __all__ = exports(
         "Chat": "chat.supervised",
         "DPO": "chat.dpo",
         "Classification": "supervised.classification",
+        "Detection": "detection.task",
+        "Segmentation": "segmentation.task",
         "GAN": "gan.task",
         "LanguageModeling": "language_modeling.causal",
         "MultiLabel": "supervised.multilabel",

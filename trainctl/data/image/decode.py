@@ -41,6 +41,7 @@ _TRANSPOSE_BY_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_TRANSPOSE_BY_ORIENTATION[orientation] for orientation in (5, 6, 7, 8)]
 
 # Pillow's pixel limit is lower than ours, and odd EXIF data is harmless. A filter per call would not be thread-safe.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -128,10 +129,26 @@ def open_image(
             entry uses the full range of its type. With None, for a checkpoint in format 1, which recorded no ranges,
             the depth is inferred from the image's own values.
     """
-    with _opened(source) as image:
+    with opened(source) as image:
         if at_least and image is not source:
             image.draft(None, (at_least, at_least))
         return _convert(image, channels, ranges)
+
+
+def upright_size(source: ImageSource) -> tuple[int, int]:
+    """Return the width and height of an image as `open_image` gives it in full. Most formats need only the header."""
+    with opened(source) as image:
+        if image.format == "TIFF":  # Pillow turns it as it loads, and its releases differ in the size before that
+            image.load()
+        is_on_its_side = upright_turn(image) in _QUARTER_TURNS
+        return (image.height, image.width) if is_on_its_side else image.size
+
+
+def upright_turn(image: Image.Image) -> Image.Transpose | None:
+    """Return what the EXIF orientation asks for. Damaged metadata does not spoil the pixels, and asks for nothing."""
+    with suppress(*_DECODE_ERRORS):
+        return _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    return None
 
 
 def deep_extremes(source: ImageSource) -> tuple[str, float, float] | None:
@@ -139,7 +156,7 @@ def deep_extremes(source: ImageSource) -> tuple[str, float, float] | None:
 
     For any other image, read only the header and return None.
     """
-    with _opened(source) as image:
+    with opened(source) as image:
         kind = _deep_kind(image)
         if kind is None:
             return None
@@ -188,7 +205,7 @@ def _name_of(source: ImageSource) -> str:
 
 
 @contextmanager
-def _opened(source: ImageSource) -> Iterator[Image.Image]:
+def opened(source: ImageSource) -> Iterator[Image.Image]:
     """Open an image. Pillow's errors, including those from reading the pixels later, become `UnreadableImage`."""
     name = _name_of(source)
     too_big = UnreadableImage(name, f"it has more than the limit of {MAX_PIXELS:,} pixels")
@@ -229,9 +246,7 @@ def _deep_kind(image: Image.Image) -> str | None:
 def _convert(image: Image.Image, channels: int, ranges: PixelRanges | None) -> Image.Image:
     """Convert to 8-bit grayscale or RGB, with transparent areas white, and apply the EXIF orientation."""
     image.load()
-    transpose = None
-    with suppress(*_DECODE_ERRORS):  # damaged metadata does not spoil the pixels
-        transpose = _TRANSPOSE_BY_ORIENTATION.get(image.getexif().get(_EXIF_ORIENTATION, 1))
+    transpose = upright_turn(image)
     if kind := _deep_kind(image):
         image = _to_eight_bits(image, kind, ranges)
     elif image.mode in ("CMYK", "LAB"):

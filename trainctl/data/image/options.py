@@ -18,7 +18,7 @@ from trainctl.data.labelled.samples import Samples
 from trainctl.utils.errors import InputError
 
 _MAX_DEFAULT_SIDE = 224
-_IMAGENET_STATISTICS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
+IMAGENET_STATISTICS = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 _GREY_STATISTICS = {"mean": [0.449], "std": [0.226]}
 _MAX_STRETCH = 4 / 3  # of a random crop's aspect ratio
 
@@ -79,7 +79,7 @@ class ImageOptions:
             "size": [size, size] if isinstance(size, int) else list(size),
             "crop_ratio": 1.0,
             "interpolation": "bilinear",
-            **(_IMAGENET_STATISTICS if self.channels == 3 else _GREY_STATISTICS),
+            **(IMAGENET_STATISTICS if self.channels == 3 else _GREY_STATISTICS),
             **self.given_statistics(),
         }
 

@@ -9,14 +9,19 @@ import numpy as np
 import torch
 from PIL import Image, PngImagePlugin
 
+from trainctl.core.batch import Batch, rows
 from trainctl.core.data import DataModule
 from trainctl.core.draws import Draws, address, seed_cpu
+from trainctl.core.info import DataInfo
+from trainctl.core.preprocessor import Preprocessor
 from trainctl.data.image.decode import UnreadableImage
 from trainctl.data.image.grid import image_grid, label_text, to_pil_images
+from trainctl.data.preprocessors import preprocessor_for, takes_raw_inputs
 from trainctl.loading.streams import is_stream
 from trainctl.utils.errors import InputError
 
 _MAX_SAMPLES = 32
+_MAX_DRAWN = 16
 _SOFTWARE_TAG = "trainctl check"  # in the PNG's metadata, to tell these pictures from other files
 
 
@@ -37,12 +42,24 @@ def draw_batch(data: DataModule, seed: int) -> Image.Image | None:
     batch = data.transform(data.collate(samples), Draws((seed, "picture"), 0, len(samples), len(samples)))
     if not isinstance(batch, tuple | list):
         return None
+    if pictures := _drawn_targets(data.info, batch, min(len(samples), _MAX_DRAWN)):
+        return image_grid(pictures, [""] * len(pictures))
     images = batch[0].get("pixel_values") if isinstance(batch[0], Mapping) else batch[0]
     if not isinstance(images, torch.Tensor):
         return None
     labelled = len(batch) > 1 and not isinstance(batch[1], Mapping)
     captions = [label_text(target, data.info) for target in batch[1]] if labelled else [""] * len(images)
     return image_grid(to_pil_images(images, data.info.preprocessing), captions)
+
+
+def _drawn_targets(info: DataInfo, batch: Batch, count: int) -> list[Image.Image]:
+    """Return the first samples with their targets drawn on them, or none if the preprocessor does not draw targets."""
+    preprocessor = preprocessor_for(info) if takes_raw_inputs(info) else None
+    if preprocessor is None or type(preprocessor).draw_target is Preprocessor.draw_target:
+        return []
+    samples = (rows(batch, index, index + 1) for index in range(count))
+    pictures = (preprocessor.draw_target(sample[0], sample[1], info.classes or []) for sample in samples)
+    return [picture for picture in pictures if picture is not None]
 
 
 def save_picture(picture: Image.Image, path: Path | None) -> Path:

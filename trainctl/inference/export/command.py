@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from trainctl.core.outputs import PairOutputs
 from trainctl.inference.destination import staged, writing
 from trainctl.inference.export.formats import GRAPH_FORMATS, METADATA, GraphExport, Reloaded
 from trainctl.inference.export.hugging_face import (
@@ -71,7 +72,9 @@ def _export_graph(trained: TrainedModel, checkpoint: Checkpoint, form: str, path
     graph_export = GraphExport(signature.graph, example, signature.axes, output_names, description)
     with _quiet_exporter(f"The model cannot be exported as {form}"):
         reloaded = GRAPH_FORMATS[form](graph_export, path)
-    errors = [_check_outputs(reloaded, *case, form) for case in zip(batches, expected, strict=True)]
+    errors = [
+        _check_outputs(reloaded, *case, form, signature.pair_outputs) for case in zip(batches, expected, strict=True)
+    ]
     for note in graph_export.notes:
         log.warning(note)
     where = " in onnxruntime" if form == "onnx" else ""
@@ -80,7 +83,9 @@ def _export_graph(trained: TrainedModel, checkpoint: Checkpoint, form: str, path
     return description
 
 
-def _check_outputs(reloaded: Reloaded, inputs: Tensors, expected: list[torch.Tensor], form: str) -> float:
+def _check_outputs(
+    reloaded: Reloaded, inputs: Tensors, expected: list[torch.Tensor], form: str, pair: PairOutputs | None
+) -> float:
     """Run the file, and return its largest absolute error. Raise `RunError` if that is beyond the tolerance."""
     batch_size = len(next(iter(inputs.values())))
     failure = f"Nothing was written: on a batch of {batch_size}, the {form} file"
@@ -92,6 +97,8 @@ def _check_outputs(reloaded: Reloaded, inputs: Tensors, expected: list[torch.Ten
         raise RunError(
             f"{failure} gives shapes {file_shapes}, and the model {model_shapes}. Does the model fix the batch size?"
         )
+    if pair:
+        expected, actual = pair(expected, actual)
     largest_error = 0.0
     for model_output, file_output in zip(expected, actual, strict=True):
         model_output = model_output.double()

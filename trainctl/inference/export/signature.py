@@ -73,6 +73,7 @@ class Signature:
         else:
             self._examples = _data_examples(trained)
             self._output_stem = "logits" if task.output_spec().activation else "output"
+        self.pair_outputs = spec.pair_outputs if spec else None
         self._task = task.eval()
         self._template = self._examples.make(2, 8)
         self._used = self._used_tensors()
@@ -131,7 +132,8 @@ def describe(trained: TrainedModel, checkpoint: Checkpoint, signature: Signature
     preprocessing = {key: value for key, value in info.preprocessing.items() if key != "columns"}
     if "mean" in preprocessing:
         preprocessing = {"type": None, "crop_ratio": 1.0, "interpolation": "bilinear"} | preprocessing
-    if spec := _export_spec_or_none(trained.task):  # the data's classes and preprocessing say nothing about it
+    spec = _export_spec_or_none(trained.task)
+    if spec and spec.examples is None:  # the data's classes and preprocessing say nothing about it
         classes = None
         preprocessing = {"type": spec.input_name}
 
@@ -155,8 +157,8 @@ def _export_spec_or_none(task: Task) -> ExportSpec | None:
 
 
 def _spec_examples(spec: ExportSpec) -> _Examples:
-    source = TensorPreprocessor(spec.input_shape, "float32")
-    return _Examples(lambda count, length: (source.example(count), None), [{0: BATCH_AXIS}], spec.input_name)
+    make = spec.examples or TensorPreprocessor(spec.input_shape, "float32").example
+    return _Examples(lambda count, length: (make(count), None), [{0: BATCH_AXIS}], spec.input_name)
 
 
 def _data_examples(trained: TrainedModel) -> _Examples:

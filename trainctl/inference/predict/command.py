@@ -38,6 +38,8 @@ class PredictRequest:
     top_k: int = 1
     batch_size: int = BATCH_SIZE
     skip_damaged: bool = False
+    picture_folders: list[Path] = field(default_factory=list)
+    """Where masks and overlays will be written. What is in them is no input."""
 
 
 def predict_inputs(trained: TrainedModel, request: PredictRequest) -> Iterator[Row]:
@@ -69,7 +71,7 @@ def _read_items(trained: TrainedModel, request: PredictRequest) -> Iterable[Item
     if text_field and text_field.pair and len(texts) == 2 and not any("\t" in text for text in texts):
         texts = [join_pair(*texts)]
     caption = texts[0] if texts and has_file else None
-    reader = InputReader(preprocessor, request.table, caption, request.output)
+    reader = InputReader(preprocessor, request.table, caption, request.output, request.picture_folders)
     items = reader.read(request.inputs)
     if has_file and (request.inputs or not fields[0].optional):
         return items
@@ -103,7 +105,8 @@ def _predict_rows(trained: TrainedModel, items: Iterable[Item], request: Predict
         log.warning(str(error))
 
     try:
-        for row in trained.stream(items, request.top_k, request.batch_size, skip if request.skip_damaged else None):
+        on_error = skip if request.skip_damaged else None
+        for row in trained.stream(items, request.top_k, request.batch_size, on_error, with_origins=outputs.is_drawn):
             yield with_target_columns(row, outputs)
             count += 1
             if not prints_to_terminal and time.monotonic() - last_logged > _PROGRESS_SECONDS:

@@ -48,6 +48,7 @@ class InputReader:
         options: `FIELD_column`, `root`, `header`, `encoding` and `delimiter`, as far as the user gave them.
         caption: The text for each file, where the model takes both.
         output: A file that is about to be written, and so must not be read.
+        picture_folders: Folders that are being written in, which are passed over inside a folder of inputs.
     """
 
     def __init__(
@@ -56,11 +57,13 @@ class InputReader:
         options: Mapping[str, Any] | None = None,
         caption: str | None = None,
         output: Path | None = None,
+        picture_folders: Sequence[Path] = (),
     ) -> None:
         self._preprocessor = preprocessor
         self._options = options or {}
         self._caption = caption
         self._output = output
+        self._picture_folders = [folder.resolve() for folder in picture_folders]
         self._fields = preprocessor.fields
         self._file = field_of_kind(preprocessor, "file", "image")
         self._text = field_of_kind(preprocessor, "text")
@@ -98,6 +101,12 @@ class InputReader:
         field = self._file or self._fields[0]
         suffixes = tuple(suffix.lower() for suffix in field.suffixes) or (".txt",)
         paths, others = find_files(folder, suffixes)
+        for written in self._picture_folders:
+            if written == Path(folder).resolve():
+                raise InputError(f"{folder} holds the inputs. Choose another folder to write in.")
+            if written.is_relative_to(Path(folder).resolve()):
+                prefix = os.path.join(folder, written.relative_to(Path(folder).resolve()), "")  # noqa: PTH118
+                paths = [path for path in paths if not path.startswith(prefix)]
         wanted = "images" if field.kind == "image" else f"{' or '.join(suffixes)} files"
         if not paths:
             rest = f", only {others:,} other files" if others else ""

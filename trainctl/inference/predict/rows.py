@@ -11,6 +11,8 @@ from trainctl.utils.errors import InputError
 from trainctl.utils.text import csv_line
 
 Row = dict[str, Any]
+ORIGIN = "_origin"
+"""The key of a row's `Origin`, which is for those who draw the row and is never written."""
 
 _BY_SUFFIX = {".csv": "csv", ".txt": "csv", "": "csv", ".tsv": "tsv", ".jsonl": "jsonl", ".ndjson": "jsonl"}
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from PIL.Image import Image
 
 from trainctl.core.batch import to_device
 from trainctl.core.generative import Generation, GenerativeTask
@@ -18,7 +19,7 @@ from trainctl.inference.predict.rows import to_json_types
 from trainctl.serving.messages import Form, Request, Upload
 from trainctl.utils.errors import InputError, describe
 
-_TOP_K = {"classes": 5, "labels": 10, "values": 1}
+_TOP_K = {"classes": 5, "labels": 10, "values": 1, "mask": 1, "boxes": 1}
 
 
 class BadRequest(InputError):
@@ -86,11 +87,12 @@ class ModelHandler:
                 raise BadRequest(str(error).replace(f"{folder}/", "")) from None
 
     def _predict_row(self, inputs: Any) -> dict[str, Any]:
-        """Return the prediction for a batch of one, as JSON types.
+        """Return the prediction for a batch of one, as JSON types and PIL images.
 
         The server process cannot import a user's classes, nor should it get a tensor on a device.
         """
-        return to_json_types(self.task.answer(inputs, _TOP_K[self.form.outputs.kind])[0])
+        row = self.task.answer(inputs, _TOP_K[self.form.outputs.kind])[0]
+        return {str(name): value if isinstance(value, Image) else to_json_types(value) for name, value in row.items()}
 
 
 def _generation_form(task: GenerativeTask, model: str) -> Form:

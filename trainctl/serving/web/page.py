@@ -88,19 +88,23 @@ def _prediction_form(setup: Setup, client: ModelClient, parser: RequestParser, t
                 inputs |= _components(field, setup.options.max_upload_mb)
             button = gr.Button("Predict", variant="primary")
         with gr.Column(min_width=_MIN_COLUMN_WIDTH):
-            if outputs.kind == "values":
+            if outputs.is_drawn:
+                output = gr.HTML(padding=False, elem_id="answer")
+            elif outputs.kind == "values":
                 output = gr.Textbox(label="Prediction", lines=4, interactive=False, elem_id="answer")
             else:
                 output = gr.Label(label="Prediction", show_heading=outputs.kind == "classes", elem_id="answer")
             controls.slot(controls.NOTE)
 
     async def predict(*values: Any) -> Updates:
-        sample = await asyncio.to_thread(parser.sample, **dict(zip(inputs, values, strict=True)))
+        by_field = dict(zip(inputs, values, strict=True))
+        sample = await asyncio.to_thread(parser.sample, **by_field)
+        photo = await asyncio.to_thread(parser.photo, **by_field) if outputs.is_drawn else None
         async with aclosing(client.request(sample, {})) as stream:
             async for responses in stream:
                 row = responses[0].value if responses else None
                 if isinstance(row, dict):
-                    prediction, note = views.prediction(row, outputs)
+                    prediction, note = await asyncio.to_thread(views.prediction, row, outputs, photo)
                     yield prediction, f"{note} {views.weights(responses[0].step)}".strip()
                 else:
                     yield None, views.WAITING

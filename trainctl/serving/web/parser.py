@@ -15,10 +15,12 @@ from trainctl.serving.messages import Setup, Upload
 from trainctl.serving.options import MAX_CHARACTERS, MAX_PIXELS, MAX_PROMPT_TOKENS
 from trainctl.serving.web.chat_window import ChatPrompt, ChatWindow, Exchange
 from trainctl.serving.web.uploads import Uploads
+from trainctl.serving.web.views import Photo
 from trainctl.utils.errors import InputError
 
 SECOND_TEXT = "second_text"
 MAX_TEMPERATURE = 2.0
+_SHOWN_SIDE = 1024
 
 
 class RequestParser:
@@ -28,6 +30,7 @@ class RequestParser:
         self._form = setup.form
         self._options = setup.options
         self._uploads = uploads
+        self._pixel_ranges = setup.info.preprocessing.get("pixel_ranges", {})
         if setup.form.outputs.kind == "text":
             self.codec = TextCodec(setup.info.preprocessing)
             if self.codec.chats:
@@ -43,6 +46,20 @@ class RequestParser:
             return raw
         try:
             return self._preprocessor.encode(**raw)
+        except decode.UnreadableImage as error:
+            raise InputError(f"Cannot read the image: {error.reason}.") from None
+
+    def photo(self, **values: Any) -> Photo:
+        """Return the form's image for a prediction to be drawn on, at a size that suits the page."""
+        field = next((field for field in self._form.fields if field.kind == "image"), None)
+        upload = self._file(field, values.get(field.name)) if field else None
+        if upload is None:
+            raise InputError("The model needs an image.")
+        source = upload.contents if isinstance(upload, Upload) else upload
+        try:
+            image = decode.open_image(source, 3, _SHOWN_SIDE, self._pixel_ranges)
+            image.thumbnail((_SHOWN_SIDE, _SHOWN_SIDE))
+            return Photo(image, decode.upright_size(source))
         except decode.UnreadableImage as error:
             raise InputError(f"Cannot read the image: {error.reason}.") from None
 

@@ -1,10 +1,15 @@
 """The page's HTML fragments and display texts. Every name and value from a run that goes into HTML is escaped here."""
 
+import base64
+import io
 import math
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
+
+from PIL.Image import Image
 
 from trainctl.core.outputs import OutputSpec
+from trainctl.data.image.overlays import draw_prediction, legible, summary
 from trainctl.serving.messages import Point, Status
 from trainctl.utils.charts import Axis, round_ticks
 from trainctl.utils.errors import RunError
@@ -12,6 +17,13 @@ from trainctl.utils.errors import RunError
 WAITING = "Waiting for the model."
 _MAX_METRICS = 5
 _MAX_VALUE_CHARACTERS = 2000
+
+
+class Photo(NamedTuple):
+    """An uploaded image at the size that the page shows, and its own width and height."""
+
+    image: Image
+    size: tuple[int, int]
 
 
 def heading(name: str, model: str) -> str:
@@ -24,11 +36,16 @@ def weights(first: int, last: int | None = None) -> str:
     return f"Weights of step {first:,}." if last in (None, first) else f"Weights of steps {first:,} to {last:,}."
 
 
-def prediction(row: dict[str, Any], outputs: OutputSpec) -> tuple[dict[str, float] | str, str]:
+def prediction(
+    row: dict[str, Any], outputs: OutputSpec, photo: Photo | None = None
+) -> tuple[dict[str, float] | str, str]:
     """Return what the output component shows for a prediction row, and a note on it.
 
-    Classes and labels are shown as confidences by name, and any other row as text.
+    Classes and labels are shown as confidences by name, masks and boxes as HTML of the `photo` with them drawn on it,
+    and any other row as text.
     """
+    if photo is not None:
+        return _overlay(row, outputs, photo)
     if outputs.kind == "values":
         return _format_row(row, outputs.names or []), ""
     if outputs.kind == "labels":
@@ -61,6 +78,15 @@ def status(run: Status) -> str:
         f'<p class="step">step <b>{run.step:,}</b>{total}</p>{bar}<dl>{figures}</dl>{served}</div>'
         f"{_chart(run.curves)}"
     )
+
+
+def _overlay(row: dict[str, Any], outputs: OutputSpec, photo: Photo) -> tuple[str, str]:
+    contents = io.BytesIO()
+    draw_prediction(legible(photo.image), row, outputs, photo.size).save(contents, "JPEG", quality=90, subsampling=0)
+    found = summary(row, outputs)[:_MAX_VALUE_CHARACTERS]
+    source = f"data:image/jpeg;base64,{base64.b64encode(contents.getvalue()).decode()}"
+    lead = "Found" if outputs.threshold is None else f"Above {outputs.threshold:.0%}"
+    return f'<img class="overlay" alt="{escape(found)}" src="{source}">', f"{lead}: {found}."
 
 
 def _format_row(row: dict[str, Any], target_names: list[str]) -> str:

@@ -1,0 +1,1 @@
+"""Images with boxes, for object detection."""
