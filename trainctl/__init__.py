@@ -18,6 +18,7 @@ __getattr__, __all__ = exports(
         "InputField": "core.preprocessor",
         "Logger": "core.hooks",
         "Loss": "core.task",
+        "Origin": "core.outputs",
         "OutputSpec": "core.outputs",
         "Preprocessor": "core.preprocessor",
         "RunError": "utils.errors",

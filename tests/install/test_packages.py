@@ -40,6 +40,8 @@ NEEDS = [
     ("serve", ["serve", "run"]),
     ("slurm", ["fit", "-m", "seed=0,1", "hydra/launcher=slurm"]),
     ("tune", ["tune", "seed=0,1"]),
+    ("vision", ["fit", "+recipe=segmentation", "data.root=photos"]),
+    ("vision", ["fit", "+recipe=detection", "data.root=photos"]),
 ]
 # One process runs many commands, since importing torch is most of each one's time.
 EACH = """

@@ -15,6 +15,7 @@ from tests.chat import support as chat_support
 from tests.data.making import class_folders
 from tests.text.text_support import LABELS, TEXT, save_text_hub
 from tests.vilt import task_support, vilt_support
+from tests.vision import making
 
 FOLDER = Path(__file__).parents[2] / "recipes"
 RECIPES = sorted(path.stem for path in FOLDER.glob("*.yaml"))
@@ -28,9 +29,9 @@ def tiny(recipe):
     return [f"+recipe={recipe}", *model, *_DATA[chosen["data"]](), "batch_size=4"]
 
 
-def _require(library):
+def _require(library, extra="hf"):
     if not find_spec(library):
-        raise SkipTest(f"needs {library}, from the hf extra")
+        raise SkipTest(f"needs {library}, from the {extra} extra")
 
 
 def _cifar10():
@@ -70,6 +71,12 @@ def _timm():
     return ["model.pretrained=false"]
 
 
+def _vision():
+    for library in making.LIBRARIES:
+        _require(library, "vision")
+    return making.TINY_MODEL
+
+
 def _vilt():
     _require("transformers")
     vilt_support.save_hub(Path("hub"), layers=6)  # as many as have prompts
@@ -78,6 +85,7 @@ def _vilt():
 
 _DATA = {
     "captions": lambda: [f"data.root={task_support.karpathy()}", "data.false_captions=3"],
+    "box_folder": lambda: [f"data.root={making.yolo()}"],
     "cifar10": _cifar10,
     "dialogues": lambda: _chat("chats.jsonl"),
     "fashion_mnist": lambda: ["data=fashion_sample", "debug.limit_val_batches=2"],
@@ -86,6 +94,7 @@ _DATA = {
     "image_folder": _photos,
     "image_pairs": lambda: [f"data.root={task_support.nlvr2()}"],
     "image_text_table": lambda: [f"data.train={vilt_support.pairs()}"],
+    "mask_folder": lambda: [f"data.root={making.paired()}"],
     "mmimdb": lambda: [f"data.root={vilt_support.films()}"],
     "preferences": lambda: _chat("preferences.jsonl"),
     "questions": lambda: [f"data.root={task_support.vqa()}", "data.min_answer_count=2"],
@@ -96,7 +105,9 @@ _DATA = {
 _MODELS = {
     "hf_causal_lm": lambda: _text_model("gpt"),
     "hf_classifier": lambda: _text_model("bert"),
+    "smp": _vision,
     "timm": _timm,
+    "timm_detector": _vision,
     "vilt": _vilt,
     "vilt_question_answering": _vilt,
     "vilt_retrieval": _vilt,

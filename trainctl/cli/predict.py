@@ -4,6 +4,7 @@ import argparse
 import codecs
 import os
 import re
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,9 +50,9 @@ def run(arguments: list[str]) -> int:
     from trainctl.inference.predict.results import Destinations, write_predictions
     from trainctl.runtime import signals
 
-    with signals.watching(quiet=True):
+    with signals.watching(quiet=True), ExitStack() as stack:
         if options.split:
-            predictions = _split_predictions(options, None if is_folder else output)
+            predictions = stack.enter_context(_split_predictions(options, None if is_folder else output))
         else:
             predictions = _input_predictions(options, checkpoint, output, overlays)
         if predictions.outputs.kind == "mask" and output and not (output.suffix or output.exists() or options.format):
@@ -104,9 +105,9 @@ def _input_predictions(
     return Predictions(outputs, predict_inputs(trained, request), trained.info)
 
 
-def _split_predictions(options: argparse.Namespace, output: Path | None) -> "Predictions":
+def _split_predictions(options: argparse.Namespace, output: Path | None) -> AbstractContextManager["Predictions"]:
     """The other arguments are then the keys that `trainctl eval` takes."""
-    from trainctl.runner.evaluate import predict_on_split
+    from trainctl.runner.evaluate import predicting_on_split
     from trainctl.runner.restore import find_device
 
     if options.text or not all(map(_OVERRIDE.fullmatch, options.inputs)):
@@ -117,7 +118,7 @@ def _split_predictions(options: argparse.Namespace, output: Path | None) -> "Pre
     devices = f"[{device.index or 0}]" if device.type == "cuda" else 1
     overrides = [f"accelerator={device.type}", f"devices={devices}", f"eval_batch_size={options.batch_size}"]
     arguments = [*overrides, "precision=fp32", *options.inputs]
-    return predict_on_split(options.run, arguments, options.split, options.top_k, options.trust, output)
+    return predicting_on_split(options.run, arguments, options.split, options.top_k, options.trust, output)
 
 
 def _take_keys(options: argparse.Namespace, checkpoint: "Checkpoint") -> tuple[list[str], dict[str, Any]]:

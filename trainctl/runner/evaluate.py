@@ -1,6 +1,7 @@
 """Evaluating a checkpoint, or predicting with it, on its own data or on other data. Nothing in the run is changed."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,14 @@ from typing import Any
 from trainctl.config.groups import Config
 from trainctl.core.batch import Batch
 from trainctl.core.hooks import Callback
-from trainctl.core.outputs import EvalReport, FinishedReport
+from trainctl.core.outputs import EvalReport, FinishedReport, OutputSpec
 from trainctl.core.state import State
 from trainctl.distributed.strategy import Strategy
 from trainctl.distributed.topology import node_ranks
 from trainctl.engine.evaluate import evaluate
 from trainctl.engine.job import Job
 from trainctl.engine.predict import predict_split
-from trainctl.engine.setup import prepare_job
+from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.weights import load_trained
 from trainctl.inference.model import joined_row
 from trainctl.inference.predict.command import with_target_columns
@@ -50,31 +51,32 @@ def score(
     return score_rank(config, Strategy(places[0].device))
 
 
-def predict_on_split(
+@contextmanager
+def predicting_on_split(
     run: str, arguments: list[str], split: str, top_k: int, trust: bool = False, output: Path | None = None
-) -> Predictions:
-    """Predict a row for each sample of a split of the run's own data, on one device, as the rows are asked for."""
+) -> Iterator[Predictions]:
+    """Yield the predictions for a split of the run's own data, on one device. Read their rows within the context."""
     config, plan = plan_evaluation(run, arguments, split, trust, output)
     device = node_ranks(plan.settings, alone=True)[0].device
     claim(device)
     strategy = Strategy(device)
     job, splits = build_evaluation_job(config, strategy, plan)
     job.task.require_predictions()
-    rows = _split_rows(job, strategy, splits, plan, top_k)
-    return Predictions(job.task.output_spec(), rows, plan.checkpoint.info)
-
-
-def _split_rows(job: Job, strategy: Strategy, splits: list[str], plan: EvaluationPlan, top_k: int) -> Iterator[Row]:
     with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
         load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
         outputs = job.task.output_spec()
-        for name in splits:
-            for index, row in enumerate(predict_split(prepared, name, top_k)):
-                shown = job.data.describe_sample(name, index)
-                if len(splits) > 1:
-                    shown["split"] = name
-                origin = job.data.origin(name, index) if outputs.is_drawn else None
-                yield joined_row(shown, with_target_columns(row, outputs)) | ({ORIGIN: origin} if origin else {})
+        yield Predictions(outputs, _split_rows(prepared, splits, outputs, top_k), plan.checkpoint.info)
+
+
+def _split_rows(prepared: PreparedJob, splits: list[str], outputs: OutputSpec, top_k: int) -> Iterator[Row]:
+    data = prepared.job.data
+    for name in splits:
+        for index, row in enumerate(predict_split(prepared, name, top_k)):
+            shown = data.describe_sample(name, index)
+            if len(splits) > 1:
+                shown["split"] = name
+            origin = data.origin(name, index) if outputs.is_drawn else None
+            yield joined_row(shown, with_target_columns(row, outputs)) | ({ORIGIN: origin} if origin else {})
 
 
 class _Reports(Callback):

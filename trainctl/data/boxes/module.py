@@ -132,11 +132,11 @@ def _check(classes: list[str], index_of: ClassIndex, objects: Objects, image: st
         raise InputError(f"{image} has {len(objects.boxes):,} boxes, and the limit is {MAX_BOXES:,}.")
     rows = np.empty((len(objects.boxes), _COLUMNS))
     for row, box in zip(rows, objects.boxes, strict=True):
-        index = index_of.find(box.label)
-        if index is None:
+        label = index_of.find(box.label)
+        if label is None:
             hint = suggest(box.label, classes)
             raise InputError(f"{objects.source}: the training data has no class '{box.label[:60]}'. {hint}")
-        row[:] = (*box.corners, index, box.role)
+        row[:] = (*box.corners, label, box.role)
     corners = rows[:, :4]
     if objects.is_relative:
         corners *= (width, height, width, height)
@@ -146,7 +146,7 @@ def _check(classes: list[str], index_of: ClassIndex, objects: Objects, image: st
     is_empty = _areas(clipped) == 0
     is_outside = (np.abs(clipped - corners) > _OVERSHOOT).any(1)
     warnings = []
-    for index in np.flatnonzero(is_empty | is_outside):
+    for index in np.flatnonzero(is_empty | is_outside).tolist():
         flaw = f"reaches outside the image, which is {width}x{height}" if is_outside[index] else "has no area"
         remedy = "leaves it out" if is_empty[index] else "cuts it to fit"
         written = ", ".join(f"{corner:.6g}" for corner in corners[index])

@@ -142,7 +142,7 @@ class _SeededSampler:
 
 def _once(function: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a function so that every call returns the result of the first."""
-    results = []
+    results: list[Any] = []
 
     def first_result(*arguments: Any) -> Any:
         if not results:

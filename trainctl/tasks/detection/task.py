@@ -37,15 +37,22 @@ class Detection(Task):
         model: One of torchvision's detectors, with an output for each class and one for the background. It is given
             images at the data's size, and no longer scales them itself.
         threshold: The confidence above which `predict` gives a box. It does not affect the scores.
+        num_classes: The number of outputs that the data needs, which the data gives.
     """
 
     monitor = ("val/map", "max")
     loss_decomposes = True
     predict_options = ("threshold",)
 
-    def __init__(self, model: nn.Module, threshold: Fraction = 0.5) -> None:
+    def __init__(self, model: nn.Module, threshold: Fraction = 0.5, num_classes: int | None = None) -> None:
         super().__init__(model)
         prepare_detector(model)
+        outputs = count_outputs(model)
+        if num_classes and outputs not in (None, num_classes):
+            raise InputError(
+                f"The detector has {outputs} classes, but the data needs {num_classes}, with the background. "
+                "Leave 'model.num_classes' unset."
+            )
         self.threshold = threshold
 
     @staticmethod
@@ -55,12 +62,6 @@ class Detection(Task):
 
     def setup(self, info: DataInfo, outputs: Any) -> None:
         self.classes = info.classes or []
-        outputs_needed = len(self.classes) + 1
-        if count_outputs(self.model) not in (None, outputs_needed):
-            raise InputError(
-                f"The detector has {count_outputs(self.model)} classes, but the data needs {outputs_needed}, with the "
-                "background. Leave 'model.num_classes' unset."
-            )
         self._category_ids = info.extra.get("category_ids")
         self._preprocessor = BoxPreprocessor(info.preprocessing)
 
@@ -84,8 +85,9 @@ class Detection(Task):
             return outputs if targets is None else outputs | self._losses(images, targets)
 
     def loss(self, outputs: Any, batch: Batch) -> Loss:
-        for name, total in outputs["losses"].items():
-            self.log(f"loss_{name.removeprefix('loss_')}", total, outputs["count"])
+        if self.training:  # in evaluation they would crowd the scores out of the line that is printed
+            for name, total in outputs["losses"].items():
+                self.log(f"loss_{name.removeprefix('loss_')}", total, outputs["count"])
         return Loss(torch.stack(list(outputs["losses"].values())).sum(), outputs["count"])
 
     def metrics(self) -> dict[str, BoxScores]:
@@ -107,7 +109,7 @@ class Detection(Task):
     def export_spec(self) -> ExportSpec:
         return exportable(self.model, self._preprocessor)
 
-    def _losses(self, images: torch.Tensor, targets: Mapping[str, Any]) -> dict[str, Any]:
+    def _losses(self, images: torch.Tensor, targets: Any) -> dict[str, Any]:
         rows = zip(targets["boxes"], targets["labels"], targets["count"], strict=True)
         by_image = [{"boxes": boxes[:count], "labels": labels[:count] + 1} for boxes, labels, count in rows]
         sums, count = summed_losses(self.model, images, by_image, targets["seed"])
