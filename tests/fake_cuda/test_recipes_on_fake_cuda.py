@@ -10,6 +10,15 @@ from tests.support.tiny_recipes import RECIPES, tiny
 UNAVOIDABLE_WAITS = {
     "backbone.py:_remove_padding": "ViLT reads a pass's longest sequence, to spare the work on its padding",
 }
+# torchvision's detector checks its boxes, and picks the anchors that match them by masks, whose backward pass waits too.
+# It also makes its statistics and its scale factors on the host.
+WAITS_IN_RECIPE = {
+    "detection": {
+        *("fcos.py:FCOS.forward", "fcos.py:FCOS.compute_loss", "fcos.py:FCOSHead.compute_loss"),
+        *("_utils.py:_loss_inter_union", "precision.py:Precision.backward"),
+        *("transform.py:GeneralizedRCNNTransform.normalize", "transform.py:resize_boxes"),
+    }
+}
 
 PROBES = """
 import torch
@@ -46,7 +55,7 @@ def with_fault(fault):
 def test_a_recipe(recipe, precision):
     watched = fake_fit(*tiny(recipe), f"precision={precision}")
     assert watched.launches > 20
-    assert watched.waits.keys() <= UNAVOIDABLE_WAITS.keys()
+    assert watched.waits.keys() <= UNAVOIDABLE_WAITS.keys() | WAITS_IN_RECIPE.get(recipe, set())
     assert watched.dtypes("_log_softmax") <= {torch.float32}
 
 

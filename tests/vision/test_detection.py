@@ -86,6 +86,16 @@ def test_the_graph_for_export_finds_what_torchvision_does(name):
         assert torch.cdist(expected[objects], rows[kept], p=1).amin(1).quantile(0.95) < 1e-3
 
 
+@pytest.mark.parametrize("name", ["fcos", "faster_rcnn"])
+def test_mixed_precision_does_not_round_coordinates(name):
+    task, batch = task_on(name, [1])
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        outputs = task.eval()(batch)
+    assert {loss.dtype for loss in outputs["losses"].values()} == {torch.float32}
+    corners = outputs["boxes"][outputs["boxes"] % 8 > 0]  # not those at the image's edge
+    assert (corners != corners.bfloat16()).float().mean() > 0.5
+
+
 def test_the_scores_are_pycocotools_on_the_written_results(box_run):
     cli("predict", box_run, "--split", "val", "--format", "coco", "--output", "results.json")
     means, by_class = by_pycocotools(box_run.parent / "coco/annotations/instances_val2017.json", "results.json")

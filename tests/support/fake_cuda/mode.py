@@ -14,7 +14,7 @@ _TORCH = Path(torch.__file__).parent
 _WITHOUT_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "is_", "set_", "sym_")
 # Fake tensors cannot run these, so only their arguments are checked.
 _FUSED = ("_fused_sgd_", "_fused_adam", "_amp_")
-_FALSE_IN = ("causality.py",)  # where true means a fault
+_FALSE_IN = ("causality.py", "fcos.py:FCOS.forward")  # where true means a fault
 # The size of their result depends on the values, so the host has to read it.
 _SIZED_BY_VALUES = (aten.nonzero.default, aten.bincount.default, aten.masked_select.default)
 
@@ -38,6 +38,8 @@ class FakeCuda(FakeTensorMode):
     def __torch_dispatch__(self, function, types, arguments=(), options=None):
         options = options or {}
         if function in _SIZED_BY_VALUES and isinstance(arguments[0], FakeTensor):
+            return self._sized_by_values(function, arguments, options)
+        if function.name() == "torchvision::nms":
             return self._sized_by_values(function, arguments, options)
         if self._nested or function.namespace != "aten":
             return super().__torch_dispatch__(function, types, arguments, options)

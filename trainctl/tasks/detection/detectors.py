@@ -16,6 +16,7 @@ from torchvision.models.detection.ssd import SSD
 
 from trainctl.core.draws import address
 from trainctl.utils.errors import InputError
+from trainctl.utils.tree import map_tensors
 
 Targets = list[dict[str, torch.Tensor]]
 Detections = list[dict[str, torch.Tensor]]
@@ -52,7 +53,8 @@ def count_outputs(model: Any) -> int | None:
 def detect(model: Any, images: torch.Tensor) -> Detections:
     """Return the objects that a detector in evaluation mode finds in each image."""
     _keep_size(model, images)
-    return model(list(images.unbind()))
+    with _coordinates_in_fp32(model):
+        return model(list(images.unbind()))
 
 
 def summed_losses(model: Any, images: torch.Tensor, targets: Targets, seeds: Sequence[int]) -> SummedLosses:
@@ -65,7 +67,7 @@ def summed_losses(model: Any, images: torch.Tensor, targets: Targets, seeds: Seq
     def run() -> dict[str, torch.Tensor]:
         return model(list(images.unbind()), targets)
 
-    with ExitStack() as stack:
+    with _coordinates_in_fp32(model), ExitStack() as stack:
         stages = [model.rpn, model.roi_heads] if isinstance(model, GeneralizedRCNN) else []
         for module in (model, *stages):
             stack.enter_context(_replaced(module, "training", True))
@@ -91,6 +93,30 @@ def _keep_size(model: Any, images: torch.Tensor) -> None:
     """Stop the detector from scaling images to its own 800 pixels. An SSD keeps the fixed size of its anchors."""
     model.transform.min_size = (min(images.shape[2:]),)
     model.transform.max_size = max(images.shape[2:])
+
+
+@contextmanager
+def _coordinates_in_fp32(model: Any) -> Iterator[None]:
+    """Keep anchors and boxes out of mixed precision, in which a coordinate of 600 would be a multiple of 4.
+
+    torchvision makes anchors of the features' type, and decodes boxes in that of the heads' outputs.
+    """
+    if isinstance(model, GeneralizedRCNN):
+        generator = model.rpn.anchor_generator
+        heads = [model.rpn.head, model.roi_heads.box_predictor]
+    else:
+        generator = model.anchor_generator
+        heads = [model.head]
+
+    def as_shapes(_: nn.Module, arguments: tuple[Any, list[torch.Tensor]]) -> tuple[Any, list[torch.Tensor]]:
+        images, features = arguments
+        return images, [level.new_empty((0, 0, *level.shape[2:]), dtype=torch.float32) for level in features]
+
+    with ExitStack() as hooks:
+        hooks.enter_context(generator.register_forward_pre_hook(as_shapes))
+        for head in heads:
+            hooks.enter_context(head.register_forward_hook(lambda _, __, result: map_tensors(torch.Tensor.float, result)))
+        yield
 
 
 def _over_matches(owner: Any, run: Callable[[], dict[str, torch.Tensor]]) -> SummedLosses:

@@ -199,8 +199,8 @@ def _logits(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
 
 def _classes(outputs: Any) -> list[np.ndarray]:
     """Return each photo's class indices at its own size."""
-    if outputs["logits"].isnan().any():
-        raise InputError("The model gives NaN.")
+    if not outputs["logits"].isfinite().all():
+        raise InputError("The model gives values that are not finite.")
     pairs = zip(outputs["logits"], photo_sizes(outputs), strict=True)
     return [classes_at_full_size(logits, size).cpu().numpy() for logits, size in pairs]
 
