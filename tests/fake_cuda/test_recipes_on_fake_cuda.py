@@ -10,7 +10,7 @@ from tests.support.tiny_recipes import RECIPES, tiny
 UNAVOIDABLE_WAITS = {
     "backbone.py:_remove_padding": "ViLT reads a pass's longest sequence, to spare the work on its padding",
 }
-# torchvision's detector checks its boxes, and picks the anchors that match them by masks, whose backward pass waits too.
+# torchvision's detector checks its boxes, and picks the anchors that match them by masks, whose backward pass waits.
 # It also makes its statistics and its scale factors on the host.
 WAITS_IN_RECIPE = {
     "detection": {

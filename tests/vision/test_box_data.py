@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support.commands import cli, refused
 from tests.vision.making import COLOURS, NAMES, SPLITS, coco, save, scene, voc, voc_xml, yolo
 from trainctl.data import BoxFolder
-from trainctl.data.annotated.augment import JointAugment
+from trainctl.data.framed.augment import JointAugment
 from trainctl.utils.errors import InputError
 
 
@@ -142,6 +142,17 @@ def test_a_bad_coco_file_is_named(change, message):
     root = coco()
     changed(root / "annotations/instances_val2017.json", change)
     with pytest.raises(InputError, match=message):
+        opened(root)
+
+
+@pytest.mark.parametrize(
+    ("make", "file"),
+    [(coco, "annotations/instances_val2017.json"), (voc, "ImageSets/Main/val.txt"), (yolo, "data.yaml")],
+)
+def test_an_empty_file_is_not_taken_for_an_absent_split(make, file):
+    root = make()
+    save("", root / file)
+    with pytest.raises(InputError, match=file):
         opened(root)
 
 

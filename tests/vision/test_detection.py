@@ -86,6 +86,14 @@ def test_the_graph_for_export_finds_what_torchvision_does(name):
         assert torch.cdist(expected[objects], rows[kept], p=1).amin(1).quantile(0.95) < 1e-3
 
 
+def test_the_check_of_an_export_excuses_another_order_but_not_other_boxes():
+    pair = task_on("fcos")[0].eval().export_spec().pair_outputs
+    labels = torch.tensor([[0] * 5 + [-1] * 95])
+    expected = [torch.arange(400.0).view(1, 100, 4) * (labels >= 0)[..., None], labels, (labels >= 0) / 2]
+    assert all(map(torch.equal, *pair(expected, [part.flip(1) for part in expected])))
+    assert not all(map(torch.equal, *pair(expected, [expected[0] * 1.1, *expected[1:]])))
+
+
 @pytest.mark.parametrize("name", ["fcos", "faster_rcnn"])
 def test_mixed_precision_does_not_round_coordinates(name):
     task, batch = task_on(name, [1])

@@ -12,7 +12,7 @@ from tests.support.commands import cli, refused
 from tests.vision import making
 from tests.vision.making import COLOURS, SPLITS, mask_of, paired, save, scene
 from trainctl.data import MaskFolder
-from trainctl.data.annotated.augment import JointAugment
+from trainctl.data.framed.augment import JointAugment
 from trainctl.utils.errors import InputError
 
 CLASSES = ["ground", "blue", "red"]
@@ -109,6 +109,7 @@ def test_without_splits_some_are_held_out_by_groups_and_folds_cover_all():
             "name;r;g;b\nground;0;0;0\nblue;0;0;200\nred;200;10;0\nVoid;224;224;192\n",
         ),
         (TINTS.__getitem__, "label_colors.txt", "0 0 0\tground\n0 0 200\tblue\n200 10 0 red\n224 224 192\t\tvoid\n"),
+        (TINTS.__getitem__, "classes.csv", "B,G,R,Name\n0,0,0,ground\n200.0,0,0,blue\n0,10,200,red\n192,224,224,void"),
         (optimised, "classes.csv", 'ground,#000000\nblue,#0000C8\n"red","(200, 10, 0)"\nignore,#e0e0c0\n'),
     ],
 )
@@ -157,6 +158,14 @@ def test_void_and_classes_can_be_set():
 def test_masks_that_could_mean_several_things_are_refused(encode, message):
     with pytest.raises(InputError, match=message):
         opened(paired(encode=encode))
+
+
+@pytest.mark.parametrize(
+    ("table", "message"), [("name,r,g,b\nsky,n/a,0,0\nroad,1,1,1", "line 2: a class needs"), ("\n", "names no class")]
+)
+def test_a_bad_table_is_named(table, message):
+    with pytest.raises(InputError, match=f"table.csv,? {message}"):
+        opened(paired(), classes=save(table, "table.csv"))
 
 
 def test_jpeg_masks_are_refused_until_a_threshold_is_set():

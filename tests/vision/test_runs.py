@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import runs
-from tests.support.commands import SGD, cli, sabotage
+from tests.support.commands import SGD, cli, refused, sabotage
 from tests.support.processes import spawn
 from tests.vision.making import TINY_MODEL, paired, yolo
 
@@ -75,3 +75,8 @@ def test_a_sweep_over_folds_holds_each_image_out_once(name, metric):
     held = [line for path in Path("sweep").glob("*/holdout.csv") for line in path.read_text().splitlines()[1:]]
     assert sorted(held) == [f"images/train/{number:03}.png" for number in range(12)]
     assert metric in result.out
+
+
+@pytest.mark.parametrize(("name", "algorithm"), [("fcos", "progressive_resizing"), ("segmentation", "randaugment")])
+def test_an_algorithm_that_would_leave_the_targets_behind_is_refused(name, algorithm):
+    assert algorithm in refused(*job(name, *ONE_STEP, f"+algorithm=[{algorithm}]"))

@@ -40,7 +40,8 @@ def match_rows(model: nn.Module, source: Weights, before: DataInfo, now: DataInf
         moved = [_reorder_rows(model, layer, source, old_tokens, new_tokens) for layer in untied]
         if any(moved):
             lines.append(_describe_match("token", old_tokens, new_tokens))
-    if old_outputs and new_outputs and output_layer is not None:
+    # A detector needs more outputs than it has classes, and its last layer has no row for each.
+    if old_outputs and new_outputs and output_layer is not None and now.num_classes in (None, len(new_outputs)):
         if old_outputs != new_outputs and _reorder_rows(model, output_layer, source, old_outputs, new_outputs):
             lines.append(_describe_match("class" if now.classes else "target", old_outputs, new_outputs))
         if "target_std" in before.extra and "target_std" in now.extra:

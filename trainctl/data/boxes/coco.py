@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainctl.data.annotated.files import by_split, child, normalised, read_bytes, split_subfolders
-from trainctl.data.annotated.samples import Layout, Listing
 from trainctl.data.boxes.objects import Box, Objects, Role, number, stated_size
+from trainctl.data.framed.files import by_split, child, normalised, read_bytes, split_subfolders
+from trainctl.data.framed.samples import Layout, Listing
 from trainctl.data.io.folders import find_files, is_hidden, split_name
 from trainctl.data.io.table_paths import ImagePaths
 from trainctl.data.labelled.label_text import tidy
@@ -49,13 +49,14 @@ def _json_files(folder: Path) -> list[Path]:
 
 
 def _mentions_images(file: Path) -> bool:
-    """Return whether a file starts as a COCO file does, so that results and reports may lie beside those."""
+    """Return whether a file starts as a COCO file does or is broken, so that results and reports may lie beside."""
     try:
         with file.open("rb") as stream:
             start = stream.read(1 << 20).replace(b"\0", b"")
     except OSError:
         return True  # reading it will say why
-    return re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start) is not None
+    is_cut_short = not start.strip() or (len(start) < 1 << 20 and start.count(b"{") > start.count(b"}"))
+    return is_cut_short or re.search(rb'"(images|annotations|categories)"\s*:\s*\[', start) is not None
 
 
 def _split_of(file: Path, root: Path | None = None) -> str | None:

@@ -14,14 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from trainctl.core.batch import Batch
 from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
-from trainctl.data.annotated.dataset import AnnotatedDataset
-from trainctl.data.annotated.frame import Placement, Size
-from trainctl.data.annotated.module import AnnotatedImages
-from trainctl.data.annotated.samples import Checked, Layout, Listing
 from trainctl.data.boxes.coco import coco_layout
 from trainctl.data.boxes.objects import Objects, Role
 from trainctl.data.boxes.voc import voc_layout
 from trainctl.data.boxes.yolo import yolo_layout
+from trainctl.data.framed.dataset import FramedDataset
+from trainctl.data.framed.frame import Placement, Size
+from trainctl.data.framed.module import FramedData
+from trainctl.data.framed.samples import Checked, Layout, Listing
 from trainctl.data.io.hashing import hash_bytes
 from trainctl.data.labelled.label_text import natural_order
 from trainctl.data.labelled.spellings import ClassIndex, Spellings, class_names
@@ -39,8 +39,8 @@ _OVERSHOOT = 1.0  # pixels, by which rounding may put a box outside its image
 
 
 @dataclass(kw_only=True, eq=False)
-class BoxFolder(AnnotatedImages):
-    """Images with boxes, in the format of COCO, YOLO or Pascal VOC. The other keys are `AnnotatedImages`'.
+class BoxFolder(FramedData):
+    """Images with boxes, in the format of COCO, YOLO or Pascal VOC. The other keys are `FramedData`'s.
 
     A target has the `boxes` to train on, as corners in the frame, and their `labels`, from 0. Both are padded, and
     `count` says how many there are. `seed` is for the detector's own sampling. Outside training, `truth` has every box
@@ -76,7 +76,7 @@ class BoxFolder(AnnotatedImages):
         classes = info.classes or []
         return partial(_check, classes, ClassIndex(classes))
 
-    def default_long_side(self, train: AnnotatedDataset) -> float:
+    def default_long_side(self, train: FramedDataset) -> float:
         """Return the smallest side at which nearly all objects stay visible, within limits and the photos' own."""
         long_sides = train.photo_sizes().max(1)
         shares = []

@@ -5,7 +5,7 @@ from typing import Any
 
 from PIL import Image
 
-from trainctl.data.annotated.preprocessor import FramePreprocessor, Inputs
+from trainctl.data.framed.preprocessor import FramePreprocessor, Inputs
 from trainctl.data.image.overlays import draw_boxes, legible
 
 

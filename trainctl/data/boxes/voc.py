@@ -4,10 +4,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainctl.data.annotated.files import by_pairing_key, child, read_bytes, read_text, split_subfolders
-from trainctl.data.annotated.samples import Layout, Listing
-from trainctl.data.annotated.voc_lists import listed_keys, split_lists
 from trainctl.data.boxes.objects import Box, Objects, Role, number, stated_size
+from trainctl.data.framed.files import by_pairing_key, child, read_bytes, read_text, split_subfolders
+from trainctl.data.framed.samples import Layout, Listing
+from trainctl.data.framed.voc_lists import listed_keys, split_lists
 from trainctl.data.io.folders import find_files
 from trainctl.data.labelled.label_text import tidy
 from trainctl.utils.errors import InputError

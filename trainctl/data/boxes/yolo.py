@@ -8,9 +8,9 @@ from typing import Any
 
 import yaml
 
-from trainctl.data.annotated.files import child, normalised, read_lines, read_text, split_subfolders
-from trainctl.data.annotated.samples import Layout, Listing
 from trainctl.data.boxes.objects import Box, Objects, number
+from trainctl.data.framed.files import child, normalised, read_lines, read_text, split_subfolders
+from trainctl.data.framed.samples import Layout, Listing
 from trainctl.data.io.folders import find_files, is_hidden, split_name
 from trainctl.data.labelled.label_text import tidy
 from trainctl.utils.errors import InputError
@@ -59,7 +59,7 @@ def read_objects(path: Path, names: list[str], encoding: str | None) -> Objects:
 def _described(file: Path, encoding: str | None) -> Layout:
     try:
         # This loader builds only text, lists and dicts, so a class may be called `no`.
-        document = yaml.load(read_text(file, encoding, MAX_YAML_BYTES), yaml.BaseLoader)
+        document = yaml.load(read_text(file, encoding, MAX_YAML_BYTES).replace("\xa0", " "), yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError) as error:
         raise InputError(f"{file} is not valid YAML: {' '.join(str(error).split())[:200]}") from None
     if not isinstance(document, dict):
@@ -106,7 +106,7 @@ def _names(document: dict[str, Any], file: Path) -> list[str]:
         return [str(index) for index in range(int(count))]
     if isinstance(names, Mapping):
         names = [names.get(str(index)) for index in range(len(names))]
-    if not names or not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+    if not names or not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
         raise InputError(f"{file}: 'names' must list the classes, or map 0, 1, 2 and so on to them.")
     if count is not None and int(count) != len(names):
         raise InputError(f"{file}: 'nc' is {count}, but there are {len(names)} names.")

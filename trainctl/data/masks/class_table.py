@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainctl.data.annotated.files import child, read_lines
+from trainctl.data.framed.files import child, read_lines
 from trainctl.data.labelled.label_text import tidy
 from trainctl.utils.errors import InputError
 
@@ -16,10 +16,11 @@ FILE_NAMES = (
 )
 
 _HEX = re.compile(r"#[0-9a-fA-F]{6}")
-_NUMBER = re.compile(r"-?[0-9]{1,9}")
+_NUMBER = re.compile(r"-?\d{1,9}(\.\d+)?([eE]\+?\d{1,2})?")
 _RGB = re.compile(r"[(\[]?([0-9]{1,3})[,\s]+([0-9]{1,3})[,\s]+([0-9]{1,3})[)\]]?")
 _NUMBERS_FIRST = re.compile(r"((?:-?[0-9]+\s+)+)(\S.*)")
 _NUMBERS_LAST = re.compile(r"(.*?\S)((?:\s+[0-9]+){3})")
+_CHANNELS = {"r": 0, "red": 0, "g": 1, "green": 1, "b": 2, "blue": 2}
 _DELIMITERS = ("\t", ";", ":", ",")
 
 
@@ -34,8 +35,8 @@ class Row(NamedTuple):
 def key_of(written: Any) -> str | None:
     """Return a mask's value as `7`, and a colour as `#ff8000`, from any usual spelling. Other text gives None."""
     text = str(written).strip()
-    if _NUMBER.fullmatch(text):
-        return str(int(text))
+    if _NUMBER.fullmatch(text) and float(text).is_integer():
+        return str(int(float(text)))
     if _HEX.fullmatch(text):
         return text.lower()
     match = _RGB.fullmatch(text)
@@ -61,43 +62,43 @@ def _config_row(written: Any, name: Any) -> Row:
 
 
 def _read_table(path: Path, encoding: str | None) -> list[Row]:
-    """Read one class a line: a name alone, or with a value, a colour or both. A header and comments are passed over."""
-    lines = [
-        (number, line) for number, line in read_lines(path, encoding) if not re.match(r"#(?![0-9a-fA-F]{6})", line)
-    ]
-    rows = [(number, _parse(line)) for number, line in lines if line.strip('",;\t ')]
-    keyed = [row is not None and (row.value is not None or row.colour is not None) for _, row in rows]
-    if not any(keyed):
-        names = [tidy(line.strip('",;\t ')) for _, line in lines]
+    """Read one class a line: a name alone, or with a value, a colour or both. Headers and comments are passed over."""
+    lines = {number: line for number, line in read_lines(path, encoding) if _has_content(line)}
+    cells = {number: [cell.strip() for cell in _cells(line)] for number, line in lines.items()}
+    first = next((number for number, row in cells.items() if len(row) > 1 and any(map(key_of, row))), None)
+    if first is None:
+        names = [tidy(line.strip('",;\t ')) for line in lines.values() if line != "__ignore__"]
         has_header = path.suffix.lower() == ".csv" and names and names[0].lower() in ("name", "class", "label")
-        return [Row(name) for name in names[1 if has_header else 0 :] if name and name != "__ignore__"]
-    table = []
-    first = keyed.index(True)
-    for (number, row), is_keyed in zip(rows[first:], keyed[first:], strict=True):
-        if row is None or not is_keyed:
-            raise InputError(
-                f"{path}, line {number}: a class needs a name with a value or a colour, as in 'sky,0,0,255'."
-            )
-        table.append(row)
+        table = [Row(name) for name in names[1 if has_header else 0 :]]
+    else:
+        header = next((row for number, row in reversed(cells.items()) if number < first), [])
+        table = [_row(row, header, f"{path}, line {number}") for number, row in cells.items() if number >= first]
+    if not table:
+        raise InputError(f"{path} names no class.")
     return table
 
 
-def _parse(line: str) -> Row | None:
-    """Return the class on a line, or None if it has no name or its numbers are neither a value nor a colour."""
-    cells = [cell.strip() for cell in _cells(line) if cell.strip()]
-    names = [cell for cell in cells if key_of(cell) is None]
-    keys = [str(key_of(cell)) for cell in cells if key_of(cell) is not None]
-    if not names and len(keys) in (2, 4):  # a class that is named by a number
+def _has_content(line: str) -> bool:
+    is_comment = line.startswith("#") and not _HEX.match(line)
+    return not is_comment and bool(line.strip('",;\t '))
+
+
+def _row(cells: list[str], header: list[str], place: str) -> Row:
+    """Tell a line's name, value and colour apart by their forms. The channels are in the order of `header`, if any."""
+    titles = [_CHANNELS.get(title.lower()) for title in header]
+    if {0, 1, 2} <= set(titles) and len(cells) >= len(titles):
+        channels = [cells[titles.index(channel)] for channel in range(3)]
+        cells = [*(cell for cell, title in zip(cells, titles, strict=False) if title is None), *channels]
+    names = [cell for cell in cells if cell and key_of(cell) is None]
+    keys = [key for key in map(key_of, cells) if key]
+    if not names and all(cells) and len(keys) in (2, 4):  # a class that is named by a number
         names = [keys.pop(1 if len(keys) == 2 else 0)]
     numbers = [key for key in keys if not key.startswith("#")]
     colour = next((key for key in keys if key.startswith("#")), None)
-    if len(numbers) >= 3:
-        colour = key_of(",".join(numbers[-3:]))
+    if len(numbers) >= 3 and (colour := key_of(",".join(numbers[-3:]))):
         del numbers[-3:]
-        if colour is None:
-            return None
-    if not names or len(numbers) > 1:
-        return None
+    if not names or len(numbers) > 1 or not (numbers or colour):
+        raise InputError(f"{place}: a class needs a name with a value or a colour, as in 'sky,0,0,255'.")
     return Row(tidy(names[0]), int(numbers[0]) if numbers else None, colour)
 
 

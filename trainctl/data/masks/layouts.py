@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from trainctl.data.annotated.files import by_pairing_key, by_split, child, split_subfolders
-from trainctl.data.annotated.samples import Layout, Listing
-from trainctl.data.annotated.voc_lists import listed_keys, split_lists
+from trainctl.data.framed.files import by_pairing_key, by_split, child, split_subfolders
+from trainctl.data.framed.samples import Layout, Listing
+from trainctl.data.framed.voc_lists import listed_keys, split_lists
 from trainctl.data.io.folders import find_files, split_name, subfolders
 from trainctl.utils.errors import InputError
 

@@ -15,11 +15,11 @@ from torch import nn
 from trainctl.core.data import KeyRoles
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Range
-from trainctl.data.annotated.dataset import AnnotatedDataset
-from trainctl.data.annotated.files import scan_files
-from trainctl.data.annotated.frame import Placement, Size
-from trainctl.data.annotated.module import AnnotatedImages
-from trainctl.data.annotated.samples import Checked, Layout, Listing
+from trainctl.data.framed.dataset import FramedDataset
+from trainctl.data.framed.files import scan_files
+from trainctl.data.framed.frame import Placement, Size
+from trainctl.data.framed.module import FramedData
+from trainctl.data.framed.samples import Checked, Layout, Listing
 from trainctl.data.image.options import IMAGENET_STATISTICS
 from trainctl.data.image.overlays import voc_colour
 from trainctl.data.image.preprocessor import wanted_by
@@ -44,11 +44,11 @@ class _Mask(NamedTuple):
 
 
 @dataclass(kw_only=True, eq=False)
-class MaskFolder(AnnotatedImages):
+class MaskFolder(FramedData):
     """Images with a mask each: in `images/` and `masks/`, or in the layout of Pascal VOC or SegNet.
 
     A target has the `mask` in the frame, as uint8 class indices with 255 for void. Outside training it also has the
-    `full_mask`, at the photo's own size and padded to the batch's largest. The other keys are `AnnotatedImages`'.
+    `full_mask`, at the photo's own size and padded to the batch's largest. The other keys are `FramedData`'s.
 
     Args:
         classes: The names of the masks' values in order, a mapping from values or colours to names, or a file of
@@ -95,7 +95,7 @@ class MaskFolder(AnnotatedImages):
             self._check, coding, {key: VOID if name is None else indices[name] for key, name in coding.names}
         )
 
-    def default_long_side(self, train: AnnotatedDataset) -> float:
+    def default_long_side(self, train: FramedDataset) -> float:
         return min(_LARGEST_DEFAULT_SIDE, float(np.median(train.photo_sizes().max(1))))
 
     def adapt(self, model: nn.Module) -> None:

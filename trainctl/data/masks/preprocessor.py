@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from trainctl.data.annotated.preprocessor import FramePreprocessor, Inputs
+from trainctl.data.framed.preprocessor import FramePreprocessor, Inputs
 from trainctl.data.image.decode import ImageSource
 from trainctl.data.image.overlays import draw_mask, legible, palette_mask
 

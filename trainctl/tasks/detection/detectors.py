@@ -52,7 +52,7 @@ def count_outputs(model: Any) -> int | None:
 
 def detect(model: Any, images: torch.Tensor) -> Detections:
     """Return the objects that a detector in evaluation mode finds in each image."""
-    _keep_size(model, images)
+    keep_size(model, images.shape[2:])
     with _coordinates_in_fp32(model):
         return model(list(images.unbind()))
 
@@ -62,7 +62,7 @@ def summed_losses(model: Any, images: torch.Tensor, targets: Targets, seeds: Seq
 
     One pass on a whole step gives torchvision's own losses, unless an R-CNN has too few proposals to fill its samples.
     """
-    _keep_size(model, images)
+    keep_size(model, images.shape[2:])
 
     def run() -> dict[str, torch.Tensor]:
         return model(list(images.unbind()), targets)
@@ -89,10 +89,10 @@ def sharing_features(model: Any) -> Iterator[None]:
         yield
 
 
-def _keep_size(model: Any, images: torch.Tensor) -> None:
+def keep_size(model: Any, size: Sequence[int]) -> None:
     """Stop the detector from scaling images to its own 800 pixels. An SSD keeps the fixed size of its anchors."""
-    model.transform.min_size = (min(images.shape[2:]),)
-    model.transform.max_size = max(images.shape[2:])
+    model.transform.min_size = (min(size),)
+    model.transform.max_size = max(size)
 
 
 @contextmanager
@@ -115,7 +115,9 @@ def _coordinates_in_fp32(model: Any) -> Iterator[None]:
     with ExitStack() as hooks:
         hooks.enter_context(generator.register_forward_pre_hook(as_shapes))
         for head in heads:
-            hooks.enter_context(head.register_forward_hook(lambda _, __, result: map_tensors(torch.Tensor.float, result)))
+            hooks.enter_context(
+                head.register_forward_hook(lambda _, __, result: map_tensors(torch.Tensor.float, result))
+            )
         yield
 
 

@@ -4,6 +4,7 @@ torchvision's own pass loops over the images and gives results of uneven length,
 size. This one makes the same choices with masks: a candidate that is dropped keeps its place, with a score of -1.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from torchvision.models.detection.ssd import SSD
 from torchvision.ops import nms, roi_align
 
 from trainctl.core.outputs import ExportSpec
-from trainctl.data.annotated.preprocessor import FramePreprocessor
+from trainctl.data.framed.preprocessor import FramePreprocessor
 from trainctl.tasks.detection.detectors import detect
 
 _DROPPED = -1.0
@@ -208,7 +209,8 @@ def _paired(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> tuple[l
         for boxes, labels, scores in (expected, actual)
     ]
     distances, nearest = torch.cdist(rows[0].double(), rows[1].double(), p=1).min(2)
-    kept = distances.flatten().argsort()[: max(1, round((1 - _NEAR_TIES) * distances.numel()))]
+    excused = math.ceil(_NEAR_TIES * int((expected[1] >= 0).sum()))
+    kept = distances.flatten().argsort()[: max(1, distances.numel() - excused)]
     images = torch.arange(len(nearest))[:, None]
     return [part.flatten(0, 1)[kept] for part in expected], [
         part[images, nearest].flatten(0, 1)[kept] for part in actual

@@ -12,14 +12,15 @@ from trainctl.core.info import DataInfo
 from trainctl.core.outputs import EvalReport, ExportSpec, OutputSpec
 from trainctl.core.schema import Fraction
 from trainctl.core.task import Loss, Task
-from trainctl.data.annotated.frame import fitted
-from trainctl.data.annotated.preprocessor import Inputs, photo_sizes
 from trainctl.data.boxes.preprocessor import BoxPreprocessor
+from trainctl.data.framed.frame import fitted
+from trainctl.data.framed.preprocessor import Inputs, photo_sizes
 from trainctl.tasks.by_class import MetricReport
 from trainctl.tasks.detection.detectors import (
     Detections,
     count_outputs,
     detect,
+    keep_size,
     prepare_detector,
     sharing_features,
     summed_losses,
@@ -64,6 +65,7 @@ class Detection(Task):
         self.classes = info.classes or []
         self._category_ids = info.extra.get("category_ids")
         self._preprocessor = BoxPreprocessor(info.preprocessing)
+        keep_size(self.model, self._preprocessor.frame)  # for a caller who uses the model without the task
 
     def networks(self) -> list[nn.Module]:
         """Only the backbone is compiled, since the shapes after it depend on the boxes."""

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from trainctl.data.annotated.frame import Size, fitted
+from trainctl.data.framed.frame import Size, fitted
 
 _MOST_VALUES = 1 << 26  # of the logits at full size that are in memory at once
 _MARGIN = 1 / 8  # of a tile's side. A model sees too little around the pixels there, so the next tile decides them

@@ -14,8 +14,8 @@ from trainctl.core.info import DataInfo
 from trainctl.core.outputs import EvalReport, ExportSpec, OutputSpec
 from trainctl.core.schema import NonNegative
 from trainctl.core.task import Loss, Task
-from trainctl.data.annotated.frame import Size
-from trainctl.data.annotated.preprocessor import Inputs, photo_sizes
+from trainctl.data.framed.frame import Size
+from trainctl.data.framed.preprocessor import Inputs, photo_sizes
 from trainctl.data.image.overlays import class_shares
 from trainctl.data.masks.preprocessor import VOID, MaskPreprocessor
 from trainctl.tasks.by_class import MetricReport

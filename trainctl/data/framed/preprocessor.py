@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 from trainctl.core.preprocessor import InputField, Preprocessor
-from trainctl.data.annotated.frame import Placement, Size, fitted
+from trainctl.data.framed.frame import Placement, Size, fitted
 from trainctl.data.image.batch_transforms import Normalize
 from trainctl.data.image.decode import ImageSource, open_image, upright_size
 from trainctl.data.image.grid import to_pil_images

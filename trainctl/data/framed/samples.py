@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainctl.core.outputs import Origin
-from trainctl.data.annotated.frame import Size
+from trainctl.data.framed.frame import Size
 from trainctl.data.labelled.labels import Labels
 from trainctl.data.labelled.samples import Blobs, FolderFiles, Samples
 
@@ -72,7 +72,7 @@ class Checked(NamedTuple):
     image_id: int | str | None = None
 
 
-class AnnotatedSamples(Samples):
+class FramedSamples(Samples):
     """The usable samples of a listing. A sample's label is the digest of its annotation."""
 
     files: FolderFiles
@@ -128,7 +128,7 @@ class RarestClass(Labels):
         self.classes = classes
 
     def encode(self, samples: Samples) -> np.ndarray:
-        assert isinstance(samples, AnnotatedSamples)
+        assert isinstance(samples, FramedSamples)
         return samples.rarest_classes(len(self.classes or ()))
 
     def strata(self, encoded: np.ndarray) -> np.ndarray:

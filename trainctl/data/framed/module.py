@@ -15,12 +15,12 @@ from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 from trainctl.core.outputs import Origin
 from trainctl.core.schema import PositiveInt
-from trainctl.data.annotated.augment import JointAugment
-from trainctl.data.annotated.dataset import AnnotatedDataset
-from trainctl.data.annotated.files import scan_files
-from trainctl.data.annotated.findings import Findings
-from trainctl.data.annotated.frame import Placement, Size, choose_frame, rounded_up
-from trainctl.data.annotated.samples import AnnotatedSamples, Checked, Layout, Listing, RarestClass
+from trainctl.data.framed.augment import JointAugment
+from trainctl.data.framed.dataset import FramedDataset
+from trainctl.data.framed.files import scan_files
+from trainctl.data.framed.findings import Findings
+from trainctl.data.framed.frame import Placement, Size, choose_frame, rounded_up
+from trainctl.data.framed.samples import Checked, FramedSamples, Layout, Listing, RarestClass
 from trainctl.data.image.decode import open_image, upright_size
 from trainctl.data.image.options import ImageOptions
 from trainctl.data.image.reader import damaged
@@ -42,7 +42,7 @@ _NESTED_PROBES = 20
 
 
 @dataclass(kw_only=True, eq=False)
-class AnnotatedImages(HoldOutOptions, DataModule):
+class FramedData(HoldOutOptions, DataModule):
     """Images whose annotations follow them through scaling, crops and flips. It takes `HoldOutOptions`' keys too.
 
     Args:
@@ -88,7 +88,7 @@ class AnnotatedImages(HoldOutOptions, DataModule):
         """
         raise NotImplementedError
 
-    def default_long_side(self, train: AnnotatedDataset) -> float:
+    def default_long_side(self, train: FramedDataset) -> float:
         """Return the long side of the frame that suits the training data."""
         raise NotImplementedError
 
@@ -122,8 +122,8 @@ class AnnotatedImages(HoldOutOptions, DataModule):
             raise InputError("The data has no annotated split to evaluate. Name one with data.val=...")
         self.datasets = {}
         for name, split in splits.items():
-            assert isinstance(split.samples, AnnotatedSamples)
-            self.datasets[name] = AnnotatedDataset(split.samples, split.indices, self.make_target)
+            assert isinstance(split.samples, FramedSamples)
+            self.datasets[name] = FramedDataset(split.samples, split.indices, self.make_target)
         if train is not None:
             self._describe_training(self.datasets["train"])
         self.info = dataclasses.replace(
@@ -208,7 +208,7 @@ class AnnotatedImages(HoldOutOptions, DataModule):
         hint = f"Did you mean {nested}?" if nested else f"It needs {self.layouts}."
         raise InputError(f"'data.{key}': {path} has no layout that trainctl knows. {hint}")
 
-    def _training_samples(self, layout: Layout) -> AnnotatedSamples:
+    def _training_samples(self, layout: Layout) -> FramedSamples:
         """Read the training data, and set `info` to the description of its classes."""
         if "train" not in layout:
             raise InputError(f"'data.root': {self.root} has no training split, only {abridge(layout)}.")
@@ -224,7 +224,7 @@ class AnnotatedImages(HoldOutOptions, DataModule):
         assert samples is not None
         return samples
 
-    def _read(self, list_split: Callable[[], Listing]) -> AnnotatedSamples | None:
+    def _read(self, list_split: Callable[[], Listing]) -> FramedSamples | None:
         """List a split, and keep the samples that pass the checks. A split without annotations gives None."""
         listing = list_split()
         if not listing.images and not listing.faults:
@@ -235,7 +235,7 @@ class AnnotatedImages(HoldOutOptions, DataModule):
         findings.warnings += listing.warnings
         findings.remarks += listing.remarks
         check = self.checker(listing, self.info)
-        samples = AnnotatedSamples(listing)
+        samples = FramedSamples(listing)
         samples.only_for_training = listing.source != listing.root
         for image, annotation, size in zip(listing.images, listing.annotations, self._sizes(listing), strict=True):
             try:
@@ -270,7 +270,7 @@ class AnnotatedImages(HoldOutOptions, DataModule):
             self._findings.refuse_faults(in_full=False)
         self._findings.log_summary()
 
-    def _describe_training(self, train: AnnotatedDataset) -> None:
+    def _describe_training(self, train: FramedDataset) -> None:
         """Add the class counts, the source and the preprocessing to `info`, and have the split augmented."""
         train.augment = self.augment or JointAugment()
         classes = self.info.classes or []

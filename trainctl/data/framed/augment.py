@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageEnhance
 
 from trainctl.core.schema import Fraction, Range
-from trainctl.data.annotated.frame import Placement, Size, fitted
+from trainctl.data.framed.frame import Placement, Size, fitted
 
 Zoom = Annotated[float, Range(0.1, 10)]
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from trainctl.data.annotated.files import by_split, child, normalised, read_lines
+from trainctl.data.framed.files import by_split, child, normalised, read_lines
 from trainctl.data.io.folders import split_name
+from trainctl.utils.errors import InputError
 
 _SPLITS = ("train", "val", "test")
 
@@ -32,7 +33,10 @@ def listed_keys(
     path = lists[split]
     keys = set()
     faults = []
-    for number, line in read_lines(path, encoding):
+    lines = read_lines(path, encoding)
+    if not lines and split != "test":
+        raise InputError(f"{path} lists no image. Fill it or remove it.")
+    for number, line in lines:
         name = normalised(line)
         spellings = (name, name.rpartition(".")[0], name.split()[0], Path(name.split()[0]).stem)
         key = next((spelling for spelling in spellings if spelling in images), None)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Dataset
 
-from trainctl.data.annotated.augment import JointAugment
-from trainctl.data.annotated.frame import Placement
-from trainctl.data.annotated.preprocessor import FramePreprocessor
-from trainctl.data.annotated.samples import AnnotatedSamples
+from trainctl.data.framed.augment import JointAugment
+from trainctl.data.framed.frame import Placement
+from trainctl.data.framed.preprocessor import FramePreprocessor
+from trainctl.data.framed.samples import FramedSamples
 from trainctl.data.image.decode import UnreadableImage
 from trainctl.data.labelled.inputs import SKIP_ADVICE
 
@@ -20,7 +20,7 @@ The position is None in training. Otherwise the target also has the annotation a
 """
 
 
-class AnnotatedDataset(Dataset[tuple[dict[str, Any], dict[str, Any]]]):
+class FramedDataset(Dataset[tuple[dict[str, Any], dict[str, Any]]]):
     """Some of a source's samples. An item is an image in the frame, and its target.
 
     Attributes:
@@ -31,7 +31,7 @@ class AnnotatedDataset(Dataset[tuple[dict[str, Any], dict[str, Any]]]):
     preprocessor: FramePreprocessor
     augment: JointAugment | None = None
 
-    def __init__(self, samples: AnnotatedSamples, indices: np.ndarray, make_target: MakeTarget) -> None:
+    def __init__(self, samples: FramedSamples, indices: np.ndarray, make_target: MakeTarget) -> None:
         self.samples = samples
         self.indices = indices
         self._make_target = make_target
