@@ -173,6 +173,7 @@ class _RowTensors(TensorDataset):
         self.samples = samples
         self.indices = split.indices
         self.encoded = split.encoded
+        self.input_hashes = split.input_hashes
         values = np.empty((len(split), len(preprocessor.numeric)))
         for position, feature in enumerate(preprocessor.numeric):
             values[:, position] = samples.numbers[feature.name][split.indices]

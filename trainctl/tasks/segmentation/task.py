@@ -14,8 +14,8 @@ from trainctl.core.info import DataInfo
 from trainctl.core.outputs import EvalReport, ExportSpec, OutputSpec
 from trainctl.core.schema import NonNegative
 from trainctl.core.task import Loss, Task
-from trainctl.data.annotated.frame import Size
-from trainctl.data.annotated.preprocessor import Inputs, photo_sizes
+from trainctl.data.framed.frame import Size
+from trainctl.data.framed.preprocessor import Inputs, photo_sizes
 from trainctl.data.image.overlays import class_shares
 from trainctl.data.masks.preprocessor import VOID, MaskPreprocessor
 from trainctl.tasks.by_class import MetricReport
@@ -203,8 +203,8 @@ def _logits(model: nn.Module, images: torch.Tensor) -> torch.Tensor:
 
 def _classes(outputs: Any) -> list[np.ndarray]:
     """Return each photo's class indices at its own size."""
-    if outputs["logits"].isnan().any():
-        raise InputError("The model gives NaN.")
+    if not outputs["logits"].isfinite().all():
+        raise InputError("The model gives values that are not finite.")
     pairs = zip(outputs["logits"], photo_sizes(outputs), strict=True)
     return [classes_at_full_size(logits, size).cpu().numpy() for logits, size in pairs]
 
