@@ -82,6 +82,13 @@ def test_the_python_api_makes_the_updates_of_a_hand_written_loop(teacher):
     runs.assert_close(model.state_dict(), reference.state_dict(), 1e-6)
 
 
+def test_the_scale_of_class_weights_does_not_change_the_teachers_share(teacher):
+    student = [*POINTS, *QUIET, *taught(weight=0.5), "optimizer=sgd"]
+    cli("fit", *student, "task.class_weights=[1,2,5]", "output_dir=small")
+    cli("fit", *student, "task.class_weights=[10,20,50]", "output_dir=large")
+    runs.assert_close(runs.tensors("large"), runs.tensors("small"), 1e-5)
+
+
 def test_microbatches_do_not_change_the_update_among_other_algorithms(teacher):
     others = tuned("selective_backprop", "mixup", "label_smoothing", "sam")
     student = [*POINTS, *QUIET, *others, *taught(), "task.class_weights=[1,2,5]", "task.train_metrics=true"]

@@ -305,3 +305,32 @@ def test_a_fault_is_named(column, cell, overrides, words):
     Path("twice.csv").write_text("age,age,left\n30,31,no\n")
     Path("empty.csv").write_text("age,plan,left\n")
     assert words in refused("check", *JOB, *overrides)
+
+
+@pytest.mark.parametrize("keys", [{"ignore_columns": "joined"}, {"category_columns": "age"}])
+def test_the_choice_of_columns_leaves_the_hold_out_and_its_fingerprint(keys):
+    customers()
+    plain, other = loaded(), loaded(**keys)
+    assert list(other.holdout_rows()) == list(plain.holdout_rows())
+    assert other.info.fingerprints == plain.info.fingerprints
+    trained = other.info
+    other.setup(0, trained)
+    assert other.info.fingerprints["val"] == trained.fingerprints["val"]
+
+
+def test_a_label_that_reads_in_two_ways_is_read_as_in_training():
+    table("houses.csv", [("rooms", "price"), *((n % 7, f"{1 + n % 3}.{n:03}.000") for n in range(30))])
+    table("new.csv", [("rooms", "price"), (2, "250.000"), (3, "990.000")])
+    data = loaded("houses.csv", test="new.csv", label_column="price", label_type="number")
+    assert data.datasets["test"].tensors[-1].flatten().tolist() == [250_000, 990_000]
+
+
+def test_dotted_dates_follow_their_column():
+    changed("joined", lambda number, row: "02.13.2024" if number % 2 else "02.01.2024")
+    days = np.unique(loaded().datasets["train"].samples.numbers["joined"])
+    assert days.tolist() == [(date(2024, 2, day) - date(1970, 1, 1)).days for day in (1, 13)]
+
+
+def test_a_measurement_called_an_index_is_a_number():
+    changed("body_mass_index", lambda number, row: f"{18 + number * 7 % 90 / 10:.1f}")
+    assert kinds(loaded())["body_mass_index"] == "number"

@@ -216,3 +216,18 @@ def test_the_three_copies_of_bccd_give_the_same_boxes(shared):
         assert other.info.classes == first.info.classes
         for split in SPLITS:
             np.testing.assert_allclose(np.concatenate(truths(other, split)), boxes[split], atol=0.01)
+
+
+def test_keypoints_after_a_yolo_box_are_passed_over():
+    root = yolo()
+    for file in root.glob("labels/*/*.txt"):
+        file.write_text("".join(f"{line} 0.9 0.9 2 0.1 0.1 1\n" for line in file.read_text().splitlines()))
+    with (root / "data.yaml").open("a") as file:
+        file.write("\nkpt_shape: [2, 3]\n")
+    assert_true_boxes(opened(root))
+
+
+def test_another_tools_yaml_does_not_hide_the_layout():
+    root = coco()
+    save("dependencies:\n  - trainctl\n", root / "environment.yml")
+    assert_true_boxes(opened(root))

@@ -256,3 +256,23 @@ def test_camvid_in_both_layouts(shared):
     assert len(voc.info.classes) == 11
     for ours, theirs in zip(val_masks(segnet)[::5], val_masks(voc), strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def test_a_thin_line_in_a_binary_mask_is_the_foreground():
+    def crack(mask):
+        line = np.zeros_like(mask)
+        line[5, 3:6] = 255
+        return line
+
+    data = opened(paired(encode=crack), classes=["background", "crack"])
+    assert_true_masks(data, lambda mask: crack(mask) // 255)
+
+
+def test_a_trained_model_finds_its_hold_out_beside_a_val_folder_without_masks():
+    root = paired()
+    shutil.rmtree(root / "masks/val")
+    data = opened(root)
+    trained = data.info
+    assert trained.holds_out and any("images/val" in line and "no annotation" in line for line in data.report())
+    data.setup(0, trained)
+    assert data.info.fingerprints["val"] == trained.fingerprints["val"]

@@ -48,8 +48,11 @@ def run(arguments: list[str]) -> int:
     checkpoint = best_checkpoint(options.run)
     for file in filter(None, (None if is_folder else output, embeddings)):
         refuse_overwriting(file, [checkpoint.config])
-    if options.format == "coco" and "threshold" in checkpoint.config.get("task", {}):
-        options.inputs.insert(0, "task.threshold=0")  # mAP is taken over all detections. A typed key comes after this
+    drawn_above = 0.0
+    is_typed = any(argument.startswith("task.threshold=") for argument in options.inputs)
+    if options.format == "coco" and "threshold" in checkpoint.config.get("task", {}) and not is_typed:
+        drawn_above = checkpoint.config["task"]["threshold"]
+        options.inputs.insert(0, "task.threshold=0")  # mAP is taken over all detections
 
     from trainctl.inference.predict.results import Destinations, write_predictions
     from trainctl.runtime import signals
@@ -67,7 +70,9 @@ def run(arguments: list[str]) -> int:
             output_format = "submission" if submission and submission.form == "json" else choose_format(output)
         named = (Path(os.path.expanduser(argument)) for argument in options.inputs)  # noqa: PTH111  (it never raises)
         input_folders = list(filter(os.path.isdir, named))
-        destinations = Destinations(output, output_format, is_folder, overlays, input_folders, embeddings)
+        destinations = Destinations(
+            output, output_format, is_folder, overlays, input_folders, embeddings, checkpoint.config, drawn_above
+        )
         write_predictions(predictions, destinations)
     return 0
 

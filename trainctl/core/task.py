@@ -201,6 +201,10 @@ class Task(nn.Module):
         """Return each sample's loss, of shape (batch,), where that is quicker than a call of `loss` for each."""
         return None
 
+    def sample_weights(self, batch: Batch) -> torch.Tensor | None:
+        """Return what each sample adds to the count of `loss`, of shape (batch,), if class weights make that differ."""
+        return None
+
     def soft_targets(self, targets: torch.Tensor) -> torch.Tensor:
         """Turn targets into values that can be blended, for MixUp, CutMix and label smoothing.
 

@@ -45,7 +45,11 @@ class ScoredBatch:
         with task.averages.discarding(), self.state.autocast():
             terms = [task.loss(*self.sample(row)) for row in range(len(self.indices))]
         totals = torch.stack([term.sum.float() for term in terms]).tolist()
-        return [total / float(term.count) if term.count else None for total, term in zip(totals, terms, strict=True)]
+        # An image without objects may count for nothing, and still have a loss.
+        return [
+            total / float(term.count) if term.count else total or None
+            for total, term in zip(totals, terms, strict=True)
+        ]
 
 
 def evaluate_by_sample(prepared: PreparedJob, split: str, visit: Callable[[ScoredBatch], None]) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """Evaluating a checkpoint, or predicting with it, on its own data or on other data. Nothing in the run is changed."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from typing import Any
 
 from trainctl.config.groups import Config
 from trainctl.core.batch import Batch
+from trainctl.core.data import DataModule
 from trainctl.core.hooks import Callback
 from trainctl.core.outputs import EvalReport, FinishedReport, OutputSpec
 from trainctl.core.state import State
@@ -94,7 +96,20 @@ def predicting_on_split(
     with prepare_job(job, strategy, splits[0], fresh=False) as prepared:
         load_trained(job.task, plan.checkpoint, other_task=plan.other_task)
         outputs = job.task.output_spec()
-        yield Predictions(outputs, _split_rows(prepared, splits, outputs, top_k), job.task, plan.checkpoint.info)
+        rows = _split_rows(prepared, splits, outputs, top_k)
+        folder = _common_folder(job.data, splits) if outputs.is_drawn else None
+        yield Predictions(outputs, rows, job.task, plan.checkpoint.info, folder)
+
+
+def _common_folder(data: DataModule, splits: list[str]) -> Path | None:
+    """Return the deepest folder that has all the files by which the samples are named, if there is one."""
+    samples = ((split, index) for split in splits for index in range(data.info.sizes.get(split) or 0))
+    try:
+        return Path(
+            os.path.commonpath({Path(str(data.describe_sample(*sample)["input"])).parent for sample in samples})
+        )
+    except ValueError:  # there are none, or only some are absolute
+        return None
 
 
 def _split_rows(prepared: PreparedJob, splits: list[str], outputs: OutputSpec, top_k: int) -> Iterator[Row]:

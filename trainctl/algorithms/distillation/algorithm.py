@@ -98,9 +98,11 @@ class Distillation(Algorithm):
         if not isinstance(batch, WithTargets):  # the engine is testing the task's own loss
             return compute(outputs, batch)
         own = compute(outputs, batch.batch)
-        divergence = self.temperature**2 * self._divergence(outputs.float(), batch.targets)
+        divergences = self.temperature**2 * self._divergences(outputs.float(), batch.targets)
         self._task.log("label_loss", own.sum.detach(), own.count)
-        self._task.log("teacher_loss", divergence.detach(), len(outputs))
+        self._task.log("teacher_loss", divergences.detach().sum(), len(outputs))
+        weights = self._task.sample_weights(batch.batch)  # which `own.count` is the sum of
+        divergence = (divergences if weights is None else divergences * weights).sum()
         return Loss((1 - self.weight) * own.sum + self.weight * divergence, own.count)
 
     def state_dict(self) -> dict[str, Any]:
@@ -114,17 +116,17 @@ class Distillation(Algorithm):
                 "with algorithm.distillation.teacher=..., or start a new run from these weights with load_weights=RUN."
             )
 
-    def _divergence(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
-        """Return the KL divergence of the softened predictions, summed over the samples."""
+    def _divergences(self, student: torch.Tensor, teacher: torch.Tensor) -> torch.Tensor:
+        """Return each sample's KL divergence of the softened predictions."""
         classes = teacher.shape[1]
         student = student / self.temperature
         teacher = teacher / self.temperature
         if self._teacher.activation == "softmax":
             # A student's outputs beyond its classes have a target of 0, which adds nothing to the sum.
-            return F.kl_div(student.log_softmax(1)[:, :classes], teacher.softmax(1), reduction="sum")
-        yes = F.kl_div(F.logsigmoid(student), teacher.sigmoid(), reduction="sum")
-        no = F.kl_div(F.logsigmoid(-student), (-teacher).sigmoid(), reduction="sum")
-        return (yes + no) / classes  # the task's own loss is a mean over the labels too
+            return F.kl_div(student.log_softmax(1)[:, :classes], teacher.softmax(1), reduction="none").sum(1)
+        yes = F.kl_div(F.logsigmoid(student), teacher.sigmoid(), reduction="none")
+        no = F.kl_div(F.logsigmoid(-student), (-teacher).sigmoid(), reduction="none")
+        return (yes + no).mean(1)  # the task's own loss is a mean over the labels too
 
     def _require_same_kind(self, state: State) -> None:
         """Refuse a student that is no classifier, or not of the teacher's kind."""

@@ -1,6 +1,7 @@
 """YOLO's format: `data.yaml`, and one text file for each image. A `download` script in it is never run."""
 
 import os
+import re
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -29,21 +30,24 @@ def yolo_layout(path: Path, encoding: str | None) -> Layout:
         files = [
             file for file in sorted(path.iterdir()) if file.suffix.lower() in _SUFFIXES and not is_hidden(file.name)
         ]
-        described = [file for file in files if "train" in read_text(file, encoding, MAX_YAML_BYTES)]
+        described = [file for file in files if _describes_data(read_text(file, encoding, MAX_YAML_BYTES))]
         file = child(path, "data.yaml", "data.yml", "dataset.yaml") or (described[0] if len(described) == 1 else None)
         return _described(file, encoding) if file else _undescribed(path, encoding)
     return _described(path, encoding) if path.suffix.lower() in _SUFFIXES else {}
 
 
-def read_objects(path: Path, names: list[str], encoding: str | None) -> Objects:
-    """Read one label file. A polygon gives its bounds, and a row that comes twice counts once."""
+def read_objects(path: Path, names: list[str], encoding: str | None, has_keypoints: bool) -> Objects:
+    """Read one label file. A polygon gives its bounds, and a row that comes twice counts once.
+
+    With `has_keypoints`, what follows a row's box is its keypoints, which are passed over.
+    """
     boxes = []
     for line_number, line in read_lines(path, encoding, MAX_LABEL_BYTES):
         place = f"{path}, line {line_number}"
         index, *values = (number(cell, place) for cell in line.split())
         if not index.is_integer() or not 0 <= index < len(names):
             raise InputError(f"{place}: there is no class {index:g}. They run from 0 to {len(names) - 1}.")
-        if len(values) in (4, 5):  # the fifth is a confidence
+        if len(values) in (4, 5) or (has_keypoints and len(values) > 4):  # the fifth is a confidence
             x, y, width, height = values[:4]
             corners = (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
         elif len(values) >= 6 and len(values) % 2 == 0:
@@ -54,6 +58,12 @@ def read_objects(path: Path, names: list[str], encoding: str | None) -> Objects:
             raise InputError(f"{place}: coordinates are fractions of the image's size, from 0 to 1.")
         boxes.append(Box(names[int(index)], corners))
     return Objects(str(path), list(dict.fromkeys(boxes)), is_relative=True)
+
+
+def _describes_data(text: str) -> bool:
+    """Return whether a YAML file has the keys of `data.yaml` at its top, as a tool's own config does not."""
+    keys = {key.lower() for key in re.findall(r"^(\w+)\s*:", text, re.MULTILINE)}
+    return "train" in keys and bool(keys & {"names", "nc"})
 
 
 def _described(file: Path, encoding: str | None) -> Layout:
@@ -81,7 +91,9 @@ def _described(file: Path, encoding: str | None) -> Layout:
             script = " trainctl does not run its download script." if "download" in document else ""
             raise InputError(f"{file}: cannot find its {split} images, '{entries[places.index(None)]}'.{script}")
         if places:
-            layout[split] = partial(_list, list(filter(None, places)), file.parent, names, encoding)
+            layout[split] = partial(
+                _list, list(filter(None, places)), file.parent, names, encoding, "kpt_shape" in document
+            )
     return layout
 
 
@@ -94,7 +106,7 @@ def _undescribed(root: Path, encoding: str | None) -> Layout:
         return {}
     names = [tidy(line) for _, line in read_lines(classes, encoding)]
     folders = split_subfolders(images) or {"train": images}
-    return {split: partial(_list, [folder], root, names, encoding) for split, folder in folders.items()}
+    return {split: partial(_list, [folder], root, names, encoding, False) for split, folder in folders.items()}
 
 
 def _names(document: dict[str, Any], file: Path) -> list[str]:
@@ -125,7 +137,7 @@ def _locate(entry: str, file: Path, base: Any) -> Path | None:
     return next((Path(os.path.normpath(path)) for path in candidates if os.path.exists(path)), None)  # noqa: PTH110
 
 
-def _list(places: list[Path], root: Path, names: list[str], encoding: str | None) -> Listing:
+def _list(places: list[Path], root: Path, names: list[str], encoding: str | None, has_keypoints: bool) -> Listing:
     listing = Listing(places[0], root, classes=list(dict.fromkeys(names)))
     images = {image for place in places for image in _images(place, root, encoding)}
     folders: dict[Path, dict[str, Path]] = {}
@@ -141,7 +153,7 @@ def _list(places: list[Path], root: Path, names: list[str], encoding: str | None
             listing.warnings.append(f"{image} has no label file, so it is taken to have no objects.")
             continue
         try:
-            listing.add(image, read_objects(file, names, encoding))
+            listing.add(image, read_objects(file, names, encoding, has_keypoints))
         except InputError as fault:
             listing.faults.append(str(fault))
     return listing

@@ -227,11 +227,11 @@ class FramedData(HoldOutOptions, DataModule):
     def _read(self, list_split: Callable[[], Listing]) -> FramedSamples | None:
         """List a split, and keep the samples that pass the checks. A split without annotations gives None."""
         listing = list_split()
+        findings = self._findings
+        findings.unannotated += listing.unannotated
         if not listing.images and not listing.faults:
             return None
-        findings = self._findings
         findings.faults += listing.faults
-        findings.unannotated += listing.unannotated
         findings.warnings += listing.warnings
         findings.remarks += listing.remarks
         check = self.checker(listing, self.info)

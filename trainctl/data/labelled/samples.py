@@ -214,6 +214,11 @@ class Samples:
             columns.append(hash_texts(self.texts))
         return combine(*columns)
 
+    @property
+    def split_keys(self) -> np.ndarray:
+        """What decides each sample's side of a hold-out, and its fold, where there are no groups."""
+        return self.input_hashes
+
     @cached_property
     def hashes(self) -> np.ndarray:
         """A hash of each sample's input and label. File names are not hashed, so files may be moved."""

@@ -62,7 +62,7 @@ class Splitter:
         if with_train:
             return self.training_splits(read_training_split(sources), sources)
         others = self._read_others(sources)
-        has_val = any(name.startswith("val") for name in sources)
+        has_val = any(name.startswith("val") for name in others)
         if "train" not in sources or (self._options.fold is None and has_val):
             return others
         try:

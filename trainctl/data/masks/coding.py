@@ -122,7 +122,7 @@ def _common_keys(scans: Sequence[MaskScan], reading: Reading) -> list[str]:
         for key, count, solid_count in zip(keys_of(scan, reading), scan.counts, scan.solid, strict=True):
             pixels[key] += count
             solid[key] += solid_count
-    rare = _STRAY_SHARE * pixels.total()
+    rare = _STRAY_SHARE * pixels.total() if len(pixels) > 2 else 0  # a blend is a third value
     return [key for key, count in pixels.most_common() if count >= rare or solid[key] >= _STRAY_SOLIDITY * count]
 
 

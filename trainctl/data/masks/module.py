@@ -165,7 +165,7 @@ class MaskFolder(FramedData):
             if index != VOID:
                 counts[index] += count
         stored = json.dumps([mask.path, self.threshold, scan.values, indices]).encode()
-        return Checked(stored, f"{mask.digest:x} {indices}", counts)
+        return Checked(stored, f"{mask.digest:x} {self.threshold} {indices}", counts)
 
 
 def _scans(listing: Listing) -> list[MaskScan]:

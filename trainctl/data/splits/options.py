@@ -81,7 +81,7 @@ class HoldOutOptions:
             if groups is None:
                 raise InputError("data.folds=groups needs 'data.group_pattern' or 'data.group_column'.")
             return groups[0]
-        max_folds = len(groups[0]) if groups else len(np.unique(train.input_hashes))
+        max_folds = len(groups[0]) if groups else len(np.unique(train.split_keys))
         if max_folds < self.folds:
             what = "groups" if groups else "different samples"
             raise InputError(f"'data.folds' is {self.folds}, but {train.source} has only {max_folds} {what}.")
@@ -143,7 +143,7 @@ class HoldOutOptions:
 
 def _keys(train: Samples, groups: Groups | None) -> np.ndarray:
     """Return each sample's key: the hash of its group's name, or else of its input."""
-    return hash_texts(groups[0])[groups[1]] if groups else train.input_hashes
+    return hash_texts(groups[0])[groups[1]] if groups else train.split_keys
 
 
 def _match_groups(samples: Samples, group_pattern: str) -> Coded[str]:

@@ -24,13 +24,18 @@ def is_date(text: str) -> bool:
 
 
 def orders_shown(cells: Iterable[str]) -> set[bool]:
-    """Return what the cells prove of the order: True if some have the day first, and False if some the month."""
+    """Return what the cells prove of the order: True if some have the day first, and False if some the month.
+
+    Without a proof, dots between the numbers stand for the day first.
+    """
     orders = set()
+    has_dots = False
     for text in cells:
         match = _YEAR_LAST.fullmatch(_TIME.sub("", text))
         if match and (order := _own_order(match)) is not None:
             orders.add(order)
-    return orders
+        has_dots = has_dots or bool(match and match[2] == ".")
+    return orders or ({True} if has_dots else set())
 
 
 def to_days(text: str, day_first: bool | None) -> float:
@@ -50,7 +55,7 @@ def _own_order(match: re.Match[str]) -> bool | None:
     """Return whether a date that ends with its year has the day first, or None if it does not tell."""
     if int(match[3]) > 12:
         return False
-    return True if int(match[1]) > 12 or match[2] == "." else None
+    return True if int(match[1]) > 12 else None
 
 
 def _parse(text: str, day_first: bool | None) -> datetime | None:
@@ -79,6 +84,8 @@ def _parse_day(text: str, day_first: bool | None) -> datetime | None:
     if match := _YEAR_LAST.fullmatch(text):
         first, second = int(match[1]), int(match[3])
         order = _own_order(match)
+        if day_first is None and match[2] == ".":
+            day_first = True
         if order is None and day_first is None and first != second:
             raise AmbiguousDate(text)
         day, month = (first, second) if (day_first if order is None else order) else (second, first)

@@ -9,7 +9,7 @@ from trainctl.data.tabular.cells import BadCell, Gaps, Kind, category_key
 from trainctl.data.tabular.dates import is_date
 from trainctl.data.tabular.numbers import is_number
 
-_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|index|idx|key)|^unnamed: ?\d+)$|[a-z](ID|Id)$")
+_ID_NAME = re.compile(r"(?i:(^|[\W_])(id|uuid|guid|key)|^(row[\W_]?)?(index|idx)|^unnamed: ?\d+)$|[a-z](ID|Id)$")
 _CODE_NAME = re.compile(r"(?i:(^|[\W_])(code|zip|zipcode|postcode))$|[a-z]Code$")
 _DIGITS = re.compile(r"[0-9]{1,30}")
 _MIN_ROWS = 10  # in fewer, any column may lack repeats by chance

@@ -2,13 +2,15 @@
 
 import re
 from collections import Counter
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from trainctl.data.io.numerals import is_plain_number
 from trainctl.data.labelled.labels import LabelType
-from trainctl.data.tabular.cells import Gaps
+from trainctl.data.tabular.cells import Gaps, Notation
 from trainctl.data.tabular.features import Feature
+from trainctl.data.tabular.identity import identity_of
 from trainctl.data.tabular.layout import OpenTable, open_table, require_columns
 from trainctl.data.tabular.numbers import bare
 from trainctl.data.tabular.options import FeatureOptions
@@ -43,9 +45,12 @@ class SplitReader:
     def read(self, split: str, path: Path) -> RowSamples | None:
         """Read one split. Return None for a test table without labels."""
         samples = self._read_training(path) if self.settings is None else self._read_further(split, path)
+        if samples is None:
+            return None
         assert self.settings is not None
-        if samples is not None and self.settings["table"]["repeats_by_chance"]:
-            samples.salt = 0 if split == "train" else 1
+        for rows, key in ((samples, "repeats_by_chance"), (samples.identity, "identity_repeats_by_chance")):
+            if rows is not None and self.settings["table"][key]:
+                rows.salt = 0 if split == "train" else 1
         return samples
 
     def _read_training(self, path: Path) -> RowSamples:
@@ -63,6 +68,7 @@ class SplitReader:
         if self._label_type is None:
             _refuse_measurements(samples)
         selection = select_columns(table, samples, options, labels_are_numbers=self._label_type == "number")
+        samples.identity = identity_of(samples, table, selection.identity, options.notation(), gaps)
         self.settings = {
             "type": "row",
             "features": [feature.to_plain() for feature in selection.features],
@@ -75,6 +81,9 @@ class SplitReader:
                 "left_out": selection.left_out,
                 "predictors": selection.predictors,
                 "repeats_by_chance": samples.repeats_by_chance(),
+                "identity": [[feature.name, feature.kind] for feature in selection.identity],
+                "identity_repeats_by_chance": samples.identity.repeats_by_chance(),
+                "label_notations": [asdict(notation) for notation in selection.label_notations.values()],
             },
         }
         return samples
@@ -125,7 +134,11 @@ class SplitReader:
         samples.notations = table_notations(table, cells, features, options.notation())
         read_values(samples, features, gaps)
         if self._label_type == "number":
-            respell_number_labels(samples, options.notation(), gaps)
+            notations = (Notation(**stored) for stored in training["label_notations"])
+            trained = dict(zip(samples.label_columns, notations, strict=False))
+            respell_number_labels(samples, options.notation(), gaps, trained)
+        identifying = [Feature(name, kind) for name, kind in training["identity"]]
+        samples.identity = identity_of(samples, table, identifying, options.notation(), gaps)
         return samples
 
 

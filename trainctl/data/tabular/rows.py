@@ -1,7 +1,7 @@
 """Reading a table's rows into samples, and their cells into values."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -81,14 +81,19 @@ def read_values(samples: RowSamples, features: Sequence[Feature], gaps: Gaps) ->
         samples.numbers[feature.name] = np.array(values)[column.codes]
 
 
-def respell_number_labels(samples: RowSamples, given: Notation, gaps: Gaps) -> None:
-    """Write the labels as plain numbers, having read them as any column is. Others are left for the label encoder."""
+def respell_number_labels(
+    samples: RowSamples, given: Notation, gaps: Gaps, trained: Mapping[str, Notation]
+) -> dict[str, Notation]:
+    """Write the labels as plain numbers, having read them as any column is. Others are left for the label encoder.
+
+    `trained` has the notation of each label's column in training. The result has that in this table.
+    """
     raw_labels = list(samples.labels.values)
     if not all(is_number(cell) for raw in raw_labels for cell in cells_of(raw)):
-        return
+        return {}
     names = [*samples.label_columns, *samples.numbers]
     cells = {name: samples.cells[name].values for name in names}
-    notations = find_notations(cells, dict.fromkeys(names, "number"), given, {})
+    notations = find_notations(cells, dict.fromkeys(names, "number"), given, trained)
     respelled: list[RawLabel] = []
     for raw in raw_labels:
         numbers = []
@@ -103,6 +108,7 @@ def respell_number_labels(samples: RowSamples, given: Notation, gaps: Gaps) -> N
     samples.labels = Coded()
     for code in codes:
         samples.labels.append(respelled[code])
+    return {name: notations[name] for name in samples.label_columns}
 
 
 def _fault(text: str, name: str, kind: str, error: BadCell) -> str:

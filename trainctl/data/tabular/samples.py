@@ -21,6 +21,7 @@ class RowSamples(Samples):
         notations: How the table writes each column of `numbers`.
         salt: None if equal inputs are copies of one sample. Otherwise rows are equal by chance, and this tells those of
             different tables apart.
+        identity: The same rows with the inputs that they would have if no column were declared.
     """
 
     def __init__(self, source: Path) -> None:
@@ -30,10 +31,34 @@ class RowSamples(Samples):
         self.categories: dict[str, Categories] = {}
         self.notations: dict[str, Notation] = {}
         self.salt: int | None = None
+        self.identity: RowSamples | None = None
 
     @property
     def fields(self) -> tuple[str, ...]:
         return ("row",)
+
+    def without_inputs(self) -> "RowSamples":
+        """Return the same rows and labels, with no columns yet."""
+        rows = RowSamples(Path(self.source))
+        rows.labels = self.labels
+        rows.lines = self.lines
+        rows._count = len(self)
+        return rows
+
+    @property
+    def split_keys(self) -> np.ndarray:
+        return self._identifying().input_hashes
+
+    @cached_property
+    def hashes(self) -> np.ndarray:
+        """A hash of each row's identity and label, and of any input that is no part of that identity."""
+        identity = self._identifying()
+        others = self.without_inputs()
+        known = {*identity.numbers, *identity.categories}
+        others.numbers = {name: values for name, values in self.numbers.items() if name not in known}
+        others.categories = {name: column for name, column in self.categories.items() if name not in known}
+        label_hashes = hash_texts(map(ascii, self.labels.values))[self.labels.codes]
+        return combine(identity.input_hashes, label_hashes, *others.value_hashes())
 
     def counts(self, name: str) -> Counter[str]:
         """Count how often each cell of a column occurs."""
@@ -69,6 +94,10 @@ class RowSamples(Samples):
             _, counts = np.unique(hashes, return_counts=True)
             twins *= float((counts * (counts - 1.0)).sum()) / max(1, len(self) * (len(self) - 1))
         return twins > 0.1 and len(np.unique(combine(*self.value_hashes()))) < 0.9 * len(self)
+
+    def _identifying(self) -> "RowSamples":
+        identity = self.identity
+        return identity if identity is not None and (identity.numbers or identity.categories) else self
 
     @cached_property
     def _lookup(self) -> dict[str, tuple[list[str], np.ndarray]]:

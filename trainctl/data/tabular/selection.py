@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from trainctl.data.tabular.cells import Gaps
+from trainctl.data.tabular.cells import Gaps, Kind, Notation
 from trainctl.data.tabular.features import Feature
 from trainctl.data.tabular.kinds import StrayCell, Verdict, infer_kind
 from trainctl.data.tabular.layout import OpenTable
@@ -29,12 +29,16 @@ class Selection:
         left_out: For each other column, the reason.
         identifier: The first column that tells the rows apart, if any does.
         predictors: The input columns that each predict the label almost without error.
+        identity: The columns that would be inputs if none were declared.
+        label_notations: For labels that are numbers, how each of their columns is written.
     """
 
     features: list[Feature] = field(default_factory=list)
     left_out: dict[str, str] = field(default_factory=dict)
     identifier: str | None = None
     predictors: list[str] = field(default_factory=list)
+    identity: list[Feature] = field(default_factory=list)
+    label_notations: dict[str, Notation] = field(default_factory=dict)
 
 
 def select_columns(
@@ -48,6 +52,9 @@ def select_columns(
         if name in samples.label_columns:
             continue
         verdict = declared.get(name) or _infer(name, samples, gaps, options.min_category_count)
+        inferred = _kind_if_undeclared(name, samples, gaps, options) if name in declared else verdict.kind
+        if inferred:
+            selection.identity.append(Feature(name, inferred))
         if verdict.kind:
             unit = commonest_unit(samples.cells[name].values) if verdict.kind == "number" else ""
             selection.features.append(Feature(name, verdict.kind, unit=unit))
@@ -68,9 +75,11 @@ def select_columns(
     samples.notations = table_notations(table, cells, selection.features, options.notation())
     read_values(samples, selection.features, gaps)
     for feature in selection.features:
-        _keep_notation(feature, samples)
+        if feature.name in samples.notations:
+            feature.notation = _as_used(samples.notations[feature.name], feature.name, samples)
     if labels_are_numbers:
-        respell_number_labels(samples, options.notation(), gaps)
+        notations = respell_number_labels(samples, options.notation(), gaps, {})
+        selection.label_notations = {name: _as_used(notation, name, samples) for name, notation in notations.items()}
     _handle_leaks(selection, samples, set(declared), labels_are_numbers)
     _log(selection, declared)
     return selection
@@ -103,15 +112,19 @@ def _infer(name: str, samples: RowSamples, gaps: Gaps, min_count: int) -> Verdic
         ) from None
 
 
-def _keep_notation(feature: Feature, samples: RowSamples) -> None:
-    """Note how the column was written. A mark will be taken to separate thousands only if it did so in training."""
-    notation = samples.notations.get(feature.name)
-    if notation is None:
-        return
+def _kind_if_undeclared(name: str, samples: RowSamples, gaps: Gaps, options: FeatureOptions) -> Kind | None:
+    try:
+        return infer_kind(name, samples.counts(name), gaps, options.min_category_count).kind
+    except StrayCell:
+        return None
+
+
+def _as_used(notation: Notation, name: str, samples: RowSamples) -> Notation:
+    """Return how a column was written. A mark will be taken to separate thousands only if it did so in training."""
     decimal = notation.decimal
-    cells = samples.cells[feature.name].values
+    cells = samples.cells[name].values
     thousands = decimal is not None and any(has_thousands(text, decimal) and is_number(text) for text in cells)
-    feature.notation = replace(notation, thousands=thousands)
+    return replace(notation, thousands=thousands)
 
 
 def _handle_leaks(selection: Selection, samples: RowSamples, declared: set[str], labels_are_numbers: bool) -> None:

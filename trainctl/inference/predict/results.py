@@ -1,9 +1,9 @@
 """Sending the rows of `trainctl predict` where they were asked for: to a table, to masks and to overlays."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trainctl.core.info import DataInfo
 from trainctl.core.outputs import OutputSpec
@@ -28,6 +28,8 @@ class Predictions(NamedTuple):
     rows: Iterable[Row]
     task: Task
     info: DataInfo
+    folder: Path | None = None
+    """The folder that holds all the inputs, where they are a split's and not named by the user."""
 
 
 @dataclass
@@ -42,15 +44,20 @@ class Destinations:
     overlays: Path | None = None
     input_folders: list[Path] = field(default_factory=list)
     embeddings: Path | None = None
+    config: Mapping[str, Any] = field(default_factory=dict)
+    """The run's config, whose data is never written over."""
+    drawn_above: float = 0.0
+    """The confidence above which a box is drawn, where the rows have more than are worth seeing."""
 
 
 def write_predictions(predictions: Predictions, to: Destinations) -> None:
     """Write all that is asked for, and say where it went. What does not suit the model is refused before any work."""
     outputs = predictions.outputs
     _refuse_unsuited(outputs, to)
-    masks = PictureFolder(to.output, ".png", to.input_folders) if to.output and to.is_folder else None
-    overlays = PictureFolder(to.overlays, ".jpg", to.input_folders) if to.overlays else None
-    rows = _with_pictures_written(predictions, masks, overlays)
+    folders = [predictions.folder] if predictions.folder else to.input_folders
+    masks = PictureFolder(to.output, ".png", folders, to.config) if to.output and to.is_folder else None
+    overlays = PictureFolder(to.overlays, ".jpg", folders, to.config) if to.overlays else None
+    rows = _with_pictures_written(predictions, masks, overlays, to.drawn_above)
     if to.embeddings:
         require_head(predictions.task)
         rows = write_embeddings(with_embeddings(predictions.task, rows), to.embeddings)
@@ -92,7 +99,7 @@ def _refuse_unsuited(outputs: OutputSpec, to: Destinations) -> None:
 
 
 def _with_pictures_written(
-    predictions: Predictions, masks: PictureFolder | None, overlays: PictureFolder | None
+    predictions: Predictions, masks: PictureFolder | None, overlays: PictureFolder | None, drawn_above: float
 ) -> Iterator[Row]:
     for row in predictions.rows:
         name = str(row["input"])
@@ -102,5 +109,8 @@ def _with_pictures_written(
             if ORIGIN not in row:
                 raise InputError("--overlays needs the image files, and the run's data does not say where they are.")
             photo = open_image(row[ORIGIN].image, ranges=predictions.info.preprocessing.get("pixel_ranges", {}))
-            overlays.write(draw_prediction(photo, row, predictions.outputs), name)
+            drawn = row
+            if drawn_above:
+                drawn = row | {"prediction": [box for box in row["prediction"] if box["confidence"] > drawn_above]}
+            overlays.write(draw_prediction(photo, drawn, predictions.outputs), name)
         yield row

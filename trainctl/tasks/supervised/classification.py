@@ -163,6 +163,17 @@ class Classification(Supervised):
             return None
         return F.cross_entropy(outputs.float(), batch[1].long(), reduction="none")
 
+    def sample_weights(self, batch: Batch) -> torch.Tensor | None:
+        targets = batch[1]
+        if self._weights is not None:
+            weights = self._weights.like(targets)
+            return self.soft_targets(targets) @ weights
+        is_mean_of_indices = getattr(self.criterion, "reduction", None) == "mean" and not targets.is_floating_point()
+        if is_mean_of_indices and isinstance(self.criterion, nn.CrossEntropyLoss | nn.NLLLoss) and self.weighs_classes:
+            kept = targets != self.criterion.ignore_index
+            return (self.loss_option("weight")[targets * kept] * kept).flatten()
+        return None
+
     def soft_targets(self, targets: torch.Tensor) -> torch.Tensor:
         """Return probabilities of the logits' shape. An ignored target becomes all zeros."""
         if not self._checked_soft_loss:
