@@ -7,10 +7,10 @@ defaults:
   - override /scheduler: cosine
   - override /callback: [predictions]
 
-max_duration: 15ep # minutes on a laptop for some hundred images; more gains a little
+max_duration: 12ep # minutes on a laptop for some hundred images; more gains a little
 batch_size: 4 # small, so that a small data set gives enough steps
 microbatch_size: auto # split the batch if the device runs out of memory
-eval_interval: 0.2dur # five times in a run
+eval_interval: 0.25dur # four times in a run
 
 data:
   augment:
@@ -18,9 +18,7 @@ data:
     zoom: [0.85, 1.2] # mild, for a short run
     color: 0.1 # turn this off if brightness or saturation tells the classes apart
 
-param_groups:
-  backbone: {lr_scale: 0.5} # pretrained layers move more slowly than the heads
 decay_norm_and_bias: false # weight decay on weights only
 
 optimizer:
-  lr: 0.002 # the heads'
+  lr: 0.001 # a large backbone, or a detector with COCO weights, wants about 0.0001

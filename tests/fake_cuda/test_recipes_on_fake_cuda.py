@@ -10,14 +10,13 @@ from tests.support.tiny_recipes import RECIPES, tiny
 UNAVOIDABLE_WAITS = {
     "backbone.py:_remove_padding": "ViLT reads a pass's longest sequence, to spare the work on its padding",
 }
-# torchvision's detector checks its boxes, and picks the anchors that match them by masks, whose backward pass waits.
-# It also makes its statistics and its scale factors on the host.
+# By recipe, the beginnings of places. torchvision's Faster R-CNN filters, matches and samples boxes by masks whose sizes
+# it has to read, in the backward pass too. Its sampler runs on the host, where each image can have a seed.
 WAITS_IN_RECIPE = {
-    "detection": {
-        *("fcos.py:FCOS.forward", "fcos.py:FCOS.compute_loss", "fcos.py:FCOSHead.compute_loss"),
-        *("_utils.py:_loss_inter_union", "precision.py:Precision.backward"),
-        *("transform.py:GeneralizedRCNNTransform.normalize", "transform.py:resize_boxes"),
-    }
+    "detection": (
+        *("generalized_rcnn.py", "transform.py", "anchor_utils.py", "rpn.py", "roi_heads.py", "poolers.py", "boxes.py"),
+        *("_utils.py", "detectors.py:_SeededSampler", "precision.py:Precision.backward"),
+    )
 }
 
 PROBES = """
@@ -55,7 +54,8 @@ def with_fault(fault):
 def test_a_recipe(recipe, precision):
     watched = fake_fit(*tiny(recipe), f"precision={precision}")
     assert watched.launches > 20
-    assert watched.waits.keys() <= UNAVOIDABLE_WAITS.keys() | WAITS_IN_RECIPE.get(recipe, set())
+    waits = {place for place in watched.waits if not place.startswith(WAITS_IN_RECIPE.get(recipe, ()))}
+    assert waits <= UNAVOIDABLE_WAITS.keys()
     assert watched.dtypes("_log_softmax") <= {torch.float32}
 
 

@@ -85,7 +85,7 @@ def _vilt():
 
 _DATA = {
     "captions": lambda: [f"data.root={task_support.karpathy()}", "data.false_captions=3"],
-    "box_folder": lambda: [f"data.root={making.yolo()}"],
+    "box_folder": lambda: [f"data.root={making.yolo(splits=making.FEW)}"],
     "cifar10": _cifar10,
     "dialogues": lambda: _chat("chats.jsonl"),
     "fashion_mnist": lambda: ["data=fashion_sample", "debug.limit_val_batches=2"],
@@ -107,7 +107,7 @@ _MODELS = {
     "hf_classifier": lambda: _text_model("bert"),
     "smp": _vision,
     "timm": _timm,
-    "timm_detector": _vision,
+    "timm_detector": lambda: [*_vision(), "model.channels=32"],
     "vilt": _vilt,
     "vilt_question_answering": _vilt,
     "vilt_retrieval": _vilt,

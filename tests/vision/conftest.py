@@ -30,5 +30,11 @@ def mask_run(tmp_path_factory):
 def box_run(tmp_path_factory):
     """A run on `making.coco`, which is beside it."""
     return _trained(
-        tmp_path_factory.mktemp("boxes"), "detection", making.coco, "max_duration=60ba", "model.channels=32"
+        tmp_path_factory.mktemp("boxes"),
+        "detection",
+        making.coco,
+        "max_duration=60ba",
+        "model.channels=32",
+        "model.name=fcos",
+        "optimizer.lr=0.002",
     )

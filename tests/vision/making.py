@@ -11,6 +11,7 @@ TINY_MODEL = ["model.pretrained=false", "model.backbone=test_efficientnet_gn"]  
 COLOURS = {"blue": (20, 40, 230), "red": (230, 30, 20)}
 NAMES = list(COLOURS)
 SPLITS = {"train": range(12), "val": range(100, 105), "test": range(200, 203)}
+FEW = {"train": range(4), "val": range(100, 102)}
 
 
 def scene(number):

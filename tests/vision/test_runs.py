@@ -14,7 +14,7 @@ from tests.vision.making import TINY_MODEL, paired, yolo
 FEW_PROPOSALS = "+model.options={rpn_post_nms_top_n_train:24,rpn_post_nms_top_n_test:8,box_batch_size_per_image:26}"
 JOBS = {
     "segmentation": lambda: ["+recipe=segmentation", f"data.root={paired()}", "task.dice=1"],
-    "fcos": lambda: ["+recipe=detection", f"data.root={yolo()}", "model.channels=32"],
+    "fcos": lambda: ["+recipe=detection", f"data.root={yolo()}", "model.channels=32", "model.name=fcos"],
     "retinanet": lambda: [*JOBS["fcos"](), "model.name=retinanet"],
     "faster_rcnn": lambda: [*JOBS["fcos"](), "model.name=faster_rcnn", FEW_PROPOSALS],
 }

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torchvision.models import detection
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.models.detection.retinanet import RetinaNetHead
 from torchvision.ops import FeaturePyramidNetwork, MultiScaleRoIAlign
@@ -22,6 +23,17 @@ Architecture = Literal["fcos", "retinanet", "faster_rcnn"]
 _STRIDES = (8, 16, 32)
 _ASPECT_RATIOS = (0.5, 1.0, 2.0)
 _GROUPS = 32  # of the GroupNorm in torchvision's heads
+_POOLED_SIDE = 7
+_WIDEST_BOX_HEAD = 1024
+# With torchvision's 2,000 proposals and 512 samples an image, the second stage takes longer than a small backbone.
+_FEWER_PROPOSALS = {
+    "rpn_pre_nms_top_n_train": 300,
+    "rpn_post_nms_top_n_train": 200,
+    "rpn_pre_nms_top_n_test": 300,
+    "rpn_post_nms_top_n_test": 300,
+    "box_batch_size_per_image": 96,
+    "box_positive_fraction": 0.5,
+}
 _FIRST_DISTANCE = 2.0  # from a location to its box's sides, in strides
 
 
@@ -52,7 +64,7 @@ class Pyramid(nn.Module):
 
 def timm_detector(
     num_classes: PositiveInt,
-    name: Architecture = "fcos",
+    name: Architecture = "faster_rcnn",
     backbone: str = "mobilenetv3_large_100.ra_in1k",
     pretrained: bool = True,
     channels: Annotated[int, Range(_GROUPS)] = 64,
@@ -67,7 +79,7 @@ def timm_detector(
         backbone: A timm model with features at strides 8, 16 and 32.
         pretrained: Download the backbone's weights. The rest starts at random.
         channels: The width of the pyramid and the heads, a multiple of 32.
-        options: Further arguments for torchvision's class, such as `nms_thresh`.
+        options: Further arguments for torchvision's class, such as `box_nms_thresh`.
         restored: The model is about to be given a checkpoint's weights, so none are downloaded.
     """
     _check_config(backbone, pretrained, channels)
@@ -98,8 +110,17 @@ def _retinanet(pyramid: Pyramid, num_classes: int, options: dict[str, Any]) -> n
 
 
 def _faster_rcnn(pyramid: Pyramid, num_classes: int, options: dict[str, Any]) -> nn.Module:
-    pool = MultiScaleRoIAlign([str(level) for level in range(len(_STRIDES))], output_size=7, sampling_ratio=2)
-    return detection.FasterRCNN(pyramid, num_classes, rpn_anchor_generator=_anchors(), box_roi_pool=pool, **options)
+    pool = MultiScaleRoIAlign(
+        [str(level) for level in range(len(_STRIDES))], output_size=_POOLED_SIDE, sampling_ratio=2
+    )
+    width = min(8 * pyramid.out_channels, _WIDEST_BOX_HEAD)
+    parts = {
+        "rpn_anchor_generator": _anchors(),
+        "box_roi_pool": pool,
+        "box_head": TwoMLPHead(pyramid.out_channels * _POOLED_SIDE**2, width),
+        "box_predictor": FastRCNNPredictor(width, num_classes),
+    }
+    return detection.FasterRCNN(pyramid, **parts | _FEWER_PROPOSALS | options)
 
 
 def _anchors() -> AnchorGenerator:

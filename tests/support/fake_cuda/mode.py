@@ -14,7 +14,7 @@ _TORCH = Path(torch.__file__).parent
 _WITHOUT_KERNEL = ("empty", "new_empty", "_unsafe_view", "lift_fresh", "is_", "set_", "sym_")
 # Fake tensors cannot run these, so only their arguments are checked.
 _FUSED = ("_fused_sgd_", "_fused_adam", "_amp_")
-_FALSE_IN = ("causality.py", "fcos.py:FCOS.forward")  # where true means a fault
+_FALSE_IN = ("causality.py", "generalized_rcnn.py")  # where true means a fault
 # The size of their result depends on the values, so the host has to read it.
 _SIZED_BY_VALUES = (aten.nonzero.default, aten.bincount.default, aten.masked_select.default)
 
