@@ -21,8 +21,8 @@ ROWS = {
     "checkpoint": Row("Stall per checkpoint", 120, 25),
     "memory": Row("Memory over a long run", 120, 30),
     "chat": Row("Chat fine-tuning with LoRA", 1200, 90),
-    "segmentation": Row("Segmentation, steps", 300, 30),
-    "detection": Row("Detection, steps", 200, 30),
+    "segmentation": Row("Segmentation, steps", 160, 30),
+    "detection": Row("Detection, steps", 160, 30),
     "waits": Row("Hidden waits for the GPU", None, 20),
     "compiled": Row("`compile=reduce-overhead`", None, 85),
 }

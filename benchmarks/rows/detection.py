@@ -26,7 +26,7 @@ class Boxes(Dataset):
     def __init__(self, images: list[Path], discs: list[list]) -> None:
         self._images = images
         self._discs = [torch.tensor(rows) for rows in discs]
-        steps = on_annotated.augmentation((256, 320), (0.85, 1.2), 0.1, 114)
+        steps = on_annotated.augmentation((256, 320), (0.92, 1.08), 0.1, 114)
         self._transform = v2.Compose([*steps, v2.SanitizeBoundingBoxes(), v2.ToPureTensor()])
 
     def __len__(self) -> int:

@@ -15,7 +15,7 @@ UNAVOIDABLE_WAITS = {
 WAITS_IN_RECIPE = {
     "detection": (
         *("generalized_rcnn.py", "transform.py", "anchor_utils.py", "rpn.py", "roi_heads.py", "poolers.py", "boxes.py"),
-        *("_utils.py", "detectors.py:_SeededSampler", "precision.py:Precision.backward"),
+        *("_utils.py", "_autograd_registrations.py", "detectors.py:_SeededSampler", "precision.py:Precision.backward"),
     )
 }
 
