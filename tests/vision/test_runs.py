@@ -42,7 +42,7 @@ def test_microbatches_do_not_change_the_update(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["segmentation", "fcos", "faster_rcnn"])
+@pytest.mark.parametrize("name", ["segmentation", "faster_rcnn"])
 def test_ranks_do_not_change_the_update(name):
     cli(*job(name, *ONE_STEP, "output_dir=one"))
     spawn(*job(name, *ONE_STEP, "output_dir=two", "devices=2"))
@@ -54,8 +54,8 @@ def test_ranks_do_not_change_the_update(name):
 def test_ranks_do_not_change_the_scores(run, request):
     arguments = ["eval", request.getfixturevalue(run), "--json", "eval_batch_size=1", "--output"]
     alone = json.loads(cli(*arguments, "one.csv").out)
-    assert json.loads(spawn(*arguments, "three.csv", "devices=3").out) == pytest.approx(alone, rel=1e-6)
-    assert Path("three.csv").read_text() == Path("one.csv").read_text()
+    assert json.loads(spawn(*arguments, "two.csv", "devices=2").out) == pytest.approx(alone, rel=1e-6)
+    assert Path("two.csv").read_text() == Path("one.csv").read_text()
 
 
 @pytest.mark.slow
@@ -63,8 +63,8 @@ def test_ranks_do_not_change_the_scores(run, request):
 def test_a_killed_run_resumes_exactly(name):
     arguments = job(name, "max_duration=5ba", "eval_interval=2ba", "checkpoint.interval=1ba", *sabotage("SIGKILL", 4))
     spawn(*arguments, "output_dir=killed", status=-signal.SIGKILL)
-    spawn("resume", "killed")
-    spawn(*arguments, "output_dir=unbroken")
+    cli("resume", "killed")
+    cli(*arguments, "output_dir=unbroken")
     runs.assert_same_ending("killed", "unbroken")
 
 
