@@ -10,8 +10,8 @@ from tests.support.tiny_recipes import RECIPES, tiny
 UNAVOIDABLE_WAITS = {
     "backbone.py:_remove_padding": "ViLT reads a pass's longest sequence, to spare the work on its padding",
 }
-# By recipe, the beginnings of places. torchvision's Faster R-CNN filters, matches and samples boxes by masks whose sizes
-# it has to read, in the backward pass too. Its sampler runs on the host, where each image can have a seed.
+# By recipe, the beginnings of places. torchvision's Faster R-CNN filters, matches and samples boxes by masks whose
+# sizes it has to read, in the backward pass too. Its sampler runs on the host, where each image can have a seed.
 WAITS_IN_RECIPE = {
     "detection": (
         *("generalized_rcnn.py", "transform.py", "anchor_utils.py", "rpn.py", "roi_heads.py", "poolers.py", "boxes.py"),
