@@ -182,6 +182,7 @@ def test_a_model_or_data_of_another_kind_is_refused():
     assert "needs one of torchvision's detectors" in refused(*job, "model=small_cnn")
     assert "the data needs 3, with the background" in refused(*job, *TINY_MODEL, "model.num_classes=2")
     assert "needs images with boxes" in refused("fit", "task=detection", "model=timm_detector", *TINY_MODEL)
+    assert "Use task=detection" in refused("fit", "data=box_folder", f"data.root={yolo('boxes')}")
 
 
 @pytest.mark.slow

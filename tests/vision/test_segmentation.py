@@ -139,6 +139,7 @@ def test_a_model_or_data_of_another_kind_is_refused():
     assert "needs logits of shape" in refused(*job, "model=small_cnn")
     assert "has 5 outputs" in refused(*job, *TINY_MODEL, "model.num_classes=5")
     assert "needs images with masks" in refused("fit", "task=segmentation")
+    assert "Use task=segmentation" in refused("fit", "data=mask_folder", "data.root=paired")
 
 
 @pytest.mark.slow

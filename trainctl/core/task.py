@@ -129,6 +129,9 @@ class Task(nn.Module):
 
     # Setting up
 
+    def check_data(self, info: DataInfo) -> None:
+        """Raise `InputError` if this task cannot take such data. It runs before the first `forward`."""
+
     def setup(self, info: DataInfo, outputs: Any) -> None:
         """Check the model against the data, and size anything that depends on them.
 

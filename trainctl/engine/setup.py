@@ -127,6 +127,7 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         state.example_size = first_batch.total
         prepared = PreparedJob(job, state, loaders, strategy, precision, split, dummy_batch or first_batch, held)
 
+        task.check_data(state.info)
         outputs = _trial_pass(prepared)
         strategy.inspect(outputs, any(algorithm.partial_gradients for algorithm in job.algorithms.values()))
         modules_before_setup = set(task.modules())

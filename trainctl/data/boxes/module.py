@@ -68,7 +68,8 @@ class BoxFolder(FramedData):
         classes = train.classes or sorted(class_names(counts, self.label_spellings, train.source), key=natural_order)
         ids = train.category_ids or {name: index for index, name in enumerate(classes, start=1)}
         # torchvision's detectors have an output for the background.
-        info = DataInfo(classes, len(classes) + 1, extra={"category_ids": [ids[name] for name in classes]})
+        info = DataInfo(classes, len(classes) + 1, extra={"label_type": "boxes"})
+        info.extra["category_ids"] = [ids[name] for name in classes]
         info.preprocessing = {"mean": [0.0] * 3, "std": [1.0] * 3}
         return info
 

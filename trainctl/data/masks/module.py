@@ -74,7 +74,7 @@ class MaskFolder(FramedData):
     def describe_classes(self, train: Listing) -> DataInfo:
         table = self._table(train)
         coding = self._find_coding(train, table)
-        info = DataInfo(coding.classes, len(coding.classes))
+        info = DataInfo(coding.classes, len(coding.classes), extra={"label_type": "masks"})
         info.extra["mask_coding"] = json.loads(json.dumps(asdict(coding) | {"table": table}))
         info.preprocessing = IMAGENET_STATISTICS | {"colours": _colours(coding, table, _scans(train))}
         return info

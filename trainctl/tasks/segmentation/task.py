@@ -62,16 +62,18 @@ class Segmentation(Task):
         self._weights: Constant | None = None
         self._has_noted_size = False
 
+    def check_data(self, info: DataInfo) -> None:
+        if info.preprocessing.get("type") != "image_with_mask":
+            raise InputError(
+                "task=segmentation needs images with masks. Use +recipe=segmentation, or data=mask_folder."
+            )
+
     def setup(self, info: DataInfo, outputs: Any) -> None:
         self.classes = info.classes or []
         if outputs is not None and outputs["logits"].shape[1] != len(self.classes):
             count = outputs["logits"].shape[1]
             raise InputError(
                 f"The model has {count} outputs for each pixel, but the masks have {len(self.classes)} classes."
-            )
-        if info.preprocessing.get("type") != "image_with_mask":
-            raise InputError(
-                "task=segmentation needs images with masks. Use +recipe=segmentation, or data=mask_folder."
             )
         self._preprocessor = MaskPreprocessor(info.preprocessing)
         if self._class_weights is not None:
@@ -83,10 +85,6 @@ class Segmentation(Task):
     def forward(self, batch: Batch) -> dict[str, Any]:
         """Return the `logits` in the frame, with each photo's `width` and `height`."""
         inputs = batch[0]
-        if not isinstance(inputs, Mapping) or "width" not in inputs:
-            raise InputError(
-                "task=segmentation needs images with masks. Use +recipe=segmentation, or data=mask_folder."
-            )
         return {
             "logits": _logits(self.model, inputs["pixel_values"]),
             "width": inputs["width"],

@@ -210,6 +210,8 @@ _LABELS_AND_TASK = {
     "none": ("left out", "pretraining"),
     "answers": ("answers to questions", "question_answering"),
     "captions": ("captions", "retrieval"),
+    "masks": ("masks", "segmentation"),
+    "boxes": ("boxes", "detection"),
 }
 
 

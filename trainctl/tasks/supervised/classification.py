@@ -77,9 +77,11 @@ class Classification(Supervised):
         self._logits_ndim = 2
         self._checked_soft_loss = False
 
+    def check_data(self, info: DataInfo) -> None:
+        require_labels(info, "single")
+
     def setup(self, info: DataInfo, outputs: Any) -> None:
         """Check the logits against the data's classes, and set the class names and weights."""
-        require_labels(info, "single")
         if outputs is not None:
             require_outputs(outputs, "logits of shape (batch, classes)")
             self._logits_ndim = outputs.ndim

@@ -67,9 +67,11 @@ class MultiLabel(Supervised):
         self.classes: list[str] = []
         self._weights: Constant | None = None
 
+    def check_data(self, info: DataInfo) -> None:
+        require_labels(info, self.label_type)
+
     def setup(self, info: DataInfo, outputs: Any) -> None:
         """Check the logits against the data's classes, and set the class names and weights."""
-        require_labels(info, self.label_type)
         if outputs is not None:
             require_outputs(outputs, "logits of shape (batch, classes)")
             width = outputs.shape[1]

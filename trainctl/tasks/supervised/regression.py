@@ -57,9 +57,11 @@ class Regression(Supervised):
         self._is_standardised = bool(target_std)
         self._target_names: list[str] | None = None
 
+    def check_data(self, info: DataInfo) -> None:
+        require_labels(info, self.label_type)
+
     def setup(self, info: DataInfo, outputs: Any) -> None:
         """Check that the model has one output for each target."""
-        require_labels(info, self.label_type)
         self._target_names = info.extra.get("targets")
         if outputs is not None:
             self._width = info.num_classes or outputs.shape[1]
