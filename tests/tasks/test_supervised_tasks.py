@@ -21,7 +21,9 @@ NAMES = ["a", "b", "c"]
 
 def prepared(kind, info=None, inputs=LOGITS, **options):
     task = kind(nn.Identity(), **options)
-    task.setup(info or DataInfo(NAMES, 3), task((inputs, None)))
+    info = info or DataInfo(NAMES, 3)
+    task.check_data(info)
+    task.setup(info, task((inputs, None)))
     return task
 
 
