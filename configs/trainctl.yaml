@@ -38,7 +38,7 @@ monitor: # what "best" means, for checkpoints, early stopping and sweeps
 accelerator: auto # auto | cpu | cuda | mps
 devices: 1 # per node: a count, a list of GPU indices, or auto for every free GPU
 num_nodes: 1 # machines; each runs the same command
-strategy: auto # auto | ddp | fsdp
+strategy: auto # auto (ddp) | ddp | fsdp, which shards the model | hsdp, which shards it within each node
 max_restarts: 0 # how often a crashed run is restarted from its last checkpoint
 precision: auto # auto | fp32 | amp_bf16 | amp_fp16; auto is 16-bit on CUDA and fp32 elsewhere
 compile: false # torch.compile the training passes: true, or one of its modes
@@ -71,6 +71,7 @@ distributed: # for many devices; wrap and activation_checkpointing also work on 
   comm_hook: null # a DDP communication hook by _target_
   wrap: auto # class names of the blocks that FSDP shards one by one; auto finds the repeated ones
   activation_checkpointing: false # recompute those blocks in the backward pass, to save memory
+  deferred_init: true # a sharded model's weights are made block by block, so that no rank holds them all
   timeout: 30min # how long a rank waits for the others
 
 debug:

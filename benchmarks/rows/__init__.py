@@ -20,6 +20,7 @@ ROWS = {
     "startup": Row("Command to first step", 160, 40),
     "checkpoint": Row("Stall per checkpoint", 120, 25),
     "memory": Row("Memory over a long run", 120, 30),
+    "sharded_memory": Row("Memory under FSDP, 400M parameters", 400, 5),
     "chat": Row("Chat fine-tuning with LoRA", 1200, 90),
     "segmentation": Row("Segmentation, steps", 160, 30),
     "detection": Row("Detection, steps", 160, 30),

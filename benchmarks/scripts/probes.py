@@ -21,7 +21,7 @@ class ExitAfterFirstStep(Callback):
 
 class PrintPeaks(Callback):
     def on_fit_end(self, state) -> None:
-        print(json.dumps(peaks(state.device)), flush=True)
+        print(json.dumps(peaks(state.device)) + "\n", end="", flush=True)  # in one write, since every rank prints
 
 
 class TimeLastEpoch(Callback):

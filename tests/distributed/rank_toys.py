@@ -1,8 +1,11 @@
 """A user's code for the tests with several ranks."""
 
+import errno
 import os
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import safetensors.torch
 import torch
 import toys
 from torch import nn
@@ -106,3 +109,41 @@ class Exchanges(trainctl.Callback):
         if state.clock.step == 1 and state.ranks.rank == 0:
             wrapper = state.ranks._wrapper
             wrapper.register_forward_pre_hook(lambda *_: note("passes", wrapper.require_backward_grad_sync))
+
+
+def wide():
+    """Blocks with a megabyte of weights each, and an initialisation that `reset_parameters` knows nothing of."""
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(size, 512), nn.Tanh()) for size in (6, 512, 512)), nn.Linear(512, 3)
+    )
+    model[1][0].weight.data.mul_(0.5)
+    return model
+
+
+class HeldWeights(trainctl.Algorithm):
+    """Notes how many values a large weight holds just before the model is sharded, as another thread sees it."""
+
+    def modify_model(self, model):
+        with ThreadPoolExecutor(1) as pool:
+            note("held", pool.submit(lambda: model[1][0].weight.count_nonzero().item()).result())
+
+
+class Rows(trainctl.Callback):
+    """Notes how many rows of the first weight each rank holds."""
+
+    def on_fit_start(self, state):
+        note("rows", len(next(state.model.parameters()).to_local()))
+
+
+class FullDiskOnce(trainctl.Callback):
+    """Makes rank 1's first write of shards fail."""
+
+    def on_fit_start(self, state):
+        save = safetensors.torch.save
+
+        def fail(*arguments, **named):
+            safetensors.torch.save = save
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+        if state.ranks.rank == 1:
+            safetensors.torch.save = fail

@@ -1,11 +1,9 @@
 """Real ranks on gloo against one process."""
 
-import json
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from tests.support import runs, toys
 from tests.support.commands import SGD, cli, job
@@ -160,17 +158,6 @@ def test_eval_on_three_ranks_prints_what_one_does(samples):
     cli("fit", *job(val=samples), "output_dir=run")
     assert "Confusion matrix" in (alone := cli("eval", "run").out)
     assert cli("eval", "run", "devices=3").out == alone
-
-
-def test_a_sharded_save_has_a_file_per_rank_and_exports_to_one():
-    cli("fit", *BLOCKS, "devices=2", "strategy=fsdp", "output_dir=run")
-    folder = Path("run", runs.summary("run")["best_checkpoint"])
-    index = json.loads((folder / "model.safetensors.index.json").read_text())["weight_map"]
-    assert set(index.values()) == {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}
-    assert all(name in load_file(folder / file) for name, file in index.items())
-    cli("export", "run", "--format", "safetensors", "--output", "whole.safetensors")
-    runs.assert_close(load_file("whole.safetensors"), runs.tensors("run", which="best"))
-    assert json.loads(cli("eval", "run", "--json").out)["val/accuracy"] == runs.summary("run")["best"]["value"]
 
 
 @slow

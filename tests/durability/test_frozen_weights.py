@@ -65,6 +65,7 @@ def test_a_sharded_run_shares_its_frozen_files_too(project):
     )
     sharded = [*job(model=None), "model._target_=large.model", "devices=2", "strategy=fsdp", "checkpoint.interval=2ba"]
     spawn("fit", *sharded, "output_dir=run")
-    largest = [max(folder.iterdir(), key=lambda path: path.stat().st_size) for folder in Path("run").glob("*/step-*")]
+    largest = [folder / "model-00001-rank-00001.safetensors" for folder in Path("run").glob("*/step-*")]
+    assert largest[0].stat().st_size > 8_000_000
     assert len(largest) > 1 and len({path.stat().st_ino for path in largest}) == 1
     assert runs.tensors("run")["0.table"].sum() == 4_000_000

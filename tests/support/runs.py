@@ -29,7 +29,11 @@ def checkpoints(run):
 
 def tensors(run, stem="model", which="last"):
     folder = Path(run, summary(run)[f"{which}_checkpoint"])
-    return {name: value for path in folder.glob(f"{stem}*.safetensors") for name, value in load_file(path).items()}
+    pieces = {}
+    for path in sorted(folder.glob(f"{stem}*.safetensors")):  # shard files sort by rank
+        for name, value in load_file(path).items():
+            pieces.setdefault(name, []).append(value)
+    return {name: values[0] if len(values) == 1 else torch.cat(values) for name, values in pieces.items()}
 
 
 def events(run):

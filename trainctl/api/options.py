@@ -43,7 +43,7 @@ class Options(TypedDict, total=False):
     accelerator: Literal["auto", "cpu", "cuda", "mps"]
     devices: int | Sequence[int] | Auto
     num_nodes: int
-    strategy: Literal["auto", "ddp", "fsdp"]
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp"]
     max_restarts: int
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"]
     compile: bool | str

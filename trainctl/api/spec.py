@@ -118,7 +118,7 @@ class TrainerSpec:
         with ExitStack() as stack:
             stack.callback(model_config.remember, task.model, config["model"], self._surgery())
             stack.callback(task.zero_grad)
-            if self.settings.strategy == "fsdp":  # sharding cannot be undone, so it is done to a copy
+            if self.settings.shards_model:  # sharding cannot be undone, so it is done to a copy
                 apply_model_surgery(task.model, in_rank_order(self.algorithms), self.settings.seed)
                 task = copy.deepcopy(task)
             settings = replace(self.settings, **changes)

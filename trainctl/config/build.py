@@ -17,6 +17,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.settings import Settings
 from trainctl.core.task import Task
 from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.distributed.deferred import deferring, guarded
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.job import Job
 from trainctl.models.published_preprocessing import attach_preprocessing
@@ -36,7 +37,8 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
     algorithms = build_entries(config, "algorithm", Algorithm)
     callbacks = build_entries(config, "callback", Callback)
     loggers = build_entries(config, "logger", Logger)
-    optimizers, extra_algorithms, load_weights = optimization(config, fresh=resumed is None)
+    with deferring(strategy.defers_init):  # the starting weights may be as large as the model
+        optimizers, extra_algorithms, load_weights = optimization(config, fresh=resumed is None)
     if settings.distributed.comm_hook:
         strategy.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
 
@@ -44,7 +46,8 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
     if data.info.num_classes is None and targets.needs(config["model"], "model", "num_classes"):
         data.info.num_classes = data.count_classes()
     data.info.architecture = resumed.architecture if resumed else None
-    model = build_model(config, settings.seed, data.info, restored=resumed is not None)
+    with deferring(strategy.defers_init):
+        model = build_model(config, settings.seed, data.info, restored=resumed is not None)
     architecture = getattr(model, "architecture", None)
     if isinstance(architecture, dict):
         data.info.architecture = architecture
@@ -52,9 +55,10 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
         attach_preprocessing(model, config["model"])
     if load_weights:
         load_weights.lend_preprocessing(model)
-    data.adapt(model)
-    describe_contents(data)
-    task = build_task(config, model, data.info)
+    with guarded():
+        data.adapt(model)
+        describe_contents(data)
+        task = build_task(config, model, data.info)
     algorithms |= extra_algorithms
     return Job(settings, task, data, optimizers, algorithms, callbacks, loggers, load_weights, config)
 

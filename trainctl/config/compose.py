@@ -188,8 +188,8 @@ def _edit_tags(config: Config, edit: Override) -> None:
 def _drop_auto_microbatch(config: Config, edits: list[Override], notes: list[str]) -> None:
     """Drop a recipe's `microbatch_size: auto` if an override rules it out, since it is only a precaution."""
     values = {edit.key: edit.value for edit in edits}
-    incompatible = {"strategy": "fsdp", "distributed.sync_batchnorm": True}
-    for key, value in incompatible.items():
+    incompatible = [("strategy", "fsdp"), ("strategy", "hsdp"), ("distributed.sync_batchnorm", True)]
+    for key, value in incompatible:
         if values.get(key) == value and "microbatch_size" not in values and config.get("microbatch_size") == "auto":
             config["microbatch_size"] = None
             notes.append(f"{key}={str(value).lower()} drops microbatch_size=auto. If memory runs out, give a number.")

@@ -40,8 +40,15 @@ _RULES = (
         "",
         {"distributed.wrap": "auto"},
         ("strategy", "distributed.activation_checkpointing"),
-        lambda strategy, checkpointing: strategy == "fsdp" or checkpointing,
+        lambda strategy, checkpointing: strategy in ("fsdp", "hsdp") or checkpointing,
         "strategy=fsdp or distributed.activation_checkpointing=true",
+    ),
+    _Rule(
+        "",
+        {"distributed.deferred_init": True},
+        ("strategy",),
+        lambda strategy: strategy in ("fsdp", "hsdp"),
+        "strategy=fsdp or hsdp",
     ),
     _Rule(
         "model",

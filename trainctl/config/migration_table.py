@@ -40,7 +40,10 @@ _LABEL_SMOOTHING = Hint(
     "'+algorithm=[label_smoothing]' algorithm.label_smoothing.smoothing=0.1",
     "For classifiers only, and not in `val/loss`",
 )
-_FSDP = Hint("strategy=fsdp", "FSDP shards as ZeRO-3 does. There is no tensor parallelism, hybrid sharding or offload")
+_FSDP = Hint(
+    "strategy=fsdp",
+    "FSDP shards as ZeRO-3 does, and `hsdp` within each node. There is no tensor parallelism or offload",
+)
 
 _LIGHTNING = {
     "max_epochs=10": Hint("max_duration=10ep"),
@@ -56,7 +59,7 @@ _LIGHTNING = {
     ),
     "strategy=deepspeed* strategy=fsdp_* strategy=ddp_*sharded*": _FSDP,
     "strategy=ddp_* strategy=dp strategy=horovod": Hint(
-        "strategy=ddp", "There are [two strategies](distributed.md#strategies): `ddp` copies a model, `fsdp` shards it"
+        "strategy=ddp", "Of the [strategies](distributed.md#strategies), `ddp` copies a model and `fsdp` shards it"
     ),
     "sync_batchnorm=true": Hint("distributed.sync_batchnorm=true"),
     "use_distributed_sampler": Hint(note="Not needed: every dataset is sharded, and no validation sample is repeated"),

@@ -61,6 +61,7 @@ class Distributed:
     comm_hook: Any = None
     wrap: list[str] | Auto = "auto"
     activation_checkpointing: bool = False
+    deferred_init: bool = True
     timeout: Duration = field(default=Duration.parse("30min"))
 
 
@@ -103,7 +104,7 @@ class Settings:
     accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     devices: PositiveInt | list[Count] | Auto = 1
     num_nodes: PositiveInt = 1
-    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    strategy: Literal["auto", "ddp", "fsdp", "hsdp"] = "auto"
     max_restarts: Count = 0
     precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     compile: bool | Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
@@ -154,6 +155,11 @@ class Settings:
             )
         if self.distributed.timeout.unit != "sec":
             raise InputError("'distributed.timeout' must be a wall-clock time, such as 30min.")
+
+    @property
+    def shards_model(self) -> bool:
+        """Whether the strategy spreads the parameters over the ranks."""
+        return self.strategy in ("fsdp", "hsdp")
 
     def durations(self) -> dict[str, Duration]:
         """Return the durations that are set, by config key."""

@@ -39,6 +39,9 @@ class Ranks(Protocol):
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """All-reduce a tensor on the device: return its sum over ranks, of the same shape, without waiting."""
 
+    def sum_over_shards(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Like `sum`, but over the ranks that together hold one copy of a sharded model's parameters."""
+
     def forward(self, compute: Callable[[], Any]) -> Any:
         """Return `compute()`, a forward pass that needs no gradients, with sharded parameters gathered for it."""
 

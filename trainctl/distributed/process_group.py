@@ -22,18 +22,19 @@ from trainctl.utils.messages import log
 def refuse_impossible(settings: Settings, rank_info: RankInfo) -> None:
     """Raise `InputError` for settings that the strategy or the device cannot support."""
     options = settings.distributed
-    fsdp = settings.strategy == "fsdp"
+    fsdp = settings.shards_model
+    strategy = f"strategy={settings.strategy}"
     if settings.microbatch_size == "auto" and (fsdp or (options.sync_batchnorm and rank_info.size > 1)):
         raise InputError(
-            f"microbatch_size=auto cannot work with {'strategy=fsdp' if fsdp else 'distributed.sync_batchnorm'}: a "
+            f"microbatch_size=auto cannot work with {strategy if fsdp else 'distributed.sync_batchnorm'}: a "
             "rank that ran out of memory would leave the others waiting inside a pass. Give a number, or null."
         )
     if fsdp and rank_info.device.type == "mps":
-        raise InputError("strategy=fsdp needs CUDA or the CPU, not MPS.")
+        raise InputError(f"{strategy} needs CUDA or the CPU, not MPS.")
     if fsdp and settings.channels_last is True:
-        raise InputError("strategy=fsdp cannot shard channels-last weights. Set channels_last=auto.")
+        raise InputError(f"{strategy} cannot shard channels-last weights. Set channels_last=auto.")
     if fsdp and options.comm_hook:
-        raise InputError("'distributed.comm_hook' is for strategy=ddp, not fsdp.")
+        raise InputError(f"'distributed.comm_hook' is for strategy=ddp, not {settings.strategy}.")
 
 
 @contextmanager
@@ -44,7 +45,7 @@ def joined(settings: Settings, rank_info: RankInfo) -> Iterator[Strategy]:
     """
     refuse_impossible(settings, rank_info)
     claim(rank_info.device)
-    if rank_info.size == 1 and settings.strategy != "fsdp":
+    if rank_info.size == 1 and not settings.shards_model:
         yield Strategy(rank_info.device)
         return
     interface = None if "GLOO_SOCKET_IFNAME" in os.environ else gloo_interface(rank_info)
@@ -65,7 +66,7 @@ def joined(settings: Settings, rank_info: RankInfo) -> Iterator[Strategy]:
     level = log.level
     log.setLevel(logging.CRITICAL if rank_info.rank else level)
     try:
-        if settings.strategy == "fsdp":
+        if settings.shards_model:
             from trainctl.distributed.fsdp import FSDP as Chosen
         else:
             from trainctl.distributed.ddp import DDP as Chosen  # type: ignore[assignment]

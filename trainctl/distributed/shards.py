@@ -9,6 +9,14 @@ def is_sharded(tensor: object) -> bool:
     return hasattr(tensor, "full_tensor")  # by name, since importing DTensor takes a second
 
 
+def is_sharded_by_rows(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is spread as parameters are: each rank of a replica holds some of its rows."""
+    if not is_sharded(tensor):
+        return False
+    *across_replicas, within_replica = tensor.placements  # type: ignore[attr-defined]
+    return within_replica.is_shard(0) and all(placement.is_replicate() for placement in across_replicas)
+
+
 def whole(tensor: torch.Tensor) -> torch.Tensor:
     """Return the full tensor. A sharded one is all-gathered, so every rank must call this."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
@@ -20,14 +28,19 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def like(template: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """Return a copy of `values` with the device, memory layout and sharding of `template`."""
-    if is_sharded(template) and not is_sharded(values):
+    """Return `values` with the device, memory layout and sharding of `template`.
+
+    The result is a copy, unless both are sharded already: a second copy of a checkpoint's shards may not fit.
+    """
+    if is_sharded(template) and is_sharded(values):
+        return values
+    if is_sharded(template):
         from torch.distributed.tensor import distribute_tensor
 
         mesh = template.device_mesh  # type: ignore[attr-defined]
         placements = template.placements  # type: ignore[attr-defined]
         return distribute_tensor(values.to(template.device, copy=True), mesh, placements, src_data_rank=None)
-    return torch.empty_like(template, dtype=values.dtype).copy_(values)
+    return torch.empty_like(template, dtype=values.dtype).copy_(whole(values))
 
 
 def fingerprint(tensor: torch.Tensor) -> str:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
 from trainctl.core.task import Loss, Task
+from trainctl.storage import tensors
 
 T = TypeVar("T")
 
@@ -22,6 +24,7 @@ class Strategy:
     size = 1
     local_size = 1  # ranks on this node
     sharded = False  # parameters are spread over the ranks
+    defers_init = False  # the model is built without its weights, which `place` then makes block by block
     forward_is_collective = False  # a forward pass communicates, so all must make equally many
     shares_batchnorm = False  # BatchNorm statistics are taken over all ranks
     completes_interrupted_all_reduce = False  # `all_reduce_gradients` can finish for a backward pass that raised
@@ -44,6 +47,14 @@ class Strategy:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """All-reduce a tensor on the device: return its sum over ranks, without waiting for it."""
         return tensor
+
+    def sum_over_shards(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Like `sum`, but over the ranks that together hold one copy of the parameters."""
+        return tensor
+
+    def read_tensors(self, paths: list[Path]) -> tensors.Tensors:
+        """Load the tensors in a checkpoint's files. A sharded strategy reads only its own part of each shard file."""
+        return tensors.read(paths)
 
     def run_on_rank_zero(self, work: Callable[[], T]) -> T:
         """Call `work` on rank 0 only. Every rank gets its result, or its `TrainctlError`."""

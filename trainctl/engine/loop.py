@@ -327,7 +327,7 @@ class TrainLoop:
         """Return the weights of the best checkpoint that can be read, or else the current evaluation weights."""
         for step in [*self.best_steps(), self.clock.step]:
             try:
-                return self.context.store.open(checkpoint_name(step)).weights()
+                return self.context.store.open(checkpoint_name(step)).weights(self.strategy.read_tensors)
             except Damaged as damage:
                 log.warning(f"{damage} The test split is evaluated with the next best weights.")
         return eval_weights(self.algorithms)

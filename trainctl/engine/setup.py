@@ -16,6 +16,7 @@ from trainctl.core.modes import held_in_evaluation_mode, isolated_evaluation
 from trainctl.core.ranking import Ranking
 from trainctl.core.state import State
 from trainctl.distributed.blocks import checkpoint_activations
+from trainctl.distributed.deferred import guarded, materialize_all
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.device_batch import has_stacked_batches
 from trainctl.engine.job import Job
@@ -92,15 +93,17 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
         adapted.enter_context(masks_left_unread())
         precision = Precision(settings.precision, device)
         held = held_in_evaluation_mode(task, task.model)
-        apply_model_surgery(task.model, job.algorithms, settings.seed)
-        if fresh and split == "train":
-            initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, loaders))
-        if fresh and job.load_weights:
-            job.load_weights(task.model, job.data.info)
+        with guarded():
+            apply_model_surgery(task.model, job.algorithms, settings.seed)
+            if fresh and split == "train":
+                initialise(task.model, job.algorithms, settings.seed, partial(_samples, job, loaders))
+            if fresh and job.load_weights:
+                job.load_weights(task.model, job.data.info)
         _refuse_unshardable(job, strategy)
         if settings.distributed.activation_checkpointing and split == "train":
             checkpoint_activations(task.model, settings.distributed.wrap)
         strategy.place(task, precision.dtype)
+        materialize_all()
         if device.type == "cuda":
             adapted.enter_context(recurrent_layers_adapted(task, unstack=not strategy.sharded))
 
@@ -198,4 +201,6 @@ def _leave_channels_last(state: State, error: RuntimeError) -> bool:
 def _refuse_unshardable(job: Job, strategy: Strategy) -> None:
     for name, algorithm in job.algorithms.items():
         if strategy.sharded and not algorithm.shardable:
-            raise InputError(f"'{name}' does not work with strategy=fsdp. Use strategy=ddp, or leave it out.")
+            raise InputError(
+                f"'{name}' does not work with strategy={strategy.name}. Use strategy=ddp, or leave it out."
+            )

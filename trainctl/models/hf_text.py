@@ -10,7 +10,7 @@ from trainctl.core.info import DataInfo
 from trainctl.core.schema import PositiveInt, absolute
 from trainctl.models.added_tokens import add_rows, find_added_tokens
 from trainctl.models.hf_images import IMAGE_CLASSIFIER, fit_to_images, guard_image_size, takes_only_images
-from trainctl.models.hub import hub_errors, transformers
+from trainctl.models.hub import hub_errors, loading_in_this_thread, transformers
 from trainctl.models.lora import LoRA, add_adapters
 from trainctl.utils.errors import InputError, abridge, suggest
 from trainctl.utils.messages import log
@@ -212,7 +212,7 @@ def _for_export(model: Any, info: DataInfo) -> dict[str, Any]:
 
 def _load(auto_class: Any, source: str, config: Any, dtype: str) -> tuple[Any, set[str]]:
     """Load pretrained weights. Return the model, and the names of the weights that had to be newly initialised."""
-    with hub_errors(source):
+    with hub_errors(source), loading_in_this_thread():
         model, report = auto_class.from_pretrained(
             source,
             config=config,

@@ -1,11 +1,15 @@
 """Helpers for downloading pretrained models: lazy imports, quiet logging and readable errors."""
 
+import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
+from trainctl.distributed.deferred import is_deferring
 from trainctl.utils.errors import InputError, describe
 from trainctl.utils.extras import require
+
+_NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def transformers() -> Any:
@@ -35,6 +39,19 @@ def hub_errors(name: str) -> Iterator[None]:
     advice = "It must be a model on the Hugging Face hub, or a folder written by save_pretrained."
     with as_input_error(f"'model.name': cannot load '{name}'.", advice), quietly():
         yield
+
+
+@contextmanager
+def loading_in_this_thread() -> Iterator[None]:
+    """While tensors are deferred, keep `transformers` from converting weights on threads, which would hold them all."""
+    if not is_deferring() or _NO_THREADS in os.environ:
+        yield
+        return
+    os.environ[_NO_THREADS] = "1"
+    try:
+        yield
+    finally:
+        del os.environ[_NO_THREADS]
 
 
 def fetching(name: str, advice: str) -> AbstractContextManager[None]:

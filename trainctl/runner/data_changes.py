@@ -9,6 +9,7 @@ from trainctl.config.groups import Config
 from trainctl.core.data import DataModule
 from trainctl.core.info import DataInfo
 from trainctl.data.splits.dataset_contents import describe_contents
+from trainctl.distributed.deferred import deferring, guarded
 from trainctl.distributed.strategy import Strategy
 from trainctl.loading.signatures import same_signature
 from trainctl.utils.errors import InputError
@@ -46,7 +47,10 @@ def current_data(config: Config, seed: int, strategy: Strategy, resumed: DataInf
         data = build_data(config, seed, strategy, resumed=resumed)
         if _needs_model(data):
             data.info.architecture = resumed.architecture
-            data.adapt(build_model(config, seed, resumed, restored=True))
+            with deferring(strategy.defers_init):
+                model = build_model(config, seed, resumed, restored=True)
+            with guarded():
+                data.adapt(model)
     except (InputError, OSError) as error:
         log.warning(f"The run's data cannot be read, so it is not known whether it has changed. {error}")
         return None

@@ -7,6 +7,7 @@ import errno
 import hashlib
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -22,8 +23,11 @@ MANIFEST = "manifest.json"
 _REQUIRED = ("config.yaml", "data.json", "progress.json")
 _FILE = re.compile(
     r"config\.yaml|(data|progress|manifest|state|extra|model\.safetensors\.index)\.json"
-    r"|(model|state|extra)(-\d+-of-\d+)?\.safetensors"
+    r"|(model|state|extra)(-\d+-of-\d+|-\d+-rank-\d+|-unsharded)?\.safetensors"
 )
+
+ReadTensors = Callable[[list[Path]], dict[str, Any]]
+"""Loads the tensors in some of a checkpoint's files, by name."""
 
 
 class Damaged(InputError):
@@ -101,11 +105,14 @@ class Checkpoint:
         counter = {"ep": "epochs", "ba": "step", "sp": "samples", "tok": "tokens", "sec": "seconds"}[max_duration.unit]
         return max_duration.value > {**self.progress["clock"], "epochs": self.progress["epochs"]}[counter]
 
-    def weights(self) -> dict[str, Any]:
-        """Return the model's state dict to evaluate and predict with: the averaged weights, if there are any."""
+    def weights(self, read: ReadTensors | None = None) -> dict[str, Any]:
+        """Return the model's state dict to evaluate and predict with: the averaged weights, if there are any.
+
+        The tensors are whole, unless `read` loads them in another way.
+        """
         from trainctl.storage import tensors
 
-        weights: dict[str, Any] = tensors.read(self._tensor_files("model"))
+        weights = self._tensors("model", read)
         if "extra.json" in self.files:
             weights |= tensors.read_tree(self.path / "extra.json", self._tensors("extra"))["model"]
         return weights
@@ -118,16 +125,16 @@ class Checkpoint:
             return {}
         return tensors.read_tree(self.path / "extra.json", self._tensors("extra"))["task"]
 
-    def state(self) -> dict[str, Any]:
+    def state(self, read: ReadTensors | None = None) -> dict[str, Any]:
         """Return everything else that training needs, by the name of the part."""
         from trainctl.storage import tensors
 
-        return tensors.read_tree(self.path / "state.json", self._tensors("state"))
+        return tensors.read_tree(self.path / "state.json", self._tensors("state", read))
 
-    def _tensors(self, stem: str) -> dict[str, Any]:
+    def _tensors(self, stem: str, read: ReadTensors | None = None) -> dict[str, Any]:
         from trainctl.storage import tensors
 
-        return tensors.read(self._tensor_files(stem))
+        return (read or tensors.read)(self._tensor_files(stem))
 
     def _tensor_files(self, stem: str) -> list[Path]:
         return [self.path / name for name in self.files if name.startswith(stem) and name.endswith(".safetensors")]
@@ -147,6 +154,14 @@ def seal(folder: Path, run_id: str) -> None:
 
 def is_checkpoint_file(name: str) -> bool:
     return _FILE.fullmatch(name) is not None
+
+
+def shard_file_name(stem: str, number: int, rank: int) -> str:
+    return f"{stem}-{number:05}-rank-{rank:05}.safetensors"
+
+
+def is_shard_file(name: str) -> bool:
+    return "-rank-" in name
 
 
 def describe_data(info: DataInfo) -> str:

@@ -7,11 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from trainctl.utils.errors import InputError
 
 Tensors = dict[str, torch.Tensor]
+
+_SHARDING_KEY = "DCP_SHARDING_INFO"  # where torch.distributed.checkpoint notes each shard's place in its tensor
 
 
 def split(tree: Any, path: str, tensors: Tensors) -> Any:
@@ -80,8 +83,30 @@ def write(tensors: Tensors, path: Path) -> None:
 
 
 def read(paths: Iterable[Path]) -> Tensors:
-    """Load safetensors files. They are memory-mapped, so only what is used is read."""
-    return {name: tensor for path in paths for name, tensor in load_file(path).items()}
+    """Load safetensors files, and join the shards of each tensor that several ranks have written.
+
+    The files are memory-mapped, so of a tensor that is stored whole only what is used is read.
+    """
+    pieces: dict[str, dict[int, torch.Tensor]] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            shards = json.loads((file.metadata() or {}).get(_SHARDING_KEY, "{}"))
+        for name, tensor in load_file(path).items():
+            first_row = shards[name]["saved_offsets"][0] if name in shards else 0
+            pieces.setdefault(name, {})[first_row] = tensor
+    return {
+        name: by_row[0] if len(by_row) == 1 else torch.cat([by_row[row] for row in sorted(by_row)])
+        for name, by_row in pieces.items()
+    }
+
+
+def names_in(paths: Iterable[Path]) -> list[str]:
+    """Return the names of the tensors in safetensors files, each once."""
+    names: list[str] = []
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            names += file.keys()
+    return list(dict.fromkeys(names))
 
 
 def read_tree(path: Path, tensors: Mapping[str, torch.Tensor]) -> Any:

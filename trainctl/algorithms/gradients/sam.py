@@ -74,7 +74,7 @@ class SAM(Algorithm):
         if state.ranks.sharded:  # what is not sharded is the same on every rank, and must count once
             sharded = [square for square, parameter in zip(squares, parameters, strict=True) if is_sharded(parameter)]
             local_sum = sum(sharded, squares.new_zeros(()))
-            squares = squares.sum() - local_sum + state.ranks.sum(local_sum.clone())
+            squares = squares.sum() - local_sum + state.ranks.sum_over_shards(local_sum)
         norm = squares.sum().sqrt()
         if state.precision == "amp_fp16":
             # After an overflow nothing moves, so the second pass overflows too and the scaler skips the step.

@@ -104,7 +104,7 @@ class GradNormMonitor(Callback):
         if state.ranks.sharded:
             table = by_layer.new_zeros(len(layers), state.ranks.size)
             table[:, state.ranks.rank] = by_layer
-            by_layer = _norm(state.ranks.sum(table), p)
+            by_layer = _norm(state.ranks.sum_over_shards(table), p)
         return torch.cat([_norm(by_layer, p)[None], by_layer])
 
     def _accumulate(self, state: State, name: str, norms: torch.Tensor) -> None:

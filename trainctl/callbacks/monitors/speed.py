@@ -1,30 +1,43 @@
 """Throughput, the wait for data, and the time left."""
 
 from collections import deque
+from collections.abc import Callable
+
+import torch
 
 from trainctl.callbacks.monitors import is_training_row
+from trainctl.callbacks.monitors.flops import example_flops, known_peak
 from trainctl.callbacks.progress.eta import PaceTracker
 from trainctl.callbacks.stopwatch import Lap, TimedCallback
 from trainctl.core.duration import Duration
+from trainctl.core.schema import Positive
 from trainctl.core.state import State
+from trainctl.core.task import Task
 from trainctl.utils.errors import InputError
 
 
 class SpeedMonitor(TimedCallback):
-    """A callback that logs `speed/...`: throughput, step time, the wait for data and the time left.
+    """A callback that logs `speed/...`: throughput, step time, the wait for data, the time left and MFU.
 
     Evaluating, logging and saving count only in the time left, since they will come again.
 
+    `speed/mfu` is the model FLOPs utilisation: the matrix products, convolutions and attention of the forward and
+    backward passes in a second, as a fraction of the devices' peak. They are counted on two samples, and scaled by
+    tokens if the task counts those. There is none for a task with its own `train_step`.
+
     Args:
         window: The figures cover the latest logged rows that together span this.
+        peak_flops: One device's peak in FLOP/s, at the job's precision. None knows those of NVIDIA's data centre GPUs.
     """
 
-    def __init__(self, window: Duration | str = "100ba") -> None:
+    def __init__(self, window: Duration | str = "100ba", peak_flops: Positive | None = None) -> None:
+        self.peak_flops = peak_flops
         self.window = Duration.parse(window)
 
     def on_fit_start(self, state: State) -> None:
         if reason := state.cannot_count(self.window):
             raise InputError(f"The speed monitor's 'window' is {self.window}, but {reason}.")
+        self._utilisation = self._utilisation_meter(state)
         super().on_fit_start(state)
         self.watch_device()
         self._pace = PaceTracker(state, self.lap)
@@ -49,9 +62,24 @@ class SpeedMonitor(TimedCallback):
         metrics["speed/samples_per_second"] = lap.samples / seconds
         if state.clock.tokens:
             metrics["speed/tokens_per_second_per_device"] = lap.tokens / seconds / state.ranks.size
+        if self._utilisation:
+            metrics["speed/mfu"] = self._utilisation(lap) / seconds
         metrics["speed/step_seconds"] = seconds / lap.steps
         metrics["speed/data_wait"] = max(state.ranks.gather(lap.data_wait_fraction))  # the others wait for the slowest
         metrics["speed/seconds_left"] = 0.0 if state.stop_reason else self._pace.seconds_left()
+
+    def _utilisation_meter(self, state: State) -> Callable[[Lap], float] | None:
+        """Return a function that gives the seconds that a lap's work would take at the peak, if that is known."""
+        peak = self.peak_flops
+        if peak is None and state.device.type == "cuda":
+            peak = known_peak(torch.cuda.get_device_name(state.device), state.precision, state.settings.tf32)
+        peaks = state.ranks.gather(peak)
+        if not all(peaks) or type(state.task).train_step is not Task.train_step:
+            return None
+        example_seconds = example_flops(state) / sum(peaks)
+        if tokens := int(state.task.count_tokens(state.example)):
+            return lambda lap: example_seconds * lap.tokens / tokens
+        return lambda lap: example_seconds * lap.samples / state.example_size * state.cost(state.clock.progress)
 
     def _drop_old_marks(self) -> None:
         """Drop the oldest marks while the rest still span the window."""

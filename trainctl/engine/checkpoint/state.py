@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainctl.distributed.shards import fingerprint, is_sharded, local, whole
+from trainctl.distributed.shards import fingerprint, is_sharded_by_rows, local, whole
 from trainctl.engine.checkpoint.optimizer_state import OptimizerState
 from trainctl.engine.setup import PreparedJob
 from trainctl.engine.step import Step
@@ -27,10 +27,14 @@ FROZEN_APART_BYTES = 16_000_000
 
 @dataclass
 class Files:
-    """A copy of what this rank has to write, which training can no longer change."""
+    """What a save has to write. `texts` and `arrays` are rank 0's, and are copies that training cannot change."""
 
     texts: dict[str, str] = field(default_factory=dict)
     arrays: dict[str, tensors.Tensors] = field(default_factory=dict)
+    shards: dict[str, tensors.Tensors] = field(default_factory=dict)
+    """The sharded tensors themselves, by the start of their files' names. They must be written before the next step."""
+    frozen: set[str] = field(default_factory=set)
+    """The names of the weights that get files of their own."""
 
     def write(self, folder: Path) -> None:
         for name, text in self.texts.items():
@@ -127,7 +131,8 @@ class CheckpointState:
         weights = {name: value for name, value in (trained | averaged).items() if isinstance(value, torch.Tensor)}
         frozen_names = frozen.keys() & weights.keys()
         is_large = _size_in_bytes(weights, frozen_names) >= FROZEN_APART_BYTES
-        self._add_tensors(files, "model", weights, apart=frozen_names if is_large else ())
+        files.frozen = frozen_names if is_large else set()
+        self._add_tensors(files, "model", weights, apart=files.frozen)
         extra = {
             "model": {name: value for name, value in trained.items() if name not in weights},
             "task": {name: value for name, value in state.task.state_dict().items() if not name.startswith("model.")},
@@ -159,15 +164,16 @@ class CheckpointState:
         files.texts["progress.json"] = json.dumps(progress, indent=2, default=float) + "\n"
         files.texts["config.yaml"] = self._config
         files.texts["data.json"] = describe_data(state.info)
-        return Files({}, files.arrays) if strategy.rank else files
+        return files
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """Load a checkpoint into the run. State that differs by rank is loaded only into equally many ranks."""
         state = self._state
         strategy = self._strategy
         progress = checkpoint.progress
-        saved = checkpoint.state() if checkpoint.full else {"trained_weights": {}, "ranks": []}
-        load_trained(state.task, checkpoint, checkpoint.weights() | saved["trained_weights"])
+        read = strategy.read_tensors
+        saved = checkpoint.state(read) if checkpoint.full else {"trained_weights": {}, "ranks": []}
+        load_trained(state.task, checkpoint, checkpoint.weights(read) | saved["trained_weights"])
         self._base = {name: expected for name, expected in self._base.items() if name in progress["base"]}
         state.clock.load_state_dict(progress["clock"])
         state.ranking.load_state_dict(progress["ranking"])
@@ -216,37 +222,30 @@ class CheckpointState:
         self._add_tensors(files, stem, named)
 
     def _add_tensors(self, files: Files, stem: str, named: tensors.Tensors, apart: Collection[str] = ()) -> None:
-        """Add tensors as safetensors files. Those named in `apart` get files of their own.
-
-        A sharded run distributes whole tensors over its ranks' files, so that they open on any number of ranks.
-        """
-        strategy = self._strategy
-        if not strategy.sharded and not apart:
-            files.arrays[f"{stem}.safetensors"] = {name: self._snapshots.take(value) for name, value in named.items()}
+        """Add tensors as safetensors files. Those named in `apart` get files of their own."""
+        if self._strategy.sharded:
+            self._add_shards(files, stem, named)
             return
-        writers = strategy.size if strategy.sharded else 1
-        groups = [[name for name in named if name not in apart]]
-        if apart:
-            groups.append([name for name in named if name in apart])
-        file_count = writers * len(groups)
-        weight_map = {}
-        for number, group in enumerate(groups):
-            first = number * writers + 1
-            file_names = [f"{stem}-{first + rank:05}-of-{file_count:05}.safetensors" for rank in range(writers)]
-            local_file = files.arrays.setdefault(file_names[strategy.rank], {})
-            bytes_per_rank = [0] * writers
-            for name in group:
-                owner = 0  # what is not sharded may exist on rank 0 alone, such as a logger's state
-                if is_sharded(named[name]):
-                    owner = bytes_per_rank.index(min(bytes_per_rank))
-                    bytes_per_rank[owner] += _size_in_bytes(named, [name])
-                weight_map[name] = file_names[owner]
-                gathered = whole(named[name])
-                if owner == strategy.rank:
-                    local_file[name] = self._snapshots.take(gathered)
-        if stem == "model":
-            index = {"metadata": {"total_size": _size_in_bytes(named, named)}, "weight_map": weight_map}
-            files.texts["model.safetensors.index.json"] = json.dumps(index, indent=2) + "\n"
+        copies = {name: self._snapshots.take(value) for name, value in named.items()}
+        if not apart:
+            files.arrays[f"{stem}.safetensors"] = copies
+            return
+        together, own = (f"{stem}-{number:05}-of-00002.safetensors" for number in (1, 2))
+        files.arrays[together] = {name: value for name, value in copies.items() if name not in apart}
+        files.arrays[own] = {name: value for name, value in copies.items() if name in apart}
+        weight_map = {name: file for file in (together, own) for name in files.arrays[file]}
+        index = {"metadata": {"total_size": _size_in_bytes(named, named)}, "weight_map": weight_map}
+        files.texts[f"{stem}.safetensors.index.json"] = json.dumps(index, indent=2) + "\n"
+
+    def _add_shards(self, files: Files, stem: str, named: tensors.Tensors) -> None:
+        """Leave each rank its own shards to write, and rank 0 all else, some of which only it may have."""
+        shards = {name: value for name, value in named.items() if is_sharded_by_rows(value)}
+        if shards:
+            files.shards[stem] = shards
+        others = {name: whole(value) for name, value in named.items() if name not in shards}
+        if self._strategy.rank == 0:
+            copies = {name: self._snapshots.take(value) for name, value in others.items()}
+            files.arrays[f"{stem}-unsharded.safetensors"] = copies
 
     def _frozen(self) -> tensors.Tensors:
         parameters = self._state.model.named_parameters(remove_duplicate=False)

@@ -36,7 +36,7 @@ class AsyncCheckpointWriter:
         """Whether `submit` or `prepare` has been called."""
 
     def submit(self, files: Files, name: str, best_steps: list[int], summary: dict[str, Any]) -> None:
-        """Start a save. With FSDP, every rank writes its files before this returns.
+        """Start a save. With FSDP, every rank writes its shards before this returns.
 
         Args:
             files: What this rank has to write.
@@ -70,33 +70,44 @@ class AsyncCheckpointWriter:
         self._thread.shutdown()
 
     def _write_shards(self, files: Files, name: str) -> Path:
-        """Write every rank's files into one staging folder, and return it."""
+        """Write every rank's shards into one staging folder, and return it."""
+        from trainctl.distributed.shard_files import write_shards
+
         strategy = self._strategy
         where = self._store.where(name)
         staging = partial(self._store.staging, name, self._context.folder)
         staged = strategy.run_on_rank_zero(lambda: retrying(staging, where, self._settings.retries))
+
+        def attempt() -> None:
+            """Write, and fail on every rank if any has failed, so that all of them try again."""
+            try:
+                write_shards(files.shards, files.frozen, staged, strategy.rank)
+                failure = None
+            except OSError as error:
+                failure = cause(error)
+            if failures := [text for text in strategy.gather(failure) if text]:
+                raise OSError(failures[0])
+
         try:
-            retrying(partial(files.write, staged), where, self._settings.retries)
-            failure = None
-        except RunError as error:
-            failure = str(error)
-        if failures := [text for text in strategy.gather(failure) if text]:
+            retrying(attempt, where, self._settings.retries)
+        except RunError:
             shutil.rmtree(staged, ignore_errors=True)
-            raise RunError(failures[0])
+            raise
         return staged
 
     def _save(
         self, files: Files, staged: Path | None, name: str, best_steps: list[int], summary: dict[str, Any]
     ) -> None:
-        """Write the files unless they are `staged`, publish the checkpoint, and prune older ones."""
+        """Write the files, beside any shards that are `staged`, publish the checkpoint, and prune older ones."""
         store = self._store
         context = self._context
 
         def attempt() -> None:
             folder = staged or store.staging(name, context.folder)
             try:
-                if staged is None:
-                    files.write(folder)
+                for stem in files.shards:  # the ranks have moved their files out of these folders
+                    shutil.rmtree(folder / stem, ignore_errors=True)
+                files.write(folder)
                 store.share_unchanged(folder)
                 seal(folder, context.run_id)
                 store.publish(folder, name)
