@@ -21,7 +21,13 @@ def measure(bench: Bench) -> Iterator[Line]:
     job = ["+recipe=gpt2_text", "model.name=llama", "model.pretrained=false", "data.tokenizer=characters"]
     job += [f"+model.options.{key}={value}" for key, value in options.items()]
     job += ["data.train=text.txt", "data.sequence_length=16", f"batch_size={RANKS}", "microbatch_size=null"]
-    job += ["debug.limit_val_batches=1", "eval_interval=null", "checkpoint.keep=1", "accelerator=cpu"]
+    job += [
+        "debug.limit_val_batches=1",
+        "eval_interval=null",
+        "task.prompts=[]",
+        "checkpoint.keep=1",
+        "accelerator=cpu",
+    ]
     job += ["+callback.probe._target_=benchmarks.scripts.probes.PrintPeaks", "output_dir=run"]
 
     def peak(*layout: str) -> float:

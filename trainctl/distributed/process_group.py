@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -14,6 +14,7 @@ from trainctl.core.settings import Settings
 from trainctl.distributed.network import gloo_interface
 from trainctl.distributed.strategy import Strategy
 from trainctl.distributed.topology import RankInfo, launcher_rank, node_ranks
+from trainctl.runtime.allocator import returning_memory
 from trainctl.runtime.cuda import claim
 from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
@@ -71,7 +72,8 @@ def joined(settings: Settings, rank_info: RankInfo) -> Iterator[Strategy]:
         else:
             from trainctl.distributed.ddp import DDP as Chosen  # type: ignore[assignment]
         strategy = Chosen(rank_info, settings)
-        yield strategy
+        with returning_memory() if strategy.sharded else nullcontext():
+            yield strategy
     finally:
         log.setLevel(level)
     strategy.all_gather_scalars()  # a barrier

@@ -62,7 +62,7 @@ def tuned(settings: Settings, device: torch.device) -> Iterator[None]:
             torch.cuda.set_device(device)
             benchmark = settings.cudnn_benchmark and not settings.deterministic
             stack.enter_context(library_switches(settings.tf32, benchmark))
-        elif device.type == "cpu":
+        elif device.type == "cpu" and not settings.shards_model:
             stack.enter_context(keeping_memory())
         stack.enter_context(torch.autograd.set_detect_anomaly(settings.debug.detect_anomaly))
         yield
