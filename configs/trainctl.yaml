@@ -22,6 +22,7 @@ project_dir: null # where the job's own code lives; null is the working director
 # A duration has a unit: ep, ba (optimizer steps), sp (samples), tok, dur (share of the run), hr, min, sec.
 max_duration: 10ep # the length of the run
 min_duration: null # early stopping waits for this
+time_limit: null # such as 2h: save and stop, resumably, once this command has run so long; schedules ignore it
 batch_size: 64 # samples per optimizer step, over all devices
 batch_schedule: null # later batch sizes by when they begin, such as {2ep: 128, 6ep: 256}
 microbatch_size: null # samples per forward pass on one device: a number, null for all, auto to halve when out of memory

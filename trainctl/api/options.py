@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     project_dir: str | os.PathLike[str] | None
     max_duration: Duration | str
     min_duration: Duration | str | None
+    time_limit: Duration | str | None
     batch_size: int
     batch_schedule: Mapping[str, int] | None
     microbatch_size: int | Auto | None

@@ -29,6 +29,7 @@ from trainctl.data.splits.dataset_contents import describe_contents
 from trainctl.distributed.process_group import join_ranks
 from trainctl.distributed.strategy import Strategy
 from trainctl.engine.evaluate import evaluate
+from trainctl.engine.job import Job
 from trainctl.engine.loop import fit
 from trainctl.engine.predict import predict_split
 from trainctl.engine.run_context import RunContext, opened
@@ -45,7 +46,7 @@ from trainctl.storage.locate import find
 from trainctl.storage.run import read_summary, what_is_saved
 from trainctl.tasks.supervised.base import Supervised
 from trainctl.tasks.supervised.classification import Classification
-from trainctl.utils.errors import InputError, Stopped
+from trainctl.utils.errors import InputError, OutOfTime, Stopped
 from trainctl.utils.messages import log
 from trainctl.utils.secrets import conceal
 
@@ -136,7 +137,8 @@ class Trainer:
             **options: Config keys that change the trainer's, for this call and later ones.
 
         Returns:
-            The run's summary, as in its `summary.json`.
+            The run's summary, as in its `summary.json`. If the call ended at `time_limit`, its `status` is "stopped",
+            and another call goes on from there.
         """
         previous_spec = self._spec
         self._spec = self._spec.changed(options)
@@ -259,7 +261,7 @@ class Trainer:
                         add_observers(job, strategy)
                         if context.run:
                             remember_run(context.folder)
-                        fit(job, context, checkpoint)
+                        _fit_until_time_limit(job, context, checkpoint)
                         strategy.all_gather_scalars()  # a barrier: wait for rank 0 to publish the last checkpoint
                         checkpoint = context.store.newest()
                     else:
@@ -351,6 +353,17 @@ class Trainer:
             return 2
         example = self._example(strategy)
         return len(example) if isinstance(example, tuple | list) else None
+
+
+def _fit_until_time_limit(job: Job, context: RunContext, checkpoint: Checkpoint | None) -> None:
+    """Train, and at `time_limit` return as if the run had ended, since the program itself is not meant to stop."""
+    try:
+        fit(job, context, checkpoint)
+    except OutOfTime as stop:
+        context.update(status="stopped")
+        if context.run:
+            saved = what_is_saved(context.run.summary)
+            log.info(f"Stopped at time_limit={stop.limit}. {saved} To go on, fit with the same output_dir.")
 
 
 def _full_checkpoint(path: str | os.PathLike[str]) -> str:

@@ -46,7 +46,8 @@ def main(argv: list[str] | None = None) -> int:
         argv: The arguments after `trainctl`. By default, those of the process.
 
     Returns:
-        The exit status: 0 done, 1 the run failed, 2 bad config or input, 128 + N stopped by signal N.
+        The exit status: 0 done, 1 the run failed, 2 bad config or input, 124 stopped at `time_limit`,
+        128 + N stopped by signal N.
     """
     if argv is None:
         return _main(sys.argv[1:])

@@ -40,7 +40,7 @@ SPEED_KEYS = (
     *LABEL_KEYS,
     *("name", "display", "accelerator", "devices", "num_nodes", "strategy", "max_restarts", "distributed", "sweep"),
     *("loader.num_workers", "loader.pin_memory", "microbatch_size", "eval_batch_size", "compile", "checkpoint.retries"),
-    "data.cache",
+    *("data.cache", "time_limit"),
 )
 """Keys that may change on a finished run, since they affect the speed and not the result."""
 

@@ -90,6 +90,7 @@ class Settings:
 
     max_duration: Duration = field(default=Duration.parse("10ep"))
     min_duration: Duration | None = None
+    time_limit: Duration | None = None
     batch_size: PositiveInt = 64
     batch_schedule: dict[str, PositiveInt] | None = None
     microbatch_size: PositiveInt | Auto | None = None
@@ -128,6 +129,8 @@ class Settings:
                 raise InputError(f"Each of 'tags' must have 1 to {_MAX_TAG_LENGTH} characters, unlike {tag!r}.")
         if self.max_duration.unit == "dur":
             raise InputError("'max_duration' cannot be in dur, which is a fraction of it. Use ep, ba, sp, tok or hr.")
+        if self.time_limit and self.time_limit.unit != "sec":
+            raise InputError("'time_limit' must be a wall-clock time, such as 2h. The run's length is 'max_duration'.")
         for key, duration in self.durations().items():
             if not duration.value and key != "min_duration":
                 raise InputError(f"'{key}' must be more than {duration}.")
@@ -160,6 +163,7 @@ class Settings:
         named = {
             "max_duration": self.max_duration,
             "min_duration": self.min_duration,
+            "time_limit": self.time_limit,
             "eval_interval": self.eval_interval,
             "log_interval": self.log_interval,
             "checkpoint.interval": self.checkpoint.interval,

@@ -31,7 +31,7 @@ from trainctl.runtime import signals
 from trainctl.storage.checkpoint import Checkpoint, Damaged
 from trainctl.storage.sources import digests, imported_sources
 from trainctl.storage.store import checkpoint_name
-from trainctl.utils.errors import InputError, RunError, Stopped
+from trainctl.utils.errors import InputError, OutOfTime, RunError, Stopped
 from trainctl.utils.messages import log
 
 
@@ -39,7 +39,7 @@ def fit(job: Job, context: RunContext, checkpoint: Checkpoint | None = None) -> 
     """Train `job` to its end, from `checkpoint` if there is one, and return the final state.
 
     Raises:
-        Stopped: After a stop signal, once the run is saved.
+        Stopped: After a stop signal or at `time_limit`, once the run is saved.
     """
     with prepare_job(job, context.strategy, fresh=checkpoint is None) as prepared:
         TrainLoop(prepared, context).run(checkpoint)
@@ -202,13 +202,13 @@ class TrainLoop:
             self.call_callbacks("on_epoch_end")
 
     def evaluate_log_and_save(self, log_due: bool, eval_due: bool, save_due: bool) -> None:
-        """Do what is due after a step, each at most once, and stop if signalled. The last step gets all three."""
+        """Do what is due after a step, each at most once, and stop if it is time. The last step gets all three."""
         progress = self.progress
-        stop_signal = self.sync_requests()
+        stop = self.sync_requests()
         is_among_best = False
         if eval_due or progress.done:
             is_among_best = self.evaluate()
-            stop_signal = self.sync_requests()  # early stopping, for one, decides after an evaluation
+            stop = self.sync_requests()  # early stopping, for one, decides after an evaluation
         elif log_due:
             self.recorder.write(self.recorder.training_row())
 
@@ -216,31 +216,34 @@ class TrainLoop:
             self.save()
         self.poll_checkpoint_writer()
 
-        if stop_signal and not progress.done:
+        if stop and not progress.done:
             if not progress.can_resume_from(self.clock.step):
                 self.save(force_full=True)
-            raise Stopped(stop_signal)
+            raise stop
 
-    def sync_requests(self) -> int:
+    def sync_requests(self) -> Stopped | None:
         """Share stop requests, save requests and signals across ranks, and update `progress.done`.
 
         Returns:
-            The number of a stop signal that any rank has received, or 0.
+            What to stop with if any rank has received a stop signal or has reached `time_limit`, and otherwise None.
         """
         state = self.state
         wants_stop = state.stop_request is not None
-        per_rank = self.strategy.all_gather_scalars(signals.received(), wants_stop, state.save_requested)
+        is_late = self.context.attempt.has_lasted(state.settings.time_limit)
+        per_rank = self.strategy.all_gather_scalars(signals.received(), wants_stop, state.save_requested, is_late)
         if len(per_rank) == 1:
-            stop_signal, any_stop, any_save = per_rank[0]
+            stop_signal, any_stop, any_save, any_late = per_rank[0]
         else:
-            stop_signal, any_stop, any_save = map(max, zip(*per_rank, strict=True))
+            stop_signal, any_stop, any_save, any_late = map(max, zip(*per_rank, strict=True))
 
         state.save_requested = bool(any_save)
         if any_stop:
             reasons = self.strategy.gather(state.stop_request)
             state.stop_reason = next(reason for reason in reasons if reason is not None)
         self.progress.done = self.is_last_step()
-        return int(stop_signal)
+        if stop_signal:
+            return Stopped(int(stop_signal))
+        return OutOfTime(str(state.settings.time_limit)) if any_late else None
 
     def evaluate(self) -> bool:
         """Evaluate on the validation splits and log the result. Return whether the step is among the best."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from trainctl.distributed.strategy import Strategy
 from trainctl.engine.job import Job
 from trainctl.loading.streams import size_of
 from trainctl.runtime import signals
+from trainctl.runtime.attempt import Attempt
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.files import FORMAT
 from trainctl.storage.locate import find, read_config
@@ -39,6 +40,7 @@ class RunContext:
     begun: bool = False  # whether this process has started training
     picks_best: bool = True  # false where the score comes from a published test split
     branched_from: str | None = None  # the checkpoint to start from until the run has one of its own
+    attempt: Attempt = field(default_factory=Attempt)  # what `time_limit` counts from
 
     def resume_point(self) -> Checkpoint | None:
         """Return the newest valid checkpoint to resume from, or None to start at the beginning."""

@@ -23,7 +23,7 @@ from trainctl.distributed.topology import RankInfo
 from trainctl.runtime import processes, signals, terminal
 from trainctl.runtime.device import cores
 from trainctl.storage.run import RunFolder, default_parent, new_folder, read_summary
-from trainctl.utils.errors import InputError, RunError, Stopped, TrainctlError, describe
+from trainctl.utils.errors import InputError, OutOfTime, RunError, Stopped, TrainctlError, describe
 from trainctl.utils.messages import log
 from trainctl.utils.secrets import redact
 
@@ -103,7 +103,9 @@ def _run_ranks(
             for process in children.values():
                 process.kill()
                 process.join()
-    return min(failures, key=lambda failure: failure.when, default=None), result
+    # A save that fails at the time limit does so after the other ranks have stopped.
+    errors = [failure for failure in failures if not isinstance(failure.error, OutOfTime)]
+    return min(errors or failures, key=lambda failure: failure.when, default=None), result
 
 
 def _wait_for_ranks(children: dict[int, BaseProcess], scratch: Path, received: list[int]) -> list[RankFailure]:
@@ -126,6 +128,8 @@ def _wait_for_ranks(children: dict[int, BaseProcess], scratch: Path, received: l
             else:  # the others then report only that it is gone, so this counts as the first failure
                 failure = RankFailure(0, RunError(f"Rank {rank} {processes.fate(exit_code)}."), crash=True)
             failures.append(failure)
+            if isinstance(failure.error, OutOfTime):  # all ranks stop at that step, and rank 0 is still saving it
+                continue
             if isinstance(failure.error, Stopped):  # no deadline, since rank 0 may need a long time to save
                 signum = failure.error.signum
                 _send_signal(running, signal.SIGTERM if signum == signal.SIGINT else signum)

@@ -21,17 +21,22 @@ from trainctl.runner.observers import add_observers
 from trainctl.runner.resources import connect_algorithms
 from trainctl.runner.resume_checks import review, review_data, review_restart
 from trainctl.runtime import signals
+from trainctl.runtime.attempt import Attempt
 from trainctl.storage.checkpoint import Checkpoint
 from trainctl.storage.locate import read_config
 from trainctl.storage.run import read_summary, what_is_saved
 from trainctl.utils.commands import command
-from trainctl.utils.errors import RunError, Stopped, abridge
+from trainctl.utils.errors import OutOfTime, RunError, Stopped, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.secrets import OWN_PREFIX
 
 
 def train_rank(
-    config: Config, strategy: Strategy, branch_from: str | None = None, callbacks: Mapping[str, Callback] | None = None
+    config: Config,
+    strategy: Strategy,
+    branch_from: str | None = None,
+    callbacks: Mapping[str, Callback] | None = None,
+    attempt: Attempt | None = None,
 ) -> dict[str, Any]:
     """Run this rank's part of a validated job, and return the run's summary.
 
@@ -40,12 +45,14 @@ def train_rank(
         strategy: This rank's device and process group.
         branch_from: A checkpoint of another run to start from.
         callbacks: Callbacks that are not part of the config, such as a search's pruner, by name.
+        attempt: What `time_limit` counts from. By default it begins when the run's folder is opened.
     """
     with signals.watching(quiet=strategy.rank > 0):
         with ExitStack() as stack:
             # A signal is deferred until after the review, since only settings that pass it may be stored for a resume.
             with signals.deferred():
                 context = stack.enter_context(opened(config, strategy, branch_from))
+                context.attempt = attempt or context.attempt
                 checkpoint = context.resume_point()
                 work_left = _review(config, context, checkpoint)
                 stack.push(lambda kind, error, traceback: _on_stop(config, context, error))
@@ -91,11 +98,12 @@ def _train(
 
 
 def _on_stop(config: Config, context: RunContext, error: BaseException | None) -> None:
-    """If a signal stopped the run, make sure that its config is stored, and log the command that resumes it."""
+    """If the run was stopped, make sure that its config is stored, and log the command that resumes it."""
     if isinstance(error, Stopped) and context.run:
         if not context.begun:
             with suppress(RunError):
                 context.run.write_config(config)
-        log.info(f"Stopped. {what_is_saved(context.run.summary)} To go on:\n  {_resume_command(config)}")
+        heading = f"Stopped at time_limit={error.limit}" if isinstance(error, OutOfTime) else "Stopped"
+        log.info(f"{heading}. {what_is_saved(context.run.summary)} To go on:\n  {_resume_command(config)}")
         if secret_keys := [key for key, value in flatten(config).items() if OWN_PREFIX in str(value)]:
             log.info(f"No secret is stored, so add {abridge(f'{key}=...' for key in secret_keys)} to that.")

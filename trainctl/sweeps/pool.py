@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainctl.runtime import signals
+from trainctl.runtime.attempt import Attempt
 from trainctl.storage.results import RunResult, read_trial
 from trainctl.storage.sweep import SweepRecord, Trial, trial_config
 from trainctl.sweeps.progress import SweepProgress
@@ -46,16 +47,20 @@ def run_pool(
     """Run trials until the queue is empty.
 
     On a stop signal, or on a failure with `fail_fast`, the running trials save and stop, and no more are started.
+    All trials count `time_limit` from the same moment, and once one has stopped there, no more are started either.
     """
     running: dict[int, tuple[Trial, TrialProcess]] = {}  # by slot index
     halted = False
+    attempt = Attempt()
+    out_of_time = False
     try:
         while True:
             for index, slot in enumerate(slots):
-                if index in running or halted or signals.received():
+                if index in running or halted or out_of_time or signals.received():
                     continue
                 if trial := queue.take():
-                    running[index] = trial, TrialProcess(trial_config(folder, trial), slot, queue.callbacks(trial))
+                    process = TrialProcess(trial_config(folder, trial), slot, queue.callbacks(trial), attempt)
+                    running[index] = trial, process
             if not running:
                 return
             num_started = len(running)
@@ -67,6 +72,7 @@ def run_pool(
                     queue.poll(trial)
                     if process.has_ended():
                         del running[index]
+                        out_of_time = out_of_time or process.ran_out_of_time
                         result = read_trial(folder, record, trial)
                         progress.show_result(result)
                         queue.on_trial_end(trial, result)

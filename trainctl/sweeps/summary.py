@@ -13,7 +13,7 @@ from trainctl.storage.results import ENDED, RunResult, monitored_metrics, read_t
 from trainctl.storage.sweep import SweepRecord, Trial
 from trainctl.sweeps.launchers import untrusted_launcher
 from trainctl.utils.commands import command, display_path
-from trainctl.utils.errors import abridge
+from trainctl.utils.errors import OutOfTime, abridge
 from trainctl.utils.messages import log
 from trainctl.utils.text import printable
 
@@ -52,12 +52,18 @@ def finish_sweep(folder: Path, record: SweepRecord, requested: list[Trial], reci
     failed = sorted(result.name for result in unfinished if result.status == "failed")
     if failed:
         log.info(f"\n{len(failed)} of {len(requested)} trials failed: {abridge(failed)}.")
+    limited = {trial.name for trial in requested if trial.config.get("time_limit")}
+    any_late = any(result.status == "stopped" and result.name in limited for result in unfinished)
+    out_of_time = any_late and not failed and not signals.received()
     if unfinished or signals.received():
-        heading = "To retry and go on" if failed else "\nStopped. To go on"
+        stopped = "Stopped at time_limit" if out_of_time else "Stopped"
+        heading = "To retry and go on" if failed else f"\n{stopped}. To go on"
         trust = " --trust" if _needs_trust(folder, record) else ""
         log.info(f"{heading}:\n  {command('resume')} {quoted_folder}{trust}")
     if signals.received():
         return 128 + signals.received()
+    if out_of_time:
+        return OutOfTime.status
     return 1 if unfinished else 0
 
 

@@ -11,17 +11,24 @@ from typing import Any
 
 from trainctl.config.groups import Config
 from trainctl.runtime import processes
+from trainctl.runtime.attempt import Attempt
 from trainctl.storage.run import RunFolder, read_summary
 from trainctl.storage.sweep import log_file, read_trial_status, write_trial_status
 from trainctl.sweeps.slots import TrialSlot
-from trainctl.utils.errors import Stopped, TrainctlError, describe
+from trainctl.utils.errors import OutOfTime, Stopped, TrainctlError, describe
 from trainctl.utils.secrets import redact
 
 
 class TrialProcess:
     """A trial's process, which starts at once. When it has ended, the trial's status file says how."""
 
-    def __init__(self, config: Config, slot: TrialSlot, callbacks: Mapping[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        slot: TrialSlot,
+        callbacks: Mapping[str, Any] | None = None,
+        attempt: Attempt | None = None,
+    ) -> None:
         run = Path(config["output_dir"])
         self.folder = run.parent
         self.name = run.name
@@ -30,7 +37,12 @@ class TrialProcess:
         if config["devices"] == "auto" and gpus:
             config = config | {"devices": len(gpus.split(","))}  # the slot's, even if another trial shares them
         _set_status(self.folder, self.name, "running")
-        self._process = processes.start(_main, config, slot.cores, callbacks, env=slot.env)
+        self._process = processes.start(_main, config, slot.cores, callbacks, attempt, env=slot.env)
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        """Whether it has stopped at `time_limit`."""
+        return self._process.exitcode == OutOfTime.status
 
     def stop(self) -> None:
         """Ask the trial to save and exit."""
@@ -69,7 +81,7 @@ def redirect_output(path: Path) -> None:
     os.close(descriptor)
 
 
-def _main(config: Config, cores: tuple[int, ...], callbacks: Mapping[str, Any] | None) -> int:
+def _main(config: Config, cores: tuple[int, ...], callbacks: Mapping[str, Any] | None, attempt: Attempt | None) -> int:
     """Train in the trial's process, write its status file, and return its exit status."""
     from trainctl.runner.launch import train
 
@@ -79,7 +91,7 @@ def _main(config: Config, cores: tuple[int, ...], callbacks: Mapping[str, Any] |
     if cores:
         os.sched_setaffinity(0, cores)
     try:
-        train(config, callbacks=callbacks)
+        train(config, callbacks=callbacks, attempt=attempt)
     except Stopped as stop:
         _set_status(run.parent, run.name, "stopped")
         return stop.status

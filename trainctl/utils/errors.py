@@ -39,6 +39,19 @@ class Stopped(BaseException):
         return f"stopped by {signal.Signals(self.signum).name}"
 
 
+class OutOfTime(Stopped):
+    """The end of an attempt at `time_limit`, once the run is saved."""
+
+    status = 124  # as from the `timeout` command
+
+    def __init__(self, limit: str) -> None:
+        BaseException.__init__(self, limit)
+        self.limit = limit
+
+    def __str__(self) -> str:
+        return f"stopped at time_limit={self.limit}"
+
+
 def suggest(word: object, options: Iterable[object], prefix: str = "") -> str:
     """Return a sentence naming the options closest to `word`, or all of them when none is close."""
     names = {str(option).lower(): str(option) for option in options}
