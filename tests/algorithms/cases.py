@@ -7,8 +7,14 @@ POINTS = [*job(), *TRAINING]
 TOKENS = [*job("sequences", "Tagger"), *TRAINING]
 PICTURES = [*job("pictures", "convnet"), *TRAINING]
 RESNET = [*job("pictures", None), "model=resnet20", "model.depth=8", "model.width=8", *TRAINING]
+WORDS = [*job("sequences", "transformer"), "task=language_modeling", *TRAINING]
+NORMED = [*job("pictures", "normed"), "precision=amp_bf16", *TRAINING]
 
 TUNING = {
+    "alibi": {"train_sequence_length_scaling": 0.6},
+    "augmix": {"mean": 0.5, "std": 0.15},
+    "factorize": {"min_channels": 32},
+    "gyro_dropout": {"sigma": 12, "tau": 4},
     "randaugment": {"mean": 0.5, "std": 0.15},
     "blurpool": {"min_channels": 8},
     "ema": {"half_life": "3ba"},
@@ -23,6 +29,14 @@ TUNING = {
     "distillation": {"teacher": "teacher"},
 }
 JOBS = {
+    "alibi": WORDS,
+    "augmix": PICTURES,
+    "factorize": RESNET,
+    "gated_linear_units": WORDS,
+    "gyro_dropout": [*POINTS, "+model.dropout=0.3"],
+    "low_precision_groupnorm": NORMED,
+    "low_precision_layernorm": NORMED,
+    "weight_standardization": RESNET,
     "label_smoothing": POINTS,
     "mixup": POINTS,
     "cutmix": PICTURES,
@@ -47,6 +61,7 @@ JOBS = {
     "layer_freezing": [*POINTS, "+model.batchnorm=true"],
 }
 STACK = [name for name in JOBS if name not in ("seq_length_warmup", "channels_last", "distillation")]
+STACK = [name for name in STACK if JOBS[name] not in (WORDS, NORMED) and name != "gyro_dropout"]  # nothing in a ResNet
 
 
 def use(name, **settings):

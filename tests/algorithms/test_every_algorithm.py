@@ -11,9 +11,10 @@ import torch
 import yaml
 
 import trainctl.algorithms
-from tests.algorithms.cases import CASES, JOBS, PICTURES, POINTS, RESNET, STACK, TOKENS, tuned, use
+from tests.algorithms.cases import CASES, JOBS, NORMED, PICTURES, POINTS, RESNET, STACK, TOKENS, WORDS, tuned, use
 from tests.support import runs, toys
 from tests.support.commands import cli, job, refused, sabotage
+from tests.support.fake_cuda import fake_fit
 from tests.support.graphs import record_graphs
 from tests.support.meta import meta_steps
 from trainctl.config.build import build_entries
@@ -68,6 +69,9 @@ def test_it_trains_resumes_bit_for_bit_and_is_scored_from_its_checkpoint(name, p
 
 @pytest.mark.parametrize("name", CASES)
 def test_its_steps_never_read_from_the_device(name):
+    if JOBS.get(name) in (WORDS, NORMED):  # the meta device has no autocast, and transformers reads from it at start
+        assert not fake_fit(*CASES[name]).waits
+        return
     # The earlier times bring each algorithm's work into the few steps that the stack can afford on this slow device.
     early = [
         "algorithm.selective_backprop.start=0ba",
@@ -99,7 +103,8 @@ def test_the_typed_order_does_not_matter():
 
 @pytest.mark.slow
 def test_microbatches_do_not_change_what_the_algorithms_do():
-    free = ["randaugment", "progressive_resizing", "colout", "cutout", "selective_backprop", "mixup", "cutmix"]
+    free = ["augmix", "weight_standardization"]
+    free += ["randaugment", "progressive_resizing", "colout", "cutout", "selective_backprop", "mixup", "cutmix"]
     stack = [*PICTURES, *tuned(*free, "label_smoothing", "sam", "swa", "ema")]
     cli("fit", *stack, "output_dir=whole")
     cli("fit", *stack, "microbatch_size=5", "output_dir=parts")
@@ -156,6 +161,11 @@ def test_on_the_quickstart_it_works_or_says_what_to_change(name):
         "stochastic_depth": "model=resnet20",
         "seq_length_warmup": "needs token ids",
         "distillation": "'algorithm.distillation.teacher' is required",
+        "alibi": "no position embeddings",
+        "factorize": "algorithm.factorize.min_channels=",
+        "gated_linear_units": "no ungated feed-forward block",
+        "low_precision_groupnorm": "no GroupNorm",
+        "low_precision_layernorm": "no LayerNorm",
     }
     short = ["debug.limit_train_batches=4", "debug.limit_val_batches=1", "eval_interval=null", "accelerator=cpu"]
     result = cli("fit", *use(name), *short, status=2 if name in advice else 0)
@@ -188,6 +198,24 @@ def by_index(logits, labels):
 FIXED = [*PICTURES, "model._target_=own.fixed"]
 HEADLESS = [*PICTURES, "model._target_=own.headless"]
 REFUSALS = [
+    ([*TOKENS, *use("alibi")], "no position embeddings"),
+    ([*WORDS, *use("alibi", train_sequence_length_scaling=0.25)], "fewer than 2 of a sequence's 7"),
+    ([*POINTS, *use("augmix")], "augmix needs images"),
+    ([*PICTURES, *use("augmix")], "algorithm.augmix.mean"),
+    ([*PICTURES, *use("augmix", depth=0)], "algorithm.augmix.depth"),
+    ([*RESNET, *use("factorize")], "algorithm.factorize.min_channels=32"),
+    ([*POINTS, *use("factorize", min_features=1, latent_features=4)], "nothing to shrink"),
+    ([*FIXED, *use("factorize", min_features=1)], "outside the head"),
+    ([*POINTS, *use("gated_linear_units")], "no ungated feed-forward block"),
+    ([*WORDS, "+model.kind=llama", *use("gated_linear_units")], "gated already"),
+    ([*PICTURES, *use("gyro_dropout")], "no nn.Dropout"),
+    ([*POINTS, *use("gyro_dropout")], "algorithm.gyro_dropout.p=0.5"),
+    ([*POINTS, *use("gyro_dropout", sigma=10)], "multiple of 'tau'"),
+    ([*POINTS, *use("low_precision_groupnorm")], "no GroupNorm"),
+    ([*POINTS, *use("low_precision_layernorm")], "no LayerNorm"),
+    ([*NORMED, *use("low_precision_layernorm"), "precision=fp32"], "changes nothing in fp32"),
+    ([*POINTS, *use("weight_standardization")], "no plain convolution"),
+    ([*PICTURES, *use("weight_standardization", n_last_layers_ignore=1)], "below 1"),
     ([*POINTS, *use("mixup"), "batch_size=1"], "at least two samples"),
     ([*TOKENS, *use("selective_backprop"), "task._target_=own.Stepping"], "a train_step of its own"),
     ([*TOKENS, *use("multi_sample_dropout"), "task._target_=own.Stepping"], "a train_step of its own"),

@@ -64,6 +64,12 @@ def python_message(**given):
         ("strategy=deepspeed_stage_3", "strategy=fsdp"),
         ("strategy=ddp_spawn", "strategy=ddp"),
         ("monitor=val_acc", "monitor.metric=val/loss"),
+        ("max_time=00:02:00:00", "time_limit=2h"),
+        ("time_limit=02:00:00", "time_limit=2h"),
+        ("time_limit=7200", "time_limit=2h"),
+        ("+callback=[Timer]", "time_limit=2h"),
+        ("+callback=[timer]", "time_limit=2h"),
+        ("+algorithm=[AugMix]", "'+algorithm=[augmix]'"),
         ("model.lr=0.1", "optimizer.lr=0.001"),
     ],
 )
@@ -148,7 +154,7 @@ def test_with_a_run():
     ("given", "said"),
     [
         ({"max_epochs": 7}, "Unknown argument 'max_epochs'. In trainctl, use for example: max_duration=10ep"),
-        ({"max_time": datetime.timedelta(minutes=90)}, "max_duration=2h"),
+        ({"max_time": datetime.timedelta(minutes=90)}, "time_limit=2h"),
         ({"precision": "bf16-mixed"}, "precision=amp_bf16"),
         ({"profiler": object()}, "callback=[profiler]"),
         ({"train_dataloader": []}, "'train_data'"),

@@ -73,6 +73,21 @@ class Tagger(nn.Module):
         return self.head(self.embed(tokens)).transpose(1, 2)
 
 
+def transformer(kind="gpt2", **options):
+    """A Hugging Face language model for `sequences`."""
+    import transformers
+
+    sizes = {"vocab_size": 5, "hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 1}
+    config = transformers.AutoConfig.for_model(kind, **sizes | {"bos_token_id": 0, "eos_token_id": 0} | options)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def normed(dropout=0.0):
+    """For `pictures`, with a GroupNorm and a LayerNorm."""
+    features = [nn.Conv2d(3, 4, 3, stride=4), nn.GroupNorm(2, 4), nn.Tanh(), nn.Flatten()]
+    return nn.Sequential(*features, nn.Linear(64, 8), nn.LayerNorm(8), nn.Dropout(dropout), nn.Linear(8, 3))
+
+
 class Tokens(trainctl.Task):
     def forward(self, batch):
         return self.model(batch[0])

@@ -20,6 +20,7 @@ from trainctl.api.options import defaults, with_options
 from trainctl.config.finetuning import Finetuning
 from trainctl.config.groups import Config
 from trainctl.config.optimization import optimization
+from trainctl.config.surgery_checks import check_starting_weights
 from trainctl.config.validate import section
 from trainctl.core.averages import Averages
 from trainctl.core.data import DataModule
@@ -114,6 +115,8 @@ class TrainerSpec:
         finetuning = {key: self.options[key] for key in Finetuning.__annotations__ if key in self.options}
         unbuilt = parts.default_part("optimizer", "adamw") if ready else self.optimizer
         plan, implied, load_weights = optimization(config | finetuning, fresh, unbuilt, self.schedule)  # type: ignore[arg-type]
+        if fresh and trains:
+            check_starting_weights(config, self.algorithms, load_weights)
         task.averages = Averages()
         with ExitStack() as stack:
             stack.callback(model_config.remember, task.model, config["model"], self._surgery())

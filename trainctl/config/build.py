@@ -10,6 +10,7 @@ from trainctl.config import targets
 from trainctl.config.groups import TARGET, Config
 from trainctl.config.imports import locate
 from trainctl.config.optimization import optimization
+from trainctl.config.surgery_checks import check_starting_weights
 from trainctl.core.data import DataModule
 from trainctl.core.draws import seed_cpu
 from trainctl.core.hooks import Algorithm, Callback, Logger
@@ -37,6 +38,8 @@ def build_job(config: Config, settings: Settings, strategy: Strategy, resumed: D
     callbacks = build_entries(config, "callback", Callback)
     loggers = build_entries(config, "logger", Logger)
     optimizers, extra_algorithms, load_weights = optimization(config, fresh=resumed is None)
+    if resumed is None:
+        check_starting_weights(config, algorithms, load_weights)
     if settings.distributed.comm_hook:
         strategy.use_comm_hook(targets.bind(settings.distributed.comm_hook, "distributed.comm_hook"))
 

@@ -94,7 +94,7 @@ def refuse_fixed(changes: list[Change], old: Config, new: Config, weights: str, 
             fixed[f"task.{name}"] = "the checkpoints were ranked by the old loss"
     for config in (old, new):
         for name, entry in (config.get("algorithm") or {}).items():
-            if _modifies_model(entry):
+            if modifies_model(entry):
                 fixed[f"algorithm.{name}"] = "it changes the model"
     refused = []
     for change in changes:
@@ -187,7 +187,8 @@ def _is_data_move(change: Change) -> bool:
     return change.under("data") and (are_paths or change.key == "data.root")
 
 
-def _modifies_model(entry: object) -> bool:
+def modifies_model(entry: object) -> bool:
+    """Return whether a config's entry under `algorithm` does surgery, as far as that is known without trust."""
     from trainctl.core.hooks import Algorithm
 
     target = _locate_safely(entry.get(TARGET)) if isinstance(entry, dict) else None

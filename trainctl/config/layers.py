@@ -11,6 +11,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, TARGET, Config, bundled
+from trainctl.config.migration import describe_hint, find_hint
 from trainctl.config.search import LISTS, PRIMARY, ProjectSource, TorchvisionSource, make_hydra
 from trainctl.utils.errors import InputError, suggest
 
@@ -148,6 +149,8 @@ class Library:
         if group == "model" and not hint.startswith("Did"):
             close = suggest(name, TorchvisionSource.names())
             hint = close if close.startswith("Did") else f"{hint} Any torchvision classifier's name will do too."
+        if group in LIST_GROUPS and (of_class := find_hint(name[:1].upper() + name[1:], None)):  # another trainer's
+            hint = describe_hint(of_class)
         return InputError(f"Unknown {group or 'config'} '{name}'. {hint}")
 
 

@@ -45,7 +45,11 @@ _FSDP = Hint("strategy=fsdp", "FSDP shards as ZeRO-3 does. There is no tensor pa
 _LIGHTNING = {
     "max_epochs=10": Hint("max_duration=10ep"),
     "max_steps=500": _MAX_STEPS,
-    "max_time=00:02:00:00": Hint("max_duration=2h", "Schedules stretch to fit, also to a time"),
+    "max_time=00:02:00:00 Timer": Hint(
+        "time_limit=2h",
+        "The run saves and stops, and a resume gets as long again. To end a run and its schedules at a time, over all "
+        "resumes, use `max_duration=2h`",
+    ),
     "min_epochs=2": Hint("min_duration=2ep"),
     "min_steps=100": Hint("min_duration=100ba"),
     "accelerator=gpu": Hint("accelerator=cuda", "Also `cpu`, `mps` and `auto`. There is no TPU or HPU"),
@@ -175,6 +179,24 @@ _COMPOSER = {
     "optimizers": Hint("optimizer=decoupled_sgdw"),
     "schedulers": Hint("scheduler=cosine", "One schedule per parameter group: they are not stacked"),
     "algorithms": Hint("'+algorithm=[blurpool]'"),
+    "Alibi": Hint(
+        "'+algorithm=[alibi]' algorithm.alibi.train_sequence_length_scaling=0.25",
+        "Sequences stay whole by default. Pretrained weights need `allow_pretrained`",
+    ),
+    "AugMix": Hint("'+algorithm=[augmix]'"),
+    "Factorize": Hint("'+algorithm=[factorize]'", "The head and tied weights are left alone"),
+    "GatedLinearUnits": Hint(
+        "'+algorithm=[gated_linear_units]'",
+        "The gate starts at 1, so pretrained weights are kept. The activation is the model's own",
+    ),
+    "GyroDropout": Hint(
+        "'+algorithm=[gyro_dropout]' algorithm.gyro_dropout.p=0.5", "By default each layer keeps its own rate"
+    ),
+    "LowPrecisionGroupNorm": Hint("'+algorithm=[low_precision_groupnorm]' precision=amp_bf16"),
+    "LowPrecisionLayerNorm": Hint("'+algorithm=[low_precision_layernorm]' precision=amp_bf16"),
+    "WeightStandardization": Hint(
+        "'+algorithm=[weight_standardization]'", "Pretrained weights need `allow_pretrained`"
+    ),
     "callbacks": Hint("'+callback=[speed]'"),
     "loggers": Hint("'+logger=[wandb]'"),
     "max_duration eval_interval": Hint(
@@ -290,6 +312,7 @@ _SCRIPTS = {
         "A file of settings is a [recipe](configuration.md#your-own-recipes-and-options), chosen by name or by path",
     ),
     "epochs=10 num_epochs n_epochs": Hint("max_duration=10ep"),
+    "time_limit=*[0-9]": Hint("time_limit=2h", "A time has units, as in `1h30min`"),
     "lr=0.001": Hint("optimizer.lr=0.001"),
     "lr_scheduler=cosine": Hint("scheduler=cosine"),
     "warmup_epochs=1": Hint("scheduler.warmup=1ep"),

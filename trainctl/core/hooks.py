@@ -40,6 +40,9 @@ class Algorithm:
     """Whether it gives batches so many shapes that `compile` should make one graph for all, and not one for each."""
     drops_samples: bool = False
     """Whether its `transform_batch` leaves samples out, so that `draws.indices` no longer describes the batch."""
+    spoils_pretrained: str | None = None
+    """What it does to weights that were trained without it, such as "rescales every filter". A job that starts from
+    such weights is then refused, and told to set the algorithm's `allow_pretrained`, which should make this None."""
 
     def connect(self, resources: Resources) -> None:
         """Take what it needs of the job's data or of other runs. Called first, and only for training and `check`.
@@ -58,6 +61,18 @@ class Algorithm:
 
         Args:
             model: The model, on the CPU.
+        """
+
+    def undo_surgery(self, model: nn.Module) -> None:
+        """Give a trained model its original structure back, with weights that compute the same.
+
+        Called by `export --format hf`, last algorithm first, since `transformers` builds the model without surgery.
+
+        Args:
+            model: The trained model, as `modify_model` changed it.
+
+        Raises:
+            InputError: If the original structure cannot compute the same.
         """
 
     def initialise(self, model: nn.Module, samples: Callable[[int], Iterable[Batch]]) -> None:
@@ -102,6 +117,16 @@ class Algorithm:
             The batch to train on.
         """
         return batch
+
+    def before_pass(self, state: State, first: int) -> None:
+        """Act before each forward pass of training, outside any compiled graph.
+
+        It is not called for the passes of a coupled loss, which `needs_decomposing_loss` rules out.
+
+        Args:
+            state: The run.
+            first: The place of the pass's first sample in the step's batch, over all microbatches and ranks.
+        """
 
     def loss(self, compute: Callable[[Any, Batch], Loss], outputs: Any, batch: Batch) -> Loss:
         """Wrap the task's loss. Called after each forward pass of training, and not in evaluation.

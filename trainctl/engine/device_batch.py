@@ -63,6 +63,11 @@ class DeviceBatch:
         return self._size
 
     @property
+    def start(self) -> int:
+        """The place of its first sample in the step's batch, over all ranks."""
+        return self._loaded.start
+
+    @property
     def cuts_by_rows(self) -> bool:
         """Whether any part of it can be sliced further."""
         return self._stacked and self._loaded.split is None

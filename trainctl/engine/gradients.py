@@ -8,6 +8,7 @@ import torch
 
 from trainctl.core.averages import Number
 from trainctl.core.batch import Batch, Microbatch
+from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.task import Loss
 from trainctl.distributed.shards import local
 from trainctl.engine.compiler import Compiler
@@ -32,6 +33,7 @@ class Gradients:
         self._parameters = list(self._task.parameters())
         self._guard = BatchNormGuard(self._task, self._strategy.shares_batchnorm)
         self._auto = prepared.state.settings.microbatch_size == "auto"
+        self._before_pass = overriding(prepared.job.algorithms.values(), Algorithm, "before_pass")
         self._rollback = ForwardRollback(self._task)
         self.measured: list[tuple[Any, Batch]] = []
         """Outputs and batches for the training metrics. A loss function may add to it; padding is taken out."""
@@ -146,10 +148,14 @@ class Gradients:
         passes = strategy.max_over_ranks(len(parts)) if strategy.forward_is_collective else len(parts)
         is_only_pass = passes == 1 and strategy.size == 1
         count: Number = 0
+        first = batch.start
         for index in range(passes):
             is_padding = index >= len(parts)
             log_mark = averages.mark()
             part = Microbatch(loaded[-1].batch, 0) if is_padding else parts[index]
+            for hook in self._before_pass:
+                hook(self._state, first)
+            first += part.size
             with self._guard(part), strategy.training_pass(all_reduce=overlaps and index == passes - 1) as run:
                 if phase:
                     phase("forward")

@@ -16,6 +16,7 @@ from torch import nn
 
 from trainctl.core.batch import length, rows, to_device
 from trainctl.core.generative import GenerativeTask
+from trainctl.core.hooks import Algorithm, overriding
 from trainctl.core.info import DataInfo
 from trainctl.core.outputs import Origin
 from trainctl.core.preprocessor import Preprocessor
@@ -48,15 +49,18 @@ class TrainedModel:
         task: The task, with its trained weights. It is moved to `device`.
         info: The description of the training data, from the checkpoint.
         device: Where the model runs.
-        surgery: The names of the algorithms that changed the model after it was built.
+        surgery: The algorithms that changed the model after it was built, by name and in that order.
     """
 
-    def __init__(self, task: Task, info: DataInfo, device: torch.device, surgery: Iterable[str] = ()) -> None:
+    def __init__(
+        self, task: Task, info: DataInfo, device: torch.device, surgery: Mapping[str, Algorithm] | None = None
+    ) -> None:
         use_torch_kernels(task)
         self.task = task.to(device).eval()
         self.info = info
         self.device = device
-        self.surgery = list(surgery)
+        self._surgeons = dict(surgery or {})
+        self.surgery = list(self._surgeons)
 
     @property
     def model(self) -> nn.Module:
@@ -67,6 +71,17 @@ class TrainedModel:
     def classes(self) -> list[str] | None:
         """The names of the model's outputs, in order."""
         return self.info.classes
+
+    def undo_surgery(self) -> None:
+        """Give the model its original structure back, as far as its algorithms know how. It computes the same.
+
+        Raises:
+            InputError: If one of them has made a change that the original structure cannot hold.
+        """
+        for name in reversed(self.surgery.copy()):
+            for undo in overriding([self._surgeons[name]], Algorithm, "undo_surgery"):
+                undo(self.model)
+                self.surgery.remove(name)
 
     def __repr__(self) -> str:
         classes = f", {len(self.classes)} classes" if self.classes else ""

@@ -63,6 +63,7 @@ class LoadWeights:
         self._opened = None
         target = model.state_dict(keep_vars=True)
         source, renaming = align_names(saved.tensors, target, self.rename)
+        source = _converted(model, source)
         info = info or DataInfo()
         require_same_added_tokens(source, saved.info, info)
         source, matched = match_rows(model, source, saved.info, info)
@@ -178,6 +179,17 @@ class _Match:
         return (
             f"{name} is {shape(self._source[name])} in the file and {shape(self._target[name]) or 'not'} in the model"
         )
+
+
+def _converted(model: nn.Module, source: Weights) -> Weights:
+    """Let each module with a `convert_saved` method, which surgery has put in a layer's place, convert its tensors."""
+    source = dict(source)
+    for name, module in model.named_modules():
+        if convert := getattr(module, "convert_saved", None):
+            prefix = f"{name}." if name else ""
+            own = {key.removeprefix(prefix): source.pop(key) for key in list(source) if key.startswith(prefix)}
+            source |= {f"{prefix}{key}": value for key, value in convert(own).items()}
+    return source
 
 
 def _fits(model: nn.Module, name: str, target: Any, saved: Any) -> bool:

@@ -35,6 +35,7 @@ class RandAugment(Algorithm):
         fixed_targets: Declares that nothing else in a batch depends on where the pixels are.
     """
 
+    name = "randaugment"  # in messages
     rank = 200
 
     def __init__(
@@ -47,7 +48,7 @@ class RandAugment(Algorithm):
         fixed_targets: bool = False,
     ) -> None:
         if (mean is None) != (std is None):
-            raise InputError("randaugment: give both 'mean' and 'std', or neither.")
+            raise InputError(f"{self.name}: give both 'mean' and 'std', or neither.")
         self.severity = severity
         self.depth = depth
         self.augmentation_set = augmentation_set
@@ -57,15 +58,15 @@ class RandAugment(Algorithm):
         self._operations = SAFE if augmentation_set == "safe" else SAFE + ENHANCEMENTS
 
     def start(self, state: State) -> None:
-        images = require_images(state, "randaugment")
+        images = require_images(state, self.name)
         channels = images.shape[1]
         if channels not in (1, 3):
-            raise InputError(f"randaugment needs grey or RGB images, but these have {channels} channels.")
+            raise InputError(f"{self.name} needs grey or RGB images, but these have {channels} channels.")
         if len([column for column in columns(state.example) if is_aligned(column, images)]) > 1:
             raise InputError(
-                "randaugment cannot work with a label for each pixel, which would not move with the image."
+                f"{self.name} cannot work with a label for each pixel, which would not move with the image."
             )
-        require_movable(state, "randaugment", self.fixed_targets)
+        require_movable(state, self.name, self.fixed_targets)
         mean = self.mean
         std = self.std
         if mean is None:
@@ -74,15 +75,15 @@ class RandAugment(Algorithm):
         if mean is None or std is None:
             if not images.is_meta and (images.min() < 0 or images.max() > 1):
                 raise InputError(
-                    "randaugment has to undo the images' normalisation, which the data does not state. Set "
-                    "'algorithm.randaugment.mean' and 'std' to what was applied to pixels in [0, 1]."
+                    f"{self.name} has to undo the images' normalisation, which the data does not state. Set "
+                    f"'algorithm.{self.name}.mean' and 'std' to what was applied to pixels in [0, 1]."
                 )
             mean = 0.0
             std = 1.0
         self._offset = to_device_of(images, 255 * torch.tensor(mean, dtype=torch.float32).view(-1, 1, 1))
         self._scale = to_device_of(images, 255 * torch.tensor(std, dtype=torch.float32).view(-1, 1, 1))
         if {len(self._offset), len(self._scale)} - {1, channels}:
-            raise InputError(f"randaugment: 'mean' and 'std' need one number, or one for each of {channels} channels.")
+            raise InputError(f"{self.name}: 'mean' and 'std' need one number, or one for each of {channels} channels.")
 
     def transform_batch(self, state: State, batch: Batch, draws: Draws) -> Batch:
         images = images_in(batch)

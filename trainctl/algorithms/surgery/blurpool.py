@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.modules.utils import _pair
 
+from trainctl.algorithms.surgery.layers import cannot_undo
 from trainctl.core.hooks import Algorithm
 from trainctl.core.schema import Count
 from trainctl.utils.errors import InputError
@@ -83,6 +84,9 @@ class BlurPool(Algorithm):
             else:
                 hint = "It needs a MaxPool2d (with 'replace_maxpools') or a strided Conv2d (with 'replace_convs')."
             raise InputError(f"blurpool finds nothing to replace in {type(model).__name__}. {hint}")
+
+    def undo_surgery(self, model: nn.Module) -> None:
+        raise cannot_undo("blurpool")
 
     def _blur_conv(self, conv: nn.Conv2d) -> None:
         if self.blur_first:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainctl.algorithms.surgery.layers import cannot_undo
 from trainctl.core.hooks import Algorithm
 from trainctl.core.schema import Count, Positive
 from trainctl.utils.errors import InputError
@@ -61,6 +62,9 @@ class SqueezeExcite(Algorithm):
                 latent = self.latent_channels * (conv.out_channels if self.latent_channels < 1 else 1)
                 conv.squeeze_excite = ChannelGate(conv.out_channels, max(1, int(latent))).to(conv.weight)
                 conv.register_forward_hook(_gate)
+
+    def undo_surgery(self, model: nn.Module) -> None:
+        raise cannot_undo("squeeze_excite")
 
 
 def _gate(conv: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:

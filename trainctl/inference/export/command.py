@@ -148,6 +148,8 @@ def _warn_of_weights_only(trained: TrainedModel) -> None:
 def _export_pretrained(trained: TrainedModel, checkpoint: Checkpoint, folder: Path, dtype: str | None) -> None:
     """Write a folder for `from_pretrained`, and check the weights that it loads."""
     model: Any = trained.model
+    if hasattr(model, "save_pretrained") or hasattr(model, "to_hugging_face"):
+        trained.undo_surgery()
     if hasattr(model, "merged"):
         model = model.merged()  # with LoRA's adapters merged into the weights
     companions = []
