@@ -12,7 +12,7 @@ NORMED = [*job("pictures", "normed"), "precision=amp_bf16", *TRAINING]
 
 TUNING = {
     "alibi": {"train_sequence_length_scaling": 0.6},
-    "augmix": {"mean": 0.5, "std": 0.15},
+    "augmix": {"mean": 0.5, "std": 0.15, "width": 1},
     "factorize": {"min_channels": 32},
     "gyro_dropout": {"sigma": 12, "tau": 4},
     "randaugment": {"mean": 0.5, "std": 0.15},

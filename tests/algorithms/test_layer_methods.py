@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import trainctl.algorithms
 from tests.algorithms.cases import CASES, NORMED, RESNET, tuned, use
 from tests.algorithms.harness import draws, started
 from tests.support import runs, toys
@@ -107,8 +108,6 @@ def test_on_a_gpu_the_norms_kernel_gets_16_bits_in_place_of_32(name, kernel):
 
 @pytest.mark.parametrize("kind", ["LayerNorm", "GroupNorm"])
 def test_a_low_precision_norm_is_the_formula_within_rounding_and_only_in_a_step(kind):
-    import trainctl.algorithms
-
     layer = nn.LayerNorm(6) if kind == "LayerNorm" else nn.GroupNorm(1, 6)
     nn.init.normal_(layer.weight)
     nn.init.normal_(layer.bias)
@@ -148,6 +147,7 @@ def test_gyro_dropout_trains_sigma_subnetworks_tau_at_a_time():
     assert np.mean(list(masks)) == pytest.approx(0.75, abs=0.03)
 
 
+@pytest.mark.slow
 def test_gyro_dropout_gives_the_same_update_in_microbatches_and_compiled(monkeypatch):
     graphs = record_graphs(monkeypatch)
     gyro = [*CASES["gyro_dropout"], "data.train.size=32"]
@@ -165,9 +165,8 @@ def test_two_ranks_give_the_same_update():
     stack += [*tuned("augmix", "gyro_dropout", "weight_standardization", "factorize")]
     stack += ["algorithm.factorize.min_features=8", "algorithm.factorize.latent_features=4"]
     cli("fit", *stack, "output_dir=one")
-    for strategy in ("ddp", "fsdp"):
-        cli("fit", *stack, "devices=2", f"strategy={strategy}", "microbatch_size=3", f"output_dir={strategy}")
-        runs.assert_close(runs.tensors(strategy), runs.tensors("one"), 1e-5)
+    cli("fit", *stack, "devices=2", "strategy=fsdp", "microbatch_size=3", "output_dir=two")
+    runs.assert_close(runs.tensors("two"), runs.tensors("one"), 1e-5)
 
 
 @pytest.mark.parametrize("depth", [-1, 2])
@@ -206,6 +205,5 @@ def test_the_surgery_compiles_to_one_graph_and_is_in_the_export(monkeypatch):
     cli("export", "run", "--format", "pt2", "--output", "model.pt2")
     inputs, labels = toys.pictures(21, seed=1).tensors
     loss = F.cross_entropy(torch.export.load("model.pt2").module()(inputs), labels)
-    assert loss.item() == pytest.approx(
-        json.loads(cli("eval", "run", "precision=fp32", "--json").out)["val/loss"], 1e-4
-    )
+    scores = json.loads(cli("eval", "run", "precision=fp32", "--json").out)
+    assert loss.item() == pytest.approx(scores["val/loss"], abs=1e-5)

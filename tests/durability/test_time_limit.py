@@ -82,12 +82,8 @@ def test_in_python_fit_returns_and_the_next_call_goes_on(project, monkeypatch):
 
 @pytest.mark.slow
 def test_all_ranks_stop_when_one_is_late_and_a_restart_gets_no_new_time():
-    late = [
-        *SLOW,
-        "+callback.slow.rank=1",
-        "time_limit=1000000h",
-        "+callback.slow.hours=200000",
-    ]  # rank 0 is never late
+    # Rank 0 keeps the real clock, by which it is never late.
+    late = [*SLOW, "+callback.slow.rank=1", "time_limit=1000000h", "+callback.slow.hours=200000"]
     crash = [*sabotage("raise", 2, hook="on_step_start"), "max_restarts=2", "checkpoint.interval=1ba"]
     result = cli("fit", *NOISY, *late, *crash, "devices=2", "output_dir=run", status=124)
     assert result.err.count("Restarting") == 1

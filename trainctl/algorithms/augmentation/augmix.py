@@ -38,7 +38,7 @@ class AugMix(RandAugment):
     def __init__(
         self,
         severity: Annotated[float, Range(0, 10)] = 3,
-        depth: PositiveInt | Literal[-1] = -1,
+        depth: Literal[-1] | PositiveInt = -1,
         width: PositiveInt = 3,
         alpha: Positive = 1.0,
         augmentation_set: Literal["all", "original", "safe"] = "all",

@@ -73,6 +73,7 @@ class GyroDropout(StepForwards):
 
     def before_step(self, state: State) -> None:
         super().before_step(state)
+        self.before_pass(state, 0)  # a task or another algorithm may run the model before the first pass
         periods = self.sigma // self.tau
         period = min(periods - 1, math.floor(state.clock.progress * periods + 1e-9))
         if period == self._period:
