@@ -89,7 +89,7 @@ class Alibi(Algorithm):
         if self.train_sequence_length_scaling == 1:
             return
         key = "algorithm.alibi.train_sequence_length_scaling"
-        shape = getattr(next(iter(input_tensors(state.example)), None), "shape", ())
+        shape: tuple[int, ...] = getattr(next(iter(input_tensors(state.example)), None), "shape", ())
         if len(shape) != 2 or any(getattr(column, "shape", None) != shape for column in columns(state.example)):
             raise InputError(f"'{key}' cuts sequences apart, so it needs rows of tokens with a label for each.")
         full_length = (state.info.input_shape or shape[1:])[0]

@@ -98,7 +98,7 @@ def _dropout_widths(state: State) -> dict[str, set[int]]:
     widths: dict[str, set[int]] = {}
 
     def note(name: str, layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-        shape = inputs[0].shape if inputs else ()
+        shape: tuple[int, ...] = inputs[0].shape if inputs else ()
         has_features = len(shape) == 2 or (len(shape) == 3 and shape[-1] in feature_sizes)
         if has_features and shape[0] == state.example_size:
             widths.setdefault(name, set()).add(shape[-1])
