@@ -16,6 +16,7 @@ ROWS = {
     "small_cnn": Row("Small CNN, an epoch", 260, 45),
     "resnet50": Row("ResNet-50, steps", 1200, 45),
     "photos": Row("12-megapixel JPEGs", 120, 35),
+    "shards": Row("Data in shards", 80, 40),
     "accuracy": Row("Time to accuracy", 1500, 90),
     "startup": Row("Command to first step", 160, 40),
     "checkpoint": Row("Stall per checkpoint", 120, 25),

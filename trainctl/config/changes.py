@@ -183,8 +183,15 @@ def _locate_safely(target: object) -> Any:
 
 def _is_data_move(change: Change) -> bool:
     """Return whether only the data's path has changed. Its fingerprint shows whether it is still the same data."""
-    are_paths = all(isinstance(value, str) and PurePath(value).is_absolute() for value in (change.old, change.new))
-    return change.under("data") and (are_paths or change.key == "data.root")
+    are_locations = _is_location(change.old) and _is_location(change.new)
+    return change.under("data") and (are_locations or change.key == "data.root")
+
+
+def _is_location(value: Any) -> bool:
+    """Return whether a value is an absolute path, a URL, or a list of those."""
+    if isinstance(value, list):
+        return bool(value) and all(map(_is_location, value))
+    return isinstance(value, str) and (PurePath(value).is_absolute() or "://" in value)
 
 
 def _modifies_model(entry: object) -> bool:

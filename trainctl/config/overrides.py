@@ -16,6 +16,10 @@ from trainctl.utils.errors import InputError
 
 _FORM = re.compile(r"(\+\+|\+|~)?([\w$@/.-]+)(?:=(.*))?", re.DOTALL)
 _QUOTED = re.compile(r"""'([^'\\]|\\.)*'|"([^"\\]|\\.)*\"""", re.DOTALL)
+_BRACES = r"""\{(?:\d+\.\.\d+|[^][{}:,'"]*,[^][{}:'"]*)\}"""  # as a shell expands them: {000..127} or {a,b}
+_ITEM_WITH_BRACES = re.compile(
+    rf"""{_QUOTED.pattern}|(?P<start>[\[{{,]\s*(?:\w+:(?!//)\s*)?)(?P<item>(?:[^][{{}},'"]*{_BRACES})+[^][{{}},'"]+)"""
+)
 _PLAIN_TAGS = re.compile(r"""\[(?P<listed>[^][{}'"]+)\]|(?P<single>[^][{}'",()]+)""")
 
 
@@ -99,10 +103,16 @@ def parse_value(raw: str) -> Any:
         return OverridesParser.create().parse_overrides([f"key={raw}"])[0]
     except HydraException:
         if raw.startswith(("[", "{")) and raw.endswith(("]", "}")):
-            return _parse_with_quoted_items(raw)
-        if raw.startswith(("[", "{")) and "/" not in raw:
+            quoted = _ITEM_WITH_BRACES.sub(_quote_item, raw)
+            return _parse_with_quoted_items(raw) if quoted == raw else parse_value(quoted)
+        if raw.startswith(("[", "{")) and "/" not in raw and not re.match(_BRACES, raw):
             raise InputError(f"'{raw}' has no closing bracket. Quote the whole argument, as in 'key=[a,b]'.") from None
         return None
+
+
+def _quote_item(match: re.Match[str]) -> str:
+    """Quote an item such as `train-{000..127}.tar`, whose braces Hydra would take for a mapping's."""
+    return f"{match['start']}'{match['item'].strip()}'" if match["item"] else match[0]
 
 
 def _parse_with_quoted_items(raw: str) -> Any:

@@ -23,6 +23,7 @@ __getattr__, __all__ = exports(
         "text_corpus": "text.corpus",
         "TextTable": "datasets.table",
         "TorchDataset": "datasets.torch_dataset",
+        "WebDataset": "shards.module",
         "HatefulMemes": "image_text.hateful_memes",
         "MMIMDb": "image_text.mmimdb",
         "Captions": "captions.module",

@@ -15,6 +15,7 @@ from trainctl.core.draws import address, seed_cpu
 from trainctl.core.hooks import overriding
 from trainctl.core.settings import Settings
 from trainctl.distributed.strategy import Strategy
+from trainctl.loading.locality import shuffled
 from trainctl.loading.readers import MemoryReader, SampleReader, Workers, disposable, tensors_of
 from trainctl.loading.sampler import BatchIndices, LocalBatch, evaluation_indices, training_indices
 from trainctl.loading.streams import Stream, is_stream, size_of
@@ -314,7 +315,10 @@ class DataLoaders:
             return np.arange(size)
         order = self._custom_order(epoch)
         if order is None:
-            return self._rng(epoch).permutation(size) if self._settings.loader.shuffle else np.arange(size)
+            indices = np.arange(size)
+            if not self._settings.loader.shuffle:
+                return indices
+            return shuffled(self._dataset("train"), indices, self._rng(epoch))
         epoch_size = self.samples("train") or 0
         if len(order) < epoch_size:
             raise InputError(f"order({epoch}) gave {len(order)} indices, but the first epoch had {epoch_size}.")

@@ -19,6 +19,7 @@ from trainctl.core.batch import Batch, Microbatch, declares_rows
 from trainctl.core.draws import address, generators_kept, seed_cpu
 from trainctl.loading.ahead import reading_ahead
 from trainctl.loading.collation import Collate, split_collated
+from trainctl.loading.locality import fetching
 from trainctl.loading.prefetch import (
     SHARED_MEMORY,
     Prefetch,
@@ -243,7 +244,8 @@ class _BatchDataset(Dataset[Any]):
     def __getitem__(self, slot: BatchIndices) -> _Loaded | TrainctlError:
         size = slot.microbatch_size
         try:
-            samples = self._read(slot)
+            with fetching(self._dataset, slot.indices):
+                samples = self._read(slot)
             if not samples:
                 return _Loaded(slot, None)
             if size is None or declares_rows(self._collate):

@@ -1,6 +1,7 @@
 """The job that evaluates a run's checkpoint, built from the stored config and a command's overrides."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,6 +40,7 @@ _EVAL_KEYS = (
     *("loader.pin_memory", *_LIMIT_KEYS),
 )
 _FIXED_KEYS = ("model", "algorithm")
+_URL_OR_PATTERN = re.compile(r"://|[{\[*?]")
 _TRAINING_ONLY_KEYS = ("task.train_metrics",)
 
 
@@ -188,7 +190,8 @@ def _drop_unused_splits(node: Config, roles: KeyRoles, keys: list[str], split: s
     evaluated = [split.partition("_")[0]] if split else overridden or ["val"]
     all_overridden = set(evaluated) <= set(overridden)
     if f"data.{train_key}" in keys:
-        if node[train_key] and not absolute(str(node[train_key])).exists():
+        is_one_path = node[train_key] and not _URL_OR_PATTERN.search(str(node[train_key]))
+        if is_one_path and not absolute(str(node[train_key])).exists():
             raise InputError(f"'data.{train_key}': {node[train_key]} does not exist.")
         first = evaluated[0]
         if not all_overridden and node.get(first):

@@ -1,0 +1,1 @@
+"""Labelled images in tar shards, in WebDataset's layout."""
