@@ -52,7 +52,8 @@ def write_shards(sizes=UNEVEN, name="shards/train-{:03}.tar", first=0, label=lam
 
 
 def load(train=SHARDS, **options):
-    data = WebDataset(**{"train": train, "val_fraction": 0, "shuffle_gb": WINDOW_GB, "image_size": 16} | options)
+    defaults = {"val_fraction": 0, "shuffle_gb": WINDOW_GB, "image_size": 16, "pixel_range": (0, 255)}
+    data = WebDataset(train=train, **defaults | options)
     data.setup(0)
     return data
 

@@ -51,3 +51,11 @@ def test_shards_of_one_class_each_are_mixed_by_a_window_smaller_than_one():
     (seen,) = epochs(load("shards"))
     classes = [len({name for _, name in seen[start : start + 16]}) for start in range(0, 160, 16)]
     assert min(classes) >= 3
+
+
+def test_the_copies_of_an_oversampled_class_are_spread_over_the_epoch():
+    write_shards([180, 4], label=lambda number: int(number >= 180))
+    drawn = np.concatenate([np.arange(0, 180, 2), np.repeat(np.arange(180, 184), 23)])
+    order = load("shards").datasets["train"].shuffled(drawn, np.random.default_rng(0))
+    assert np.array_equal(np.sort(order), drawn)
+    assert all(0.25 < np.mean(quarter >= 180) < 0.75 for quarter in np.array_split(order, 4))

@@ -35,7 +35,9 @@ def test_shards_that_fit_the_cache_are_downloaded_once(web, expected, ranges):
     assert sum(web.sent) == sum(path.stat().st_size for path in Path("shards").iterdir())
     for piece in cached_pieces():
         piece.unlink()
+    web.sent.clear()
     assert epochs(load(f"{web.url}/shards/*.tar")) == expected
+    assert len(web.sent) < 40
 
 
 def test_a_small_cache_stays_in_its_limit_and_an_epoch_fetches_nothing_twice(web, expected, small_cache):
@@ -108,7 +110,7 @@ def test_a_new_machine_takes_the_indexes_from_a_shared_folder(web, expected, sma
     load(f"{web.url}/{SHARDS}")
     shutil.rmtree(os.environ["TRAINCTL_CACHE"])
     web.sent.clear()
-    data = load(f"{web.url}/{SHARDS}", pixel_range=(0, 255))
+    data = load(f"{web.url}/{SHARDS}")
     assert not web.sent and epochs(data) == expected
 
 

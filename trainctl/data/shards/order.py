@@ -27,7 +27,7 @@ def widened(window: float, unit_bytes: np.ndarray) -> float:
 def windowed_order(
     units: np.ndarray, unit_bytes: np.ndarray, unit_classes: np.ndarray, window: float, rng: np.random.Generator
 ) -> np.ndarray:
-    """Return a permutation of the samples. If they all fit in the window, any is equally likely.
+    """Return a permutation of samples that take more than a window in all.
 
     Args:
         units: Each sample's unit, of shape (samples,).
@@ -37,8 +37,6 @@ def windowed_order(
         rng: The generator to draw from.
     """
     total = float(unit_bytes.sum())
-    if total <= window:
-        return rng.permutation(len(units))
     sequence = _interleaved(unit_classes, rng)
     middles = np.empty(len(sequence))
     middles[sequence] = np.cumsum(unit_bytes[sequence]) - unit_bytes[sequence] / 2
@@ -49,6 +47,27 @@ def windowed_order(
     beyond = places > total
     places[beyond] = 2 * total - places[beyond]
     return np.argsort(places, kind="stable")
+
+
+def visits(units: np.ndarray, unit_samples: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Divide the samples of each unit that is drawn several times over among that many visits to it.
+
+    Otherwise all the copies of a rare class that has been oversampled would fall within one window.
+
+    Args:
+        units: The unit of each sample that has been drawn, of shape (samples,).
+        unit_samples: How many samples each unit holds, of shape (units,).
+        rng: The generator to draw from.
+
+    Returns:
+        Each sample's visit, and each visit's unit.
+    """
+    counts = np.rint(np.bincount(units, minlength=len(unit_samples)) / unit_samples).astype(np.int64).clip(min=1)
+    visited = np.repeat(np.arange(len(counts)), counts)
+    if len(visited) == len(counts):
+        return units, visited
+    first_visits = np.cumsum(counts) - counts
+    return first_visits[units] + rng.integers(counts[units]), visited
 
 
 def _interleaved(classes: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -13,7 +13,7 @@ from trainctl.data.labelled.samples import RawLabel, Samples, Strings
 from trainctl.data.shards.cache import LIMIT_VARIABLE, ShardCache
 from trainctl.data.shards.files import ShardFiles
 from trainctl.data.shards.indexes import Indexes
-from trainctl.data.shards.order import piece_length, widened, windowed_order
+from trainctl.data.shards.order import piece_length, visits, widened, windowed_order
 from trainctl.data.shards.places import ImagePlaces
 from trainctl.data.shards.scan import Layout
 from trainctl.data.shards.source import Shard
@@ -97,17 +97,17 @@ class ShardSamples(Samples):
 
     def order_fingerprint(self) -> str:
         """Return a digest of what decides the order besides the samples: how they are packed, if that matters."""
-        starts, sizes = self._units
-        is_one_window = sizes.sum() <= widened(self._window, sizes)
-        return "one window" if is_one_window else split_fingerprint("train", combine(starts, sizes))
+        return "one window" if self._is_one_window else split_fingerprint("train", combine(*self._units))
 
     def shuffled(self, indices: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Return a permutation of the positions in `indices`, which are some of these samples."""
         starts, sizes = self._units
+        if self._is_one_window:
+            return rng.permutation(len(indices))
         stops = np.append(starts[1:], len(self))
         classes = self.labels.codes[(starts + stops) // 2]
-        units = np.searchsorted(stops, indices, side="right")
-        return windowed_order(units, sizes, classes, widened(self._window, sizes), rng)
+        sample_visits, units = visits(np.searchsorted(stops, indices, side="right"), stops - starts, rng)
+        return windowed_order(sample_visits, sizes[units], classes[units], widened(self._window, sizes), rng)
 
     def fetching(self, indices: np.ndarray, share: float) -> AbstractContextManager[None]:
         """Return a context within which threads fetch these samples, for a reader of that `share` of all of them."""
@@ -130,6 +130,12 @@ class ShardSamples(Samples):
     @cached_property
     def _units(self) -> tuple[np.ndarray, np.ndarray]:
         return self.places.units()
+
+    @property
+    def _is_one_window(self) -> bool:
+        """Whether all the images fit in the window, so that they are shuffled as a folder's are."""
+        _, sizes = self._units
+        return bool(sizes.sum() <= widened(self._window, sizes))
 
     @cached_property
     def _bytes_to_fetch(self) -> int:
