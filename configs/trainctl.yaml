@@ -64,6 +64,8 @@ loader:
   pin_memory: auto # faster copies to a CUDA device
   drop_last: auto # drop an epoch's short last batch; auto drops only a lone sample, and only with BatchNorm
   shuffle: true # a new order of the training samples each epoch
+  balance_classes: false # give every class an equal share of each epoch, by repeating the samples of rare ones
+  repeats: 1 # copies of each sample in a batch, each augmented anew; an epoch keeps its length and sees fewer samples
 
 distributed: # for many devices; wrap and activation_checkpointing also work on one
   sync_batchnorm: false # take BatchNorm statistics over all ranks

@@ -9,3 +9,6 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   flip: false # mirror half of them; alternate mirrors each in every second epoch
   padding: 2 # pixels
   padding_mode: zeros # what a shift brings in: zeros (black) | reflect
+  policy: null # trivial_augment, or timm's RandAugment such as rand-m9-mstd0.5-inc1
+  color_jitter: null # vary brightness, contrast and saturation by up to this, such as 0.4; or a list of those and the hue
+  erase: null # share of the images in which a random box is filled with the mean colour

@@ -1,6 +1,9 @@
 # A power curve from the optimizer's rate down to a floor.
 _target_: trainctl.optim.PolynomialSchedule
-warmup: 0.05dur # the rate first rises from 0 over this long
+warmup: 0.05dur # the rate first rises over this long
 floor: 0.0 # the last rate, as a share of the peak
 length: 1dur # when the floor is reached, counted from the start
 power: 2.0 # 1 is a straight line; more falls faster at first
+initial: 0.0 # the warm-up's first rate, as a share of the peak
+interval: null # change the rate only this often, such as 1ep; null is every step
+decay_from: peak # peak | start, where the warm-up takes the place of the decay's first part, as in timm

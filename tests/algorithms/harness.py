@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import torch
 from torch import nn
 
-from trainctl.algorithms import CutMix, LabelSmoothing, MixUp
+from trainctl.algorithms import CutMix, LabelSmoothing, MixUp, MixUpOrCutMix
 from trainctl.core.batch import columns
 from trainctl.core.clock import Clock
 from trainctl.core.draws import Draws
@@ -37,7 +37,7 @@ def started(algorithm, batch, model=None, task=None, steps=100, **info):
         settings, task, DataInfo(**info), clock, Strategy(cpu), cpu, "fp32", nullcontext, batch, Ranking(None)
     )
     state.example_size = len(next(columns(batch), ()))
-    if isinstance(algorithm, LabelSmoothing | MixUp | CutMix):  # they ask the task for its classes
+    if isinstance(algorithm, LabelSmoothing | MixUp | CutMix | MixUpOrCutMix):  # they ask the task for its classes
         task.setup(state.info, task(batch))
     algorithm.start(state)
     return state

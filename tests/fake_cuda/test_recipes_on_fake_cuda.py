@@ -63,6 +63,7 @@ def test_a_recipe(recipe, precision):
     "extra",
     [
         ["+algorithm=[sam,ema]", "grad_clip.threshold=1", "microbatch_size=auto", "precision=amp_fp16"],
+        ["optimizer=lamb", "precision=amp_fp16", "scheduler=one_cycle", "scheduler.cycle_momentum=true"],
         ["optimizer=muon", "precision=amp_fp16", "grad_clip.threshold=1"],
         ["+algorithm=[cutmix,blurpool]", "microbatch_size=3", "task.metrics=[f1]", "task.train_metrics=false"],
         ["+task.loss._target_=torch.nn.CrossEntropyLoss"],

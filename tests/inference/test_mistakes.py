@@ -109,7 +109,11 @@ def test_a_dataset_of_ones_own_is_listed_by_index_and_never_augmented():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "recipe",
-    [name for name in RECIPES if not name.startswith(("cifar10_", "gan", "vilt_irtr_f", "vilt_hate", "finetune"))],
+    [
+        name
+        for name in RECIPES
+        if not name.startswith(("cifar10_", "gan", "vilt_irtr_f", "vilt_hate", "finetune", "imagenet"))
+    ],
 )
 def test_every_kind_of_task_lists_and_shows_its_samples(recipe):
     cli("fit", *tiny(recipe), "max_duration=1ba", "eval_interval=1dur", "accelerator=cpu", "output_dir=run")

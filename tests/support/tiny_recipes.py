@@ -27,6 +27,8 @@ def tiny(recipe):
     chosen = {key.rpartition("/")[2]: value for entry in defaults for key, value in entry.items()}
     assert chosen["data"] in _DATA, f"add a stand-in for data={chosen['data']} to {__name__}"
     model = _MODELS[chosen["model"]]() if chosen["model"] in _MODELS else []
+    if recipe.startswith("imagenet_"):
+        model = ["model=resnet20", "model.depth=8", "data.image_size=20", "data.train_image_size=16"]
     return [f"+recipe={recipe}", *model, *_DATA[chosen["data"]](), "batch_size=4"]
 
 

@@ -30,6 +30,8 @@ _FIXED = {
     "monitor": "the checkpoints were ranked by the old one",
     "load_weights": "it acts only at the start",
     "loader.shuffle": "the position in the epoch is the old order's",
+    "loader.balance_classes": "the position in the epoch is the old order's",
+    "loader.repeats": "the position in the epoch is the old order's",
     "checkpoint.dir": "the run's checkpoints are in the old folder",
 }
 # These may change under `data`. The fingerprint shows whether a file still reads the same.

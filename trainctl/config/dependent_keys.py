@@ -101,6 +101,9 @@ _RULES = (
         "{}companion=adamw",
     ),
     _Rule(
+        "scheduler", {"base_momentum": 0.85, "max_momentum": 0.95}, ("cycle_momentum",), bool, "{}cycle_momentum=true"
+    ),
+    _Rule(
         "algorithm",
         {"anneal_strategy": "linear", "anneal_steps": 10},
         ("schedule_swa_lr",),

@@ -116,7 +116,8 @@ _LIGHTNING_1 = {
         "strategy=ddp", "DDP also stands in for `dp` and `horovod`"
     ),
     "replace_sampler_ddp": Hint(
-        note="Not needed: every dataset is sharded. For a sampler of your own, override `DataModule.order`"
+        note="Not needed: every dataset is sharded. For a sampler, see `loader.balance_classes`, `loader.repeats` and "
+        "`DataModule.order`"
     ),
     "prepare_data_per_node": Hint(note="Not needed: `DataModule.prepare` always runs once per node"),
     "reload_dataloaders_every_epoch": _REFRESH,
@@ -184,7 +185,10 @@ _COMPOSER = {
     "precision": Hint("precision=amp_bf16", "There is no fp8"),
     "t_warmup=1ep": Hint("scheduler.warmup=1ep"),
     "scale_schedule_ratio": Hint("max_duration=45ep", "Times in `dur` stretch with it, warm-ups included"),
-    "step_schedulers_every_batch": Hint(note="Not needed: schedules move with every step"),
+    "step_schedulers_every_batch": Hint(
+        "scheduler.interval=1ep scheduler.initial=0.01",
+        "Schedules move with every step, unless `cosine`, `linear` or `polynomial` is given an interval",
+    ),
     "device_train_microbatch_size=auto": Hint("microbatch_size=auto"),
     "accumulate_train_batch_on_tokens": Hint(note="Always on, where the task's loss counts tokens"),
     "train_subset_num_batches=10": Hint("debug.limit_train_batches=10"),
@@ -293,6 +297,13 @@ _SCRIPTS = {
     "lr=0.001": Hint("optimizer.lr=0.001"),
     "lr_scheduler=cosine": Hint("scheduler=cosine"),
     "warmup_epochs=1": Hint("scheduler.warmup=1ep"),
+    "cycle_momentum=true": Hint(
+        "scheduler=one_cycle scheduler.cycle_momentum=true", "It is off by default, and on in torch's `OneCycleLR`"
+    ),
+    "sampler weighted_sampler balanced_sampler": Hint(
+        "loader.balance_classes=true",
+        "That is a `WeightedRandomSampler` by inverse class counts. For any other, override `DataModule.order`",
+    ),
     "grad_accum=4": _ACCUMULATION,
     "grad_clip_norm=1": Hint("grad_clip.threshold=1"),
     "label_smoothing=0.1": _LABEL_SMOOTHING,
@@ -310,12 +321,35 @@ _SCRIPTS = {
     "train_file": Hint("data=text_table data.train=reviews.csv"),
 }
 
+_IMAGE_SCRIPTS = {
+    "opt=lamb": Hint("optimizer=lamb", "`trainctl list optimizer` shows the others"),
+    "bce_loss bce_sum bce_target_thresh=0.2": Hint(
+        "task.loss._target_=trainctl.tasks.BinaryCrossEntropy task.loss.target_threshold=0.2",
+        "`task.loss.sum_classes=true` sums over the classes",
+    ),
+    "mixup=0.2 mixup_alpha cutmix=1.0 cutmix_alpha": Hint(
+        "'+algorithm=[mixup_or_cutmix]' algorithm.mixup_or_cutmix.mixup_alpha=0.2",
+        "Each step gets one of the two. The algorithms `mixup` and `cutmix` act in every step",
+    ),
+    "aa=rand-m9-mstd0.5-inc1": Hint("data.augment.policy=rand-m9-mstd0.5-inc1"),
+    "auto_augment=ta_wide": Hint("data.augment.policy=trivial_augment"),
+    "color_jitter=0.4": Hint("data.augment.color_jitter=0.4"),
+    "random_erase=0.1 reprob": Hint("data.augment.erase=0.1", "The box gets the mean colour, not noise"),
+    "aug_repeats=4 ra_sampler ra_reps": Hint("loader.repeats=4"),
+    "train_crop_size=176": Hint("data=image_folder data.root=photos data.train_image_size=176"),
+    "crop_pct=0.875 val_resize_size": Hint(
+        "data=image_folder data.root=photos data.crop_ratio=0.875", "That is a crop of 224 from 256"
+    ),
+    "norm_weight_decay=0": Hint("'param_groups={norms:{weight_decay:0}}'"),
+    "model_ema=true": Hint("'+algorithm=[ema]'"),
+}
+
 TABLES: dict[str, dict[str, Hint]] = {
     "lightning": _LIGHTNING,
     "lightning-1": _LIGHTNING_1,
     "model-checkpoint": _MODEL_CHECKPOINT,
     "composer": _COMPOSER,
     "hugging-face": _HUGGING_FACE,
-    "scripts": _SCRIPTS,
+    "scripts": _SCRIPTS | _IMAGE_SCRIPTS,
 }
 """The rows, by the name that marks their place in docs/migrating.md."""

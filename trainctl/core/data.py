@@ -153,6 +153,15 @@ class DataModule:
         """
         return None
 
+    def training_classes(self) -> np.ndarray | None:
+        """Return each training sample's class, for `loader.balance_classes`.
+
+        Returns:
+            Integers of shape (samples,). A sample with several classes has its rarest, and one that is to be left out
+            a negative number. None, the default, says that the data has no classes.
+        """
+        return None
+
     def describe_sample(self, split: str, index: int) -> dict[str, Any]:
         """Return the columns that tell a sample from the others in `predict --split`. The first is `input`."""
         return {"input": index}

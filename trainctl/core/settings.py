@@ -50,6 +50,19 @@ class Loading:
     pin_memory: bool | Auto = "auto"
     drop_last: bool | Auto = "auto"
     shuffle: bool = True
+    balance_classes: bool = False
+    repeats: PositiveInt = 1
+
+    def __post_init__(self) -> None:
+        if self.resamples and not self.shuffle:
+            raise InputError(f"'{self.resamples}' draws each epoch's samples anew, so it needs loader.shuffle=true.")
+
+    @property
+    def resamples(self) -> str | None:
+        """The key, if any, by which an epoch has some samples several times and others not at all."""
+        if self.balance_classes:
+            return "loader.balance_classes"
+        return "loader.repeats" if self.repeats > 1 else None
 
 
 @dataclass(frozen=True)

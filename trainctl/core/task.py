@@ -109,6 +109,8 @@ class Task(nn.Module):
     """How a table's labels should be read for this task, if not as one class each: "multi" or "number"."""
     loss_decomposes: bool | None = None
     """Whether `loss` is a sum of terms that each depend on one sample. None has the engine test that at the start."""
+    balances_classes: bool = False
+    """Whether `loss` makes up for rare classes by their counts, which `loader.balance_classes` would do again."""
     compiles_with_loss: bool = False
     """Whether `forward` and `loss` change nothing and log nothing, so that `compile` can make one graph of both."""
 

@@ -105,6 +105,7 @@ def prepare_job(job: Job, strategy: Strategy, split: str = "train", fresh: bool 
             adapted.enter_context(recurrent_layers_adapted(task, unstack=not strategy.sharded))
 
         if split == "train" and not job.data.evaluates_train:
+            _refuse_balancing_twice(job)
             clock = loaders.clock(has_batchnorm=bool(batchnorms(task)))
         else:
             clock = Clock(settings.max_duration, settings.batch_size)
@@ -193,6 +194,14 @@ def _leave_channels_last(state: State, error: RuntimeError) -> bool:
         raise InputError(f"'channels_last' is true, but the job cannot take that layout: {error}") from None
     log.info("The job calls .view() on a feature map, so it runs without the faster channels-last layout.")
     return set_layout(state.model, torch.contiguous_format)
+
+
+def _refuse_balancing_twice(job: Job) -> None:
+    if job.settings.loader.balance_classes and job.task.balances_classes:
+        raise InputError(
+            "'loader.balance_classes' and task.class_weights=balanced each make up for rare classes in full, so "
+            "together they would favour them. Keep one of them."
+        )
 
 
 def _refuse_unshardable(job: Job, strategy: Strategy) -> None:

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Generator, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from trainctl.core.draws import address, seed_cpu
 from trainctl.core.hooks import overriding
 from trainctl.core.settings import Settings
 from trainctl.distributed.strategy import Strategy
+from trainctl.loading.orders import balanced_indices, repeated_order
 from trainctl.loading.readers import MemoryReader, SampleReader, Workers, disposable, tensors_of
 from trainctl.loading.sampler import BatchIndices, LocalBatch, evaluation_indices, training_indices
 from trainctl.loading.streams import Stream, is_stream, size_of
@@ -76,6 +78,8 @@ class DataLoaders:
         batch_size = self._batch_size()
         if size == 0:
             raise InputError("The training split is empty.")
+        if settings.loader.resamples:
+            self._require_resampling(settings.loader.resamples)
         drop_last = settings.loader.drop_last
         batch_schedule = settings.batch_sizes()
         largest = max([batch_size, *(scheduled for _, scheduled in batch_schedule)])
@@ -107,7 +111,7 @@ class DataLoaders:
         while True:
             if refreshes:
                 self._refresh(clock.epoch)
-            slots = training_indices(clock, self._order, rank, ranks, one_epoch=refreshes)
+            slots = training_indices(clock, self._order, rank, ranks, refreshes, self._settings.loader.repeats)
             if not declares_rows(self._data.collate):
                 slots = (slot._replace(microbatch_size=microbatch_size(slot.total)) for slot in slots)
             yield from self._reader("train").read(slots)  # type: ignore[union-attr]
@@ -295,6 +299,7 @@ class DataLoaders:
         before = len(self._dataset("train"))
         seed_cpu(address(self._settings.seed, "refresh", epoch))
         self._data.refresh(epoch)
+        vars(self).pop("_classes", None)
         after = len(self._dataset("train"))
         if after != before:
             raise InputError(f"refresh({epoch}) changed the training set from {before} samples to {after}.")
@@ -312,13 +317,34 @@ class DataLoaders:
         size = len(self._dataset("train"))
         if self._overfit:
             return np.arange(size)
+        loader = self._settings.loader
         order = self._custom_order(epoch)
         if order is None:
-            return self._rng(epoch).permutation(size) if self._settings.loader.shuffle else np.arange(size)
-        epoch_size = self.samples("train") or 0
-        if len(order) < epoch_size:
+            rng = self._rng(epoch)
+            indices = balanced_indices(self._classes, rng) if loader.balance_classes else np.arange(size)
+            order = rng.permutation(indices) if loader.shuffle else indices
+        elif len(order) < (epoch_size := self.samples("train") or 0):
             raise InputError(f"order({epoch}) gave {len(order)} indices, but the first epoch had {epoch_size}.")
-        return order
+        return repeated_order(order, loader.repeats) if loader.repeats > 1 else order
+
+    @cached_property
+    def _classes(self) -> np.ndarray:
+        classes = self._data.training_classes()
+        if classes is None or len(classes) != len(self._dataset("train")) or not (np.asarray(classes) >= 0).any():
+            raise InputError(
+                f"'loader.balance_classes' needs a class for each training sample, which {type(self._data).__name__} "
+                "does not have here. A data module of your own gives them in training_classes()."
+            )
+        return np.asarray(classes)
+
+    def _require_resampling(self, key: str) -> None:
+        """Raise `InputError` unless the training samples can be drawn as the config key `key` asks."""
+        if self.is_stream("train"):
+            raise InputError(f"'{key}' needs a dataset with indices, not a stream.")
+        order = self._custom_order(0)
+        if order is not None and (self._settings.loader.balance_classes or (np.diff(order) == 1).all()):
+            raise InputError(f"'{key}' cannot be used with {type(self._data).__name__}, which sets its own order.")
+        self._order(0)
 
     def _rng(self, epoch: int) -> np.random.Generator:
         return np.random.default_rng(address(self._settings.seed, "order", epoch))

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainctl.core.batch import Batch, Microbatch
 from trainctl.core.clock import Clock
+from trainctl.loading.orders import spread_copies
 
 
 class BatchIndices(NamedTuple):
@@ -49,7 +50,7 @@ def part_of(total: int, rank: int, ranks: int) -> tuple[int, int]:
 
 
 def training_indices(
-    clock: Clock, order: Callable[[int], np.ndarray], rank: int, ranks: int, one_epoch: bool = False
+    clock: Clock, order: Callable[[int], np.ndarray], rank: int, ranks: int, one_epoch: bool = False, repeats: int = 1
 ) -> Iterator[BatchIndices]:
     """Yield the indices of this rank's part of each training batch, from where `clock` stands.
 
@@ -61,6 +62,7 @@ def training_indices(
         rank: This rank.
         ranks: The number of ranks.
         one_epoch: Whether to stop at the end of the epoch. Otherwise there is no end.
+        repeats: How many times in a row `order` has each sample. The copies are spread over their batch.
     """
     clock = copy.copy(clock)
 
@@ -71,8 +73,10 @@ def training_indices(
             while clock.epoch == epoch:
                 total = clock.next_batch()
                 start, stop = part_of(total, rank, ranks)
-                indices = epoch_order[clock.offset + start : clock.offset + stop]
-                yield BatchIndices(epoch, clock.offset, indices, start, total)
+                batch = epoch_order[clock.offset : clock.offset + total]
+                if repeats > 1:
+                    batch = spread_copies(batch, repeats)
+                yield BatchIndices(epoch, clock.offset, batch[start:stop], start, total)
                 clock.advance(total)
             if one_epoch:
                 return

@@ -17,16 +17,21 @@ _NORMS = (_NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _NORM_CLASS = re.compile(r"Norm(\dd)?$")  # such as LlamaRMSNorm, which is a plain Module
 _BIAS = re.compile(r"^bias($|_)|_bias$")
 _CONTAINERS = (nn.Sequential, nn.ModuleList)
+_ROLES = ("backbone", "head", "norms")
 
 
 def matching(pattern: str, names: Mapping[T, str], model: nn.Module) -> set[T]:
     """Return the items of `names` whose name, or that of an enclosing module, matches the pattern. `*` spans dots.
 
-    Where the model has nothing of that name, `head` is its output layer and `backbone` all the rest.
+    Where the model has nothing of that name, `head` is its output layer, `backbone` all the rest, and `norms` its
+    normalisation layers.
     """
     matches = {item for item, name in names.items() if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")}
-    if matches or pattern not in ("head", "backbone"):
+    if matches or pattern not in _ROLES:
         return matches
+    if pattern == "norms":
+        in_norms = {item for module in model.modules() if _is_norm(module) for item in _contents(module)}
+        return {item for item in names if item in in_norms}
     in_head = {item for module in head(model) for item in _contents(module)}
     in_model = _contents(model)
     selected = in_model & in_head if pattern == "head" else in_model - in_head
@@ -44,7 +49,7 @@ def require_matching(pattern: str, names: Mapping[T, str], model: nn.Module, key
         alternative = f" or '*.{pattern}'" if len(deeper) > 1 else ""
         hint = f"A pattern starts at the top: did you mean '{deeper[0]}'{alternative}? "
     else:
-        suggestion = suggest(pattern, [*prefixes, "backbone", "head"])
+        suggestion = suggest(pattern, [*prefixes, *_ROLES])
         hint = f"{suggestion} " if suggestion.startswith("Did") else ""
     parts = abridge(dict.fromkeys(path[0] for path in paths), 12)
     raise InputError(f"'{key}': no parameter matches '{pattern}'. {hint}The model's parts are {parts}.")

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
-from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from trainctl.core.schema import Fraction, NonNegative, PositiveInt
 from trainctl.distributed.shards import is_sharded, like, local, whole
+from trainctl.optim.functional import adamw_step, gradients_of, local_shards, state_of, use_fused
 from trainctl.optim.orthogonalize import batches_of, matrix_shape, orthogonalized
 
 
@@ -77,20 +77,21 @@ class Muon(torch.optim.Optimizer):
             for group in self.param_groups:
                 weights = [weight for weight in group["params"] if weight.grad is not None]
                 if weights and scale is not None:
-                    torch._foreach_div_([local(gradient) for gradient in _gradients(weights)], scale)
+                    torch._foreach_div_([local(gradient) for gradient in gradients_of(weights)], scale)
                 matrices = [weight for weight in weights if group["orthogonalize"] and weight.ndim > 1]
                 others = [weight for weight in weights if not group["orthogonalize"] or weight.ndim <= 1]
                 for batch in batches_of(matrices):
                     self._muon_step([matrices[index] for index in batch], group, overflow)
-                if others:
-                    companion_step = self._sgd_step if group["companion"] == "sgd" else self._adamw_step
-                    companion_step(others, group, overflow)
+                if others and group["companion"] == "sgd":
+                    self._sgd_step(others, group, overflow)
+                elif others:
+                    adamw_step(self, others, group, overflow)
         return loss
 
     def _muon_step(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
         """Update one batch of matrices. After an overflow the update is masked, so the host never reads the flag."""
-        momenta = self._state_of(weights, "momentum_buffer")
-        gradients = _gradients(weights)
+        momenta = state_of(self, weights, "momentum_buffer")
+        gradients = gradients_of(weights)
         skipped = None if overflow is None else overflow > 0
         if skipped is not None:  # a momentum stays as it is if the gradient equals it
             for gradient, momentum in zip(map(local, gradients), map(local, momenta), strict=True):
@@ -123,12 +124,12 @@ class Muon(torch.optim.Optimizer):
             torch._foreach_mul_(shards, kept if skipped is None else torch.where(skipped, 1.0, kept))
 
     def _sgd_step(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
-        momenta = self._state_of(weights, "momentum_buffer")
+        momenta = state_of(self, weights, "momentum_buffer")
         sgd(
-            _local_shards(weights),
-            _local_shards(_gradients(weights)),
-            _local_shards(momenta) if group["momentum"] else [None] * len(weights),  # type: ignore[arg-type]
-            fused=_use_fused(weights, overflow),
+            local_shards(weights),
+            local_shards(gradients_of(weights)),
+            local_shards(momenta) if group["momentum"] else [None] * len(weights),  # type: ignore[arg-type]
+            fused=use_fused(weights, overflow),
             found_inf=overflow,
             weight_decay=group["weight_decay"],
             momentum=group["momentum"],
@@ -137,52 +138,3 @@ class Muon(torch.optim.Optimizer):
             nesterov=group["nesterov"] and bool(group["momentum"]),
             maximize=False,
         )
-
-    def _adamw_step(self, weights: list[torch.Tensor], group: dict[str, Any], overflow: torch.Tensor | None) -> None:
-        fused = _use_fused(weights, overflow)
-        states = [self.state[weight] for weight in weights]
-        device = weights[0].device if fused else "cpu"
-        for state in states:
-            state["step"] = state["step"].to(device) if "step" in state else torch.zeros((), device=device)
-        adamw(
-            _local_shards(weights),
-            _local_shards(_gradients(weights)),
-            _local_shards(self._state_of(weights, "exp_avg")),
-            _local_shards(self._state_of(weights, "exp_avg_sq")),
-            [],
-            [state["step"] for state in states],
-            fused=fused,
-            found_inf=overflow,
-            has_complex=any(weight.is_complex() for weight in weights),
-            amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
-            maximize=False,
-        )
-
-    def _state_of(self, weights: list[torch.Tensor], key: str) -> list[torch.Tensor]:
-        """Return each weight's state tensor `key`, which starts as zeros."""
-        for weight in weights:
-            if key not in self.state[weight]:
-                self.state[weight][key] = torch.zeros_like(weight)
-        return [self.state[weight][key] for weight in weights]
-
-
-def _gradients(weights: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [weight.grad for weight in weights if weight.grad is not None]
-
-
-def _local_shards(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-    return [local(tensor) for tensor in tensors]
-
-
-def _use_fused(weights: list[torch.Tensor], overflow: torch.Tensor | None) -> bool | None:
-    """Return True to use the fused kernels, or None to leave the choice to torch.
-
-    Only the fused kernels can skip an update without the host reading the overflow flag.
-    """
-    on_cuda = all(weight.is_cuda and weight.is_floating_point() for weight in weights)
-    return True if on_cuda or overflow is not None else None

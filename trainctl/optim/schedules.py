@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Literal
 
 from trainctl.core.clock import Clock
 from trainctl.core.duration import Duration
@@ -15,6 +15,8 @@ from trainctl.utils.messages import log
 _TOLERANCE = 1e-9
 _WHOLE_RUN = Duration.parse("1dur")
 
+DecayFrom = Literal["peak", "start"]
+
 
 class WarmupSchedule(Schedule):
     """A base for schedules that rise linearly from 0 during `warmup`, then follow `after_warmup`."""
@@ -24,7 +26,12 @@ class WarmupSchedule(Schedule):
 
     def __call__(self, clock: Clock) -> float:
         warmup = clock.steps(self.warmup)
-        return self.rise(clock.step / warmup) if clock.step < warmup else self.after_warmup(clock, warmup)
+        step = self.position(clock)
+        return self.rise(step / warmup) if step < warmup else self.after_warmup(clock, warmup)
+
+    def position(self, clock: Clock) -> float:
+        """Return the step whose rate applies now."""
+        return clock.step
 
     def rise(self, progress: float) -> float:
         """Return the multiplier at the fraction `progress` of the warm-up."""
@@ -59,11 +66,25 @@ class DecaySchedule(WarmupSchedule):
     """A base for schedules that fall along `shape`, from 1 after the warm-up to `floor` at `length`, and stay there."""
 
     def __init__(
-        self, warmup: Duration | str | None = None, floor: NonNegative = 0.0, length: Duration | str = "1dur"
+        self,
+        warmup: Duration | str | None = None,
+        floor: NonNegative = 0.0,
+        length: Duration | str = "1dur",
+        initial: NonNegative = 0.0,
+        interval: Duration | str | None = None,
+        decay_from: DecayFrom = "peak",
     ) -> None:
         super().__init__(warmup)
         self.floor = floor
         self.length = _positive(length, "length")
+        self.initial = initial
+        self.interval = None if interval is None else _positive(interval, "interval")
+        self.decay_from = decay_from
+        if self.interval and self.warmup.value and not initial:
+            raise InputError(
+                f"'scheduler.interval' would hold the warm-up's first rate, which is 0, for {self.interval}. "
+                "Give the schedule an initial share, such as 0.01, or no warm-up."
+            )
 
     def start(self, state: State) -> None:
         super().start(state)
@@ -72,10 +93,23 @@ class DecaySchedule(WarmupSchedule):
                 f"'scheduler.length' ({self.length}) counts from the start, so it must outlast the warm-up."
             )
 
+    def position(self, clock: Clock) -> float:
+        if self.interval is None:
+            return clock.step
+        passed = clock.periods(self.interval)
+        return passed * _unrounded_steps(self.interval, clock) if passed else 0
+
+    def rise(self, progress: float) -> float:
+        return self.initial + (1 - self.initial) * progress
+
     def after_warmup(self, clock: Clock, warmup: float) -> float:
-        span = clock.steps(self.length) - warmup
-        progress = min(1.0, (clock.step - warmup) / span) if span > 0 else 1.0
-        return self.floor + (1 - self.floor) * self.shape(progress)
+        return self.floor + (1 - self.floor) * self.shape(self.decay_progress(clock, warmup))
+
+    def decay_progress(self, clock: Clock, warmup: float) -> float:
+        """Return how far the decay has come, from 0 to 1, after a warm-up of `warmup` steps."""
+        begin = warmup if self.decay_from == "peak" else 0
+        span = clock.steps(self.length) - begin
+        return min(1.0, (self.position(clock) - begin) / span) if span > 0 else 1.0
 
     def shape(self, progress: float) -> float:
         """Return a value that falls from 1 to 0 as `progress` goes from 0 to 1."""
@@ -86,9 +120,13 @@ class LinearSchedule(DecaySchedule):
     """A straight line from the optimizer's rate down to a floor.
 
     Args:
-        warmup: The rate first rises from 0 over this long.
+        warmup: The rate first rises over this long.
         floor: The last rate, as a fraction of the peak.
         length: When the floor is reached, counted from the start.
+        initial: The warm-up's first rate, as a fraction of the peak.
+        interval: The rate changes only this often, such as `1ep`. None is every step.
+        decay_from: Where the decay begins: at the `peak`, after the warm-up, or at the run's `start`, as in timm, so
+            that the warm-up takes the place of its first part.
     """
 
     def shape(self, progress: float) -> float:
@@ -99,9 +137,13 @@ class CosineSchedule(DecaySchedule):
     """Half a cosine from the optimizer's rate down to a floor.
 
     Args:
-        warmup: The rate first rises from 0 over this long.
+        warmup: The rate first rises over this long.
         floor: The last rate, as a fraction of the peak.
         length: When the floor is reached, counted from the start.
+        initial: The warm-up's first rate, as a fraction of the peak.
+        interval: The rate changes only this often, such as `1ep`. None is every step.
+        decay_from: Where the decay begins: at the `peak`, after the warm-up, or at the run's `start`, as in timm, so
+            that the warm-up takes the place of its first part.
     """
 
     def shape(self, progress: float) -> float:
@@ -112,10 +154,14 @@ class PolynomialSchedule(DecaySchedule):
     """A power curve from the optimizer's rate down to a floor.
 
     Args:
-        warmup: The rate first rises from 0 over this long.
+        warmup: The rate first rises over this long.
         floor: The last rate, as a fraction of the peak.
         length: When the floor is reached, counted from the start.
         power: The exponent. 1 is a straight line, and more falls faster at first.
+        initial: The warm-up's first rate, as a fraction of the peak.
+        interval: The rate changes only this often, such as `1ep`. None is every step.
+        decay_from: Where the decay begins: at the `peak`, after the warm-up, or at the run's `start`, as in timm, so
+            that the warm-up takes the place of its first part.
     """
 
     def __init__(
@@ -124,38 +170,15 @@ class PolynomialSchedule(DecaySchedule):
         floor: NonNegative = 0.0,
         length: Duration | str = "1dur",
         power: Positive = 2.0,
+        initial: NonNegative = 0.0,
+        interval: Duration | str | None = None,
+        decay_from: DecayFrom = "peak",
     ) -> None:
-        super().__init__(warmup, floor, length)
+        super().__init__(warmup, floor, length, initial, interval, decay_from)
         self.power = power
 
     def shape(self, progress: float) -> float:
         return (1 - progress) ** self.power
-
-
-class OneCycleSchedule(CosineSchedule):
-    """Up to the optimizer's rate and down to a floor, both along a cosine (arXiv 1708.07120).
-
-    Momentum is not cycled.
-
-    Args:
-        warmup: When the peak is reached.
-        floor: The last rate, as a fraction of the peak.
-        length: When the floor is reached, counted from the start.
-        initial: The first rate, as a fraction of the peak.
-    """
-
-    def __init__(
-        self,
-        warmup: Duration | str | None = "0.3dur",
-        floor: NonNegative = 4e-6,
-        length: Duration | str = "1dur",
-        initial: NonNegative = 0.04,
-    ) -> None:
-        super().__init__(warmup, floor, length)
-        self.initial = initial
-
-    def rise(self, progress: float) -> float:
-        return 1 - (1 - self.initial) * _cosine(progress)
 
 
 class StepSchedule(WarmupSchedule):

@@ -5,6 +5,7 @@ from trainctl.utils.lazy import exports
 __getattr__, __all__ = exports(
     __name__,
     {
+        "BinaryCrossEntropy": "supervised.binary_cross_entropy",
         "Chat": "chat.supervised",
         "DPO": "chat.dpo",
         "Classification": "supervised.classification",

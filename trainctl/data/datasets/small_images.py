@@ -15,6 +15,7 @@ from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 from trainctl.core.schema import Count, PositiveInt
 from trainctl.data.image.batch_transforms import Augment, crop_and_flip
+from trainctl.data.image.effects import Effects
 from trainctl.data.image.preprocessor import ImagePreprocessor, wanted_by
 from trainctl.data.io.hashing import combine, hash_rows, split_fingerprint
 from trainctl.data.splits import positional_splits
@@ -86,9 +87,9 @@ class SmallImages(DataModule):
                 "test": test,
             }
         self._labels = {name: labels for name, (_, labels) in splits.items()}
+        self._trained = trained is not None
         self.datasets = {name: self._dataset(name, *split) for name, split in splits.items()}
 
-        self._trained = trained is not None
         if trained and trained.classes != classes:
             raise InputError(f"The model was trained on other classes than {type(self).__name__} has.")
         saved_info = trained or self.resumed
@@ -122,6 +123,9 @@ class SmallImages(DataModule):
             images = crop_and_flip(images, self.augment, draws)
         return self._preprocessor.to_model(images), labels
 
+    def training_classes(self) -> np.ndarray:
+        return self._labels["train"]
+
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
         """Yield a row for each held-out image, whose `input` is its index in the published training split."""
         classes = self.info.classes or []
@@ -154,6 +158,8 @@ class SmallImages(DataModule):
         dataset = TensorDataset(pixels, torch.tensor(labels, dtype=torch.int64))
         if name == "train" and self._user_transform:
             return _Transformed(dataset, self._user_transform)
+        if name == "train" and self.augment.has_effects and not self._trained:
+            return _Transformed(dataset, Effects(self.augment, self.mean).channels_first)
         return dataset
 
 
@@ -162,7 +168,7 @@ def _fingerprint(split: str, images: np.ndarray, labels: np.ndarray) -> str:
 
 
 class _Transformed(Dataset[Any]):
-    """A dataset that applies a user's transform to one uint8 image at a time, so each is augmented independently."""
+    """A dataset that applies a transform to one uint8 image at a time, so each is augmented independently."""
 
     def __init__(self, dataset: TensorDataset, transform: Callable[[torch.Tensor], torch.Tensor]) -> None:
         self._dataset = dataset

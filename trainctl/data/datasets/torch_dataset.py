@@ -177,6 +177,12 @@ class TorchDataset(DataModule):
         counts = [int(labels.max()) + 1 for labels in self._scan_labels().values() if len(labels)]
         return max(2, *counts) if counts else None
 
+    def training_classes(self) -> np.ndarray | None:
+        """Return the class indices. A dataset that does not list them is read through."""
+        if self.info.extra.get("label_type", "single") != "single":
+            return None
+        return self._labels_of(disposable(self.datasets["train"]))
+
     def report(self) -> list[str]:
         is_single_label = self.info.extra.get("label_type", "single") == "single"
         labels = self._scan_labels() if is_single_label else {}
@@ -204,15 +210,16 @@ class TorchDataset(DataModule):
         return self._class_index[label]
 
     def _scan_labels(self) -> dict[str, np.ndarray]:
-        """Return the class indices by split. A dataset that does not list them is read through."""
-        labels_by_split = {}
-        for name, dataset in disposable(self.datasets).items():
-            labels = _known_labels(dataset)
-            if labels is None and not is_stream(dataset) and isinstance(dataset[0], tuple | list):
-                labels = _as_indices([self._as_label(dataset[index][-1]) for index in range(len(dataset))])
-            if labels is not None:
-                labels_by_split[name] = labels
-        return labels_by_split
+        """Return the class indices of each split that has them."""
+        by_split = {name: self._labels_of(dataset) for name, dataset in disposable(self.datasets).items()}
+        return {name: labels for name, labels in by_split.items() if labels is not None}
+
+    def _labels_of(self, dataset: Any) -> np.ndarray | None:
+        """Return a dataset's class indices, if it has any. One that does not list them is read through."""
+        labels = _known_labels(dataset)
+        if labels is None and not is_stream(dataset) and isinstance(dataset[0], tuple | list):
+            labels = _as_indices([self._as_label(dataset[index][-1]) for index in range(len(dataset))])
+        return labels
 
 
 def _collate_function(collate: Any) -> Callable[[list[Any]], Any]:

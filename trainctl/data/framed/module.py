@@ -160,6 +160,10 @@ class FramedData(HoldOutOptions, DataModule):
         dataset = self.datasets[split]
         return dataset.samples.origin(dataset.indices[index])
 
+    def training_classes(self) -> np.ndarray:
+        train = self.datasets["train"]
+        return train.samples.rarest_classes(len(self.info.classes or ()))[train.indices]
+
     def holdout_rows(self) -> Iterator[dict[str, Any]]:
         if self.info.holds_out:
             yield from (self.describe_sample("val", index) for index in range(len(self.datasets["val"])))

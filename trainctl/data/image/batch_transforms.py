@@ -8,12 +8,13 @@ import torch
 
 from trainctl.core.draws import Draws
 from trainctl.core.schema import Count
+from trainctl.data.image.effects import EffectOptions
 from trainctl.utils.errors import InputError
 
 
 @dataclass(frozen=True)
-class Augment:
-    """The options for random crops and horizontal flips.
+class Augment(EffectOptions):
+    """The options for random crops and horizontal flips. It also takes the keys of `EffectOptions`, which come first.
 
     Args:
         crop: Whether to pad each image and crop it back to its size at a random offset.

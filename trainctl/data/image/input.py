@@ -13,10 +13,11 @@ from trainctl.core.draws import Draws
 from trainctl.core.info import DataInfo
 from trainctl.data.image.decode import UnreadableImage
 from trainctl.data.image.options import ImageOptions, PhotoAugment, random_flip
-from trainctl.data.image.preprocessor import wanted_by
+from trainctl.data.image.preprocessor import ImagePreprocessor, wanted_by
 from trainctl.data.image.reader import ImageReader, damaged
 from trainctl.data.labelled.inputs import SKIP_ADVICE, FieldReader, LabelledInput
 from trainctl.data.labelled.samples import Samples
+from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 
@@ -34,6 +35,10 @@ class ImageInput(LabelledInput):
 
     def describe(self, info: DataInfo, samples: Samples, indices: np.ndarray, resumed: DataInfo | None) -> None:
         info.preprocessing |= self._options.describe_images(samples)
+        if self._options.train_image_size and samples.fields != ("image",):
+            raise InputError("'data.train_image_size' is for samples that are one image, without a text.")
+        if self._options.crop_ratio and info.preprocessing.get("keep_aspect"):
+            raise InputError("'data.crop_ratio' would do nothing, since data.keep_aspect keeps the whole image.")
         if resumed:  # what the model asked for at the start
             info.preprocessing = resumed.preprocessing | {"columns": info.preprocessing["columns"]}
         if "pixel_ranges" not in info.preprocessing:
@@ -47,13 +52,15 @@ class ImageInput(LabelledInput):
         if not is_new:
             return {}
         wanted = wanted_by(model, self._options.channels, keep_size=bool(self._options.image_size))
-        return wanted | self._options.given_statistics()
+        return wanted | self._options.given_preprocessing()
 
     def input_shape(self, preprocessing: dict[str, Any]) -> list[int]:
         return [preprocessing["channels"], *preprocessing["size"]]
 
     def reader(self, samples: Samples, preprocessor: Any, augments: bool) -> FieldReader:
         images = getattr(preprocessor, "images", preprocessor)  # its own, where it has other fields too
+        if augments and "train_size" in images.settings:
+            images = ImagePreprocessor(images.settings | {"size": images.settings["train_size"]})
         augmentation = self._augmentation if augments else PhotoAugment()
         return _ImageFieldReader(samples, ImageReader(samples, images, augmentation, self._options.cache))
 

@@ -9,10 +9,20 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
+from PIL import Image
 
+from trainctl.core.data import KeyRoles
 from trainctl.core.draws import Draws
 from trainctl.core.schema import Positive, PositiveInt, Range
-from trainctl.data.image.decode import HEIC_SUFFIXES, PixelRanges, UnreadableImage, open_image, require_heic
+from trainctl.data.image.decode import (
+    HEIC_SUFFIXES,
+    Interpolation,
+    PixelRanges,
+    UnreadableImage,
+    open_image,
+    require_heic,
+)
+from trainctl.data.image.effects import EffectOptions
 from trainctl.data.image.pixel_range import find_pixel_ranges
 from trainctl.data.labelled.samples import Samples
 from trainctl.utils.errors import InputError
@@ -24,16 +34,19 @@ _MAX_STRETCH = 4 / 3  # of a random crop's aspect ratio
 
 
 @dataclass(frozen=True)
-class PhotoAugment:
+class PhotoAugment(EffectOptions):
     """The built-in augmentation of images that are decoded as they are read.
 
+    It also takes the keys of `EffectOptions`, which act between the crop and the flip.
+
     Args:
-        crop: Take a random resized crop.
+        crop: Take a random resized crop. With `inception` it is torchvision's `RandomResizedCrop`, whose `min_area`
+            counts from the whole image and not from the largest box that fits.
         flip: Mirror half of the images from left to right.
         min_area: The smallest fraction of the image that a crop keeps.
     """
 
-    crop: bool = False
+    crop: bool | Literal["inception"] = False
     flip: bool = False
     min_area: Annotated[float, Range(0, 1, above=True)] = 0.35
 
@@ -48,6 +61,10 @@ class ImageOptions:
     Args:
         image_size: The side, or the height and width, of the model's input. None is the pretrained model's, or else
             the training images' usual short side, up to 224.
+        train_image_size: Another size for the images that are trained on. None is `image_size`.
+        crop_ratio: Without a random crop, an image is scaled to `image_size` over this, and its centre is taken.
+            None is the pretrained model's, or else 1.
+        interpolation: The filter that scales images. None is the pretrained model's, or else bilinear.
         channels: 3 for colour, or 1 for grey.
         mean: The mean to subtract from pixels that run from 0 to 1: one number, or one for each channel.
             None is the pretrained model's, or else ImageNet's.
@@ -61,6 +78,9 @@ class ImageOptions:
     """
 
     image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    train_image_size: PositiveInt | tuple[PositiveInt, PositiveInt] | None = None
+    crop_ratio: Annotated[float, Range(0, 1, above=True)] | None = None
+    interpolation: Interpolation | None = None
     channels: Literal[1, 3] = 3
     mean: float | list[float] | None = None
     std: Positive | list[Positive] | None = None
@@ -68,6 +88,7 @@ class ImageOptions:
     augment: PhotoAugment | bool | Transform | None = None
     skip_damaged: bool = False
     cache: bool = False
+    key_roles = KeyRoles(fixed=("crop_ratio", "interpolation"), training_only=("train_image_size",))
 
     def describe_images(self, train: Samples) -> dict[str, Any]:
         """Return the image entries of `preprocessing`, before a pretrained model changes any."""
@@ -76,12 +97,18 @@ class ImageOptions:
         size = self.image_size or _default_side(train)
         return {
             "channels": self.channels,
-            "size": [size, size] if isinstance(size, int) else list(size),
+            "size": _height_and_width(size),
             "crop_ratio": 1.0,
             "interpolation": "bilinear",
             **(IMAGENET_STATISTICS if self.channels == 3 else _GREY_STATISTICS),
-            **self.given_statistics(),
+            **self.given_preprocessing(),
         }
+
+    def given_preprocessing(self) -> dict[str, Any]:
+        """Return the entries of `preprocessing` that the user has set, which a pretrained model cannot change."""
+        train_size = self.train_image_size and _height_and_width(self.train_image_size)
+        given = {"train_size": train_size, "crop_ratio": self.crop_ratio, "interpolation": self.interpolation}
+        return {key: value for key, value in given.items() if value} | self.given_statistics()
 
     def given_statistics(self) -> dict[str, list[float]]:
         """Return `mean` and `std` for each channel, where the user has set them."""
@@ -134,11 +161,24 @@ def random_box(size: tuple[int, int], aspect: float, min_area: float) -> tuple[f
     return left, top, min(image_width, left + width), min(image_height, top + height)
 
 
+def inception_box(image: Image.Image, aspect: float, min_area: float) -> tuple[int, int, int, int]:
+    """Sample the box of torchvision's `RandomResizedCrop`, from torch's global RNG. See `random_box`."""
+    from torchvision.transforms import RandomResizedCrop  # takes over a second, and most jobs do without
+
+    ratios = [aspect / _MAX_STRETCH, aspect * _MAX_STRETCH]
+    top, left, height, width = RandomResizedCrop.get_params(image, [min_area, 1.0], ratios)
+    return left, top, left + width, top + height
+
+
 def random_flip(images: torch.Tensor, draws: Draws) -> torch.Tensor:
     """Return a copy of `images`, of shape (batch, channels, height, width), each mirrored with probability 0.5."""
     chosen = (draws.uniform() < 0.5).nonzero()[:, 0].to(images.device, non_blocking=images.is_cuda)
     images = images.clone(memory_format=torch.contiguous_format)  # in which rows are mirrored fastest
     return images.index_copy_(0, chosen, images.index_select(0, chosen).flip(3))
+
+
+def _height_and_width(size: int | tuple[int, int]) -> list[int]:
+    return [size, size] if isinstance(size, int) else list(size)
 
 
 def _default_side(train: Samples) -> int:

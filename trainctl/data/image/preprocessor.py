@@ -64,7 +64,7 @@ class ImagePreprocessor(Preprocessor):
     def to_model(self, inputs: torch.Tensor) -> torch.Tensor:
         images = self._normalise(inputs)
         size = self.settings["size"]
-        if list(images.shape[2:]) != size:
+        if list(images.shape[2:]) not in (size, self.settings.get("train_size")):
             images = torch.nn.functional.interpolate(images, size, mode="bilinear", antialias=size[0] < images.shape[2])
         return images
 

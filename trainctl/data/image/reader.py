@@ -19,7 +19,8 @@ from PIL import Image
 
 from trainctl.data.image.cache import ImageCache, file_stamp
 from trainctl.data.image.decode import UnreadableImage, cut, open_image
-from trainctl.data.image.options import PhotoAugment, Transform, random_box
+from trainctl.data.image.effects import Effects
+from trainctl.data.image.options import PhotoAugment, Transform, inception_box, random_box
 from trainctl.data.image.preprocessor import ImagePreprocessor
 from trainctl.data.labelled.samples import Files, Samples
 from trainctl.runtime.device import cores
@@ -31,7 +32,7 @@ Decoded = np.ndarray | Image.Image
 _MAX_THREADS = 8
 _WORTH_THREADS = 1e-3  # CPU seconds per image. Below it, threads mostly wait for the GIL
 # The keys of `preprocessing` that do not affect decoding, and so are no part of the cache's key.
-_NOT_DECODING = ("type", "columns", "mean", "std", "tokenizer", "max_length", "missing")
+_NOT_DECODING = ("type", "columns", "mean", "std", "tokenizer", "max_length", "missing", "train_size")
 _MAX_OVERSIZE = 1.5  # an image with more than this many times the side that crops need is reduced to that side
 
 
@@ -41,7 +42,7 @@ class ImageReader:
     Args:
         samples: The split whose files are read.
         preprocessor: Gives the size, the channels and the resizing.
-        augment: The built-in augmentation, of which only the crop is done here, or the user's transform.
+        augment: The built-in augmentation, of which all but the flip is done here, or the user's transform.
         cache: Whether to keep decoded images on disk.
     """
 
@@ -61,6 +62,9 @@ class ImageReader:
             self._side = 2 * output_side
         elif augment.crop:
             self._side = math.floor(output_side / math.sqrt(augment.min_area))
+        self._effects: Effects | None = None
+        if isinstance(augment, PhotoAugment) and augment.has_effects:
+            self._effects = Effects(augment, settings["mean"], settings["interpolation"])
         decoding = sorted((key, value) for key, value in settings.items() if key not in _NOT_DECODING)
         if settings.get("crop_mode") == "border":  # the border is filled with the mean colour
             decoding.append(("mean", settings["mean"]))
@@ -71,12 +75,20 @@ class ImageReader:
     def __call__(self, index: int) -> np.ndarray:
         """Return a sample's pixels, as uint8 of shape (height, width, channels)."""
         decoded = next(self._ahead).result() if self._ahead else self._load(index)
+        pixels = self._cropped(decoded)
+        return self._effects(pixels) if self._effects else pixels
+
+    def _cropped(self, decoded: Decoded) -> np.ndarray:
+        """Apply the random crop or the user's transform, if there is one."""
         if self._side is None:
             return np.asarray(decoded)
         settings = self._preprocessor.settings
         height, width = settings["size"]
         if isinstance(self._augment, PhotoAugment):
             image = decoded if isinstance(decoded, Image.Image) else Image.fromarray(decoded)
+            if self._augment.crop == "inception":  # cut out first, so that the filter sees nothing beyond the box
+                image = image.crop(inception_box(image, width / height, self._augment.min_area))
+                return cut(image, (0, 0, *image.size), (height, width), settings["interpolation"])
             box = random_box(image.size, width / height, self._augment.min_area)
             return cut(image, box, (height, width), settings["interpolation"])
         channels_first = torch.from_numpy(np.atleast_3d(np.array(decoded))).permute(2, 0, 1)

@@ -150,6 +150,11 @@ class LabelledData(HoldOutOptions, DataModule):
                 inputs = field.augment(inputs, draws)
         return self._preprocessor.to_model(inputs), targets
 
+    def training_classes(self) -> np.ndarray | None:
+        if self.info.extra.get("label_type") not in ("single", "multi"):
+            return None
+        return self._labels.strata(self.datasets["train"].encoded)
+
     def describe_sample(self, split: str, index: int) -> dict[str, Any]:
         dataset = self.datasets[split]
         return _input_columns(dataset.samples, int(dataset.indices[index]))

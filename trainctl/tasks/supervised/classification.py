@@ -15,6 +15,7 @@ from trainctl.core.task import IGNORE_INDEX, Loss
 from trainctl.distributed.shards import is_sharded
 from trainctl.runtime.precision import at_least_float32
 from trainctl.tasks.supervised.base import Constant, Supervised, require_labels, require_outputs, top_k_rows
+from trainctl.tasks.supervised.binary_cross_entropy import BinaryCrossEntropy
 from trainctl.tasks.supervised.class_weights import ClassWeights, refuse_weights_with_custom_loss, resolve_class_weights
 from trainctl.tasks.supervised.tta import Views, average_over_views
 from trainctl.utils.calling import Deferred
@@ -31,7 +32,8 @@ class Classification(Supervised):
 
     Args:
         model: Maps inputs to logits of shape (batch, classes, ...).
-        loss: Replaces cross-entropy. It is called as `loss(logits, targets)`.
+        loss: Replaces cross-entropy. It is called as `loss(logits, targets)`. A `BinaryCrossEntropy` is given
+            probabilities, and any other the targets as they are.
         metrics: Metrics besides accuracy: short names from `named_metrics`, or a dict of torchmetrics by name.
         train_metrics: Whether to compute the metrics on training batches too.
         class_weights: Weights in the default loss: a list by class index, a dict by class name, or "balanced".
@@ -68,7 +70,10 @@ class Classification(Supervised):
         super().__init__(model, loss, metrics, train_metrics)
         if loss is not None or class_weights is not None:
             self.compiles_with_loss = False
+        if isinstance(loss, BinaryCrossEntropy) and type(self).loss_decomposes:
+            self.loss_decomposes = True
         self.class_weights = class_weights
+        self.balances_classes = class_weights == "balanced"
         self.tta = tta
         self.tta_below = tta_below
         self._weights: Constant | None = None
@@ -147,6 +152,10 @@ class Classification(Supervised):
         hard = not targets.is_floating_point()
         if self.label_smoothing and not hard:
             targets = self._smoothed(targets)
+        if isinstance(self.criterion, BinaryCrossEntropy):
+            probabilities = self.soft_targets(targets)
+            kept = probabilities.sum(1) > 0
+            return Loss((self.criterion(outputs.float(), probabilities) * kept).sum(), kept.sum())
         try:
             if self.criterion is not None:
                 return self.custom_loss(outputs, targets, self._mean_count(targets) if hard else None)

@@ -63,6 +63,7 @@ class MultiLabel(Supervised):
         super().__init__(model, loss, metrics, train_metrics)
         self._metrics = {"f1": "f1", "f1_micro": "f1_micro"} | self._metrics
         self.class_weights = class_weights
+        self.balances_classes = class_weights == "balanced"
         self.threshold = threshold
         self.classes: list[str] = []
         self._weights: Constant | None = None
