@@ -153,7 +153,7 @@ def test_the_losses_and_updates(recipe, epochs):
     assert list(runs.column("run", "train/loss").values()) == pytest.approx(losses, abs=2e-4)
     expected = {name: value for name, value in average.module.state_dict().items() if value.is_floating_point()}
     trained = trainctl.load("run", trust=True).model.state_dict()
-    runs.assert_close({name: trained[name] for name in expected}, expected, 2e-4)
+    torch.testing.assert_close({name: trained[name] for name in expected}, expected, atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize(("recipe", "side", "filter"), [(V1, 256, 2), (V2, 232, 2), (A3, 235, 3), (MILD, 232, 2)])
