@@ -151,6 +151,8 @@ def test_the_binary_loss_is_the_same_in_microbatches():
     ("overrides", "words"),
     [
         (["data.augment.policy=rand-M9"], "must be trivial_augment, or timm's"),
+        (["data=image_folder", "data.root=.", "data.augment.crop=incepton"], "Did you mean 'inception'"),
+        (["data.augment.erase=often"], "'data.augment.erase' must be a number"),
         (["data.augment.color_jitter=[0.4,0.4,0.4,0.6]"], "the hue"),
         ([BINARY, "task.loss.target_threshold=1"], "below 1"),
         ([*POINTS, *use("mixup_or_cutmix")], "needs images"),

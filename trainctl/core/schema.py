@@ -147,7 +147,9 @@ def _coerce_union(value: Any, hint: Any, key: str) -> Any:
             if not str(mismatch).startswith(f"'{key}' "):
                 nested_mismatches.append(mismatch)
     # A member that config cannot express, such as Tensor in `float | Tensor`, takes only what is not plain.
-    plain = isinstance(value, str | int | float | None)
+    # A group of keys is meant for a dataclass, if there is one, even where one of the keys is wrong.
+    is_group = isinstance(value, abc.Mapping) and any(map(dataclasses.is_dataclass, expressible))
+    plain = isinstance(value, str | int | float | None) or (is_group and bool(nested_mismatches))
     if len(expressible) < len(members) and not (plain and set(expressible) - {type(None)}):
         return value
     raise nested_mismatches[0] if nested_mismatches else _mismatch(value, hint, key)
