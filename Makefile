@@ -24,8 +24,8 @@ gpu-report: ## Check and time trainctl on this GPU, into gpu-report.md: [DEVICE=
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_report $(PARTS) --device $(or $(DEVICE),cuda) \
 		$(if $(CIFAR10),--cifar10 $(CIFAR10))
 
-chaos: $(VENV)/.installed-dev ## Kill a run at 100 moments and compare the endings
-	$(BIN)/python -m tests.chaos
+chaos: $(VENV)/.installed-dev ## Kill a run and compare the endings: [JOB=toy|chat|detection|sharded] [KILLS=100] [SEED=0]
+	$(BIN)/python -m tests.chaos $(if $(JOB),--job $(JOB)) $(if $(KILLS),--kills $(KILLS)) $(if $(SEED),--seed $(SEED))
 
 bench: $(VENV)/.installed-bench ## Time trainctl against its peers: [ROWS='step startup'] [CIFAR10=DIR] [GSM8K=FILE]
 	$(BIN)/python -m benchmarks $(ROWS)

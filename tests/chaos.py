@@ -1,12 +1,14 @@
 """`make chaos`: kill a run with SIGKILL at seeded random moments, and compare each ending with an unbroken run's.
 
 A trial aims at one phase. It waits until the run enters that phase for the Nth time, then for a random share of the
-time that the phase takes. Where the kill really landed is read from marks that the run keeps in a shared file.
+time that the phase took in the unbroken run. Where the kill really landed is read from marks that the run keeps in a
+shared file. No process of the run may outlive the kill.
 """
 
 import os
 
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads
+os.environ["HF_HUB_OFFLINE"] = "1"
 
 import argparse
 import mmap
@@ -17,42 +19,60 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import chdir
+from contextlib import chdir, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 import trainctl
-from tests.durability.jobs import NOISY, litter
+from tests.durability.chaos_jobs import JOBS
+from tests.durability.jobs import litter
 from tests.support import processes, runs
 from tests.support.commands import callback
 from trainctl.runtime.processes import preload
 
 PHASES = ("start-up", "a step", "evaluation", "a save", "the test split or the summary")
 START, STEP, EVALUATION, SAVE, END = range(len(PHASES))
-NOW = len(PHASES)  # a file of marks counts the entries into each phase, and then holds the present one
-JOB = [*NOISY, "max_duration=5ep", "eval_interval=4ba", *callback("marks", "chaos_marks.Marks"), "output_dir=run"]
-SECONDS = {STEP: 0.004, EVALUATION: 0.01, SAVE: 0.02, END: 0.02}  # roughly what each takes in this job
+WRITE = "write"  # of a save's files, which may go on in the background of any phase
+AIMS = {START: 3, STEP: 5, EVALUATION: 4, SAVE: 2, WRITE: 6, END: 2}  # and their weights
+# A file of marks counts the entries into each phase. After those it holds the present phase, and a flag for the kill.
+NOW, KILLED = len(PHASES), len(PHASES) + 1
+POLL_SECONDS = 0.0005
+SECONDS_TO_DIE = 60  # a server of ranks that is still importing torch must first finish that
 
 
 class Marks(trainctl.Callback):
     def on_fit_start(self, state):
         self._marks = _marks()
 
-    def _enter(self, phase):
-        self._marks[NOW] = phase
-        self._marks[phase] += 1
+    def _enter(self, state, phase):
+        while self._marks[KILLED]:  # or an orphan could pass for ended by finishing the short job
+            time.sleep(1)
+        if state.ranks.rank == 0:
+            self._marks[NOW] = phase
+            self._marks[phase] += 1
 
     def on_step_start(self, state):
-        self._enter(STEP)
+        self._enter(state, STEP)
 
     def on_eval_start(self, state):
-        self._enter(EVALUATION)
+        self._enter(state, EVALUATION)
 
     def on_eval_batch(self, state, split, batch, outputs):
         if split == "test" and self._marks[NOW] != END:
-            self._enter(END)
+            self._enter(state, END)
 
     def on_save(self, state):
-        self._enter(SAVE)
+        self._enter(state, SAVE)
+
+
+class Course(NamedTuple):
+    """How the unbroken run went, by aim."""
+
+    entries: dict
+    seconds: dict
+    """The mean of one entry."""
 
 
 def _marks():
@@ -60,59 +80,123 @@ def _marks():
         return mmap.mmap(file.fileno(), 0)
 
 
+def _is_writing():
+    return any(Path("run/checkpoints").glob(".partial-step*"))
+
+
 def start(command, workers):
     Path("marks").unlink(missing_ok=True)
-    Path("marks").write_bytes(bytes(NOW + 1))
+    Path("marks").write_bytes(bytes(KILLED + 1))
     return processes.Process(*command, f"loader.num_workers={workers}"), _marks()
 
 
-def kill(rng, command, workers, entries, start_up):
-    """Where the kill landed, or None if the run had ended by then."""
-    phase = rng.choices(range(len(PHASES)), weights=(3, 5, 4, 6, 2))[0]
-    entry, delay = rng.randint(1, entries[phase]) if phase else 0, rng.random() * SECONDS.get(phase, start_up)
-    process, marks = start(command, workers)
-    while marks[phase] < entry and process.alive:
-        time.sleep(0.0005)
+def run_unbroken(job):
+    """Train the job into `unbroken`, and return its course."""
+    process, marks = start(["fit", *job], workers=0)
+    spent, before = Counter(), time.monotonic()
+    while process.alive:
+        time.sleep(POLL_SECONDS)
+        now = time.monotonic()
+        spent[marks[NOW]] += now - before
+        spent[WRITE] += (now - before) * _is_writing()
+        before = now
+    process.wait()
+    Path("run").rename("unbroken")
+    entries = dict(enumerate(marks[:NOW])) | {START: 1, WRITE: marks[SAVE]}
+    return Course(entries, {aim: spent[aim] / count for aim, count in entries.items()})
+
+
+def wait_for_moment(rng, process, marks, course):
+    aim = rng.choices(list(AIMS), list(AIMS.values()))[0]
+    entry, delay = rng.randint(1, course.entries[aim]), rng.random() * course.seconds[aim]
+    while aim != START and marks[SAVE if aim == WRITE else aim] < entry and process.alive:
+        time.sleep(POLL_SECONDS)
+    while aim == WRITE and not _is_writing() and process.alive:
+        time.sleep(POLL_SECONDS)
     time.sleep(delay)
-    if process.alive:
-        process.send(signal.SIGKILL)
+
+
+def _family(process):
+    """The command's process, and then all that descend from it."""
+    with suppress(psutil.NoSuchProcess):
+        command = psutil.Process(process.pid)
+        return [command, *command.children(recursive=True)]
+    return []
+
+
+def _is_rank(member):
+    """Of the command's descendants, only a rank leads a session."""
+    with suppress(ProcessLookupError):
+        return os.getsid(member.pid) == member.pid
+    return False
+
+
+def _is_alive(member):
+    with suppress(psutil.NoSuchProcess):
+        return member.is_running() and member.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _send(members, signum):
+    for member in members:
+        with suppress(psutil.NoSuchProcess):
+            member.send_signal(signum)
+
+
+def assert_all_end(family):
+    deadline = time.monotonic() + SECONDS_TO_DIE
+    while (survivors := list(filter(_is_alive, family))) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    _send(survivors, signal.SIGKILL)
+    assert not survivors, f"{survivors} outlived the kill"
+
+
+def kill(rng, process, marks, victim):
+    """Where the kill landed, or None if the run had ended by then."""
+    family = _family(process)
+    ranks = list(filter(_is_rank, family[1:]))
+    if victim == "one rank" and ranks:
+        targets = [rng.choice(ranks)]
+    else:
+        targets = family if victim == "every process" else family[:1]
+    _send(targets, signal.SIGKILL)
+    marks[KILLED] = True
+    assert_all_end(family)
     result = process.wait(None)
-    assert result.status in (0, -signal.SIGKILL), result.err
     if result.status == 0:
         return None
-    writing = any(Path("run").glob("*/.partial-step*"))
-    return PHASES[marks[NOW]] + (", with a checkpoint half written" if writing else "")
+    is_reported = victim == "one rank" and result.status == 1 and "was killed by SIGKILL" in result.err
+    assert result.status == -signal.SIGKILL or is_reported, result.err
+    return PHASES[marks[NOW]] + (", with a checkpoint half written" if _is_writing() else "")
 
 
-def trial(rng, entries, start_up):
+def trial(rng, job, victims, course):
     """The workers change in number at the resume, which is `trainctl resume` or the same command again."""
     first, second = rng.sample((0, 1, 2), 2)
+    victim = rng.choice(victims)
     shutil.rmtree("run", ignore_errors=True)
-    if (landing := kill(rng, ["fit", *JOB], first, entries, start_up)) is None:
+    process, marks = start(["fit", *job], first)
+    wait_for_moment(rng, process, marks, course)
+    if (landing := kill(rng, process, marks, victim)) is None:
         return None
     by_folder = rng.random() < 0.5 and Path("run/config.yaml").exists()
-    start(["resume", "run"] if by_folder else ["fit", *JOB], second)[0].wait()
+    start(["resume", "run"] if by_folder else ["fit", *job], second)[0].wait()
     runs.assert_same_ending("run", "unbroken")
     assert not litter("run"), litter("run")
-    return landing
+    return f"{landing} ({victim})" if len(victims) > 1 else landing
 
 
-def chaos(kills, seed):
+def chaos(kills, seed, name="toy"):
     """In the working directory, which has `toys`. Returns the landings that ended alike, and the failures."""
     Path("chaos_marks.py").write_text("from tests import chaos\nclass Marks(chaos.Marks): ...\n")
-    for _ in range(2):  # the first also waits for the server that processes are forked from
-        shutil.rmtree("run", ignore_errors=True)
-        process, marks = start(["fit", *JOB], workers=0)
-        began = time.monotonic()
-        process.until(lambda marks=marks: marks[STEP])
-        start_up = time.monotonic() - began
-        process.wait()
-    Path("run").rename("unbroken")
-    entries, landings, failures, number = marks[:NOW], Counter(), [], 0
+    job = [*JOBS[name].make(), *callback("marks", "chaos_marks.Marks"), "output_dir=run"]
+    processes.spawn("--version")  # waits for the server that processes are forked from, which is no part of start-up
+    course = run_unbroken(job)
+    landings, failures, number = Counter(), [], 0
     while landings.total() + len(failures) < kills:
         number += 1
         try:
-            if landing := trial(random.Random(f"{seed}/{number}"), entries, start_up):
+            if landing := trial(random.Random(f"{seed}/{number}"), job, JOBS[name].victims, course):
                 landings[landing] += 1
                 print(f"{landings.total():>3} identical after a kill in {landing}", file=sys.stderr)
         except AssertionError as error:
@@ -126,14 +210,16 @@ def chaos(kills, seed):
 
 def main():
     parser = argparse.ArgumentParser("python -m tests.chaos", description=__doc__)
+    parser.add_argument("--job", choices=JOBS, default="toy")
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    preload(["trainctl.tasks.supervised.classification"])  # or each process would import torchmetrics anew
+    preload(JOBS[options.job].libraries)
     folder = Path(tempfile.mkdtemp(prefix="trainctl-chaos-"))
     shutil.copy(Path(__file__).parent / "support" / "toys.py", folder)
+    os.environ["TRAINCTL_CACHE"] = str(folder / "cache")
     with chdir(folder):
-        landings, failures = chaos(options.kills, options.seed)
+        landings, failures = chaos(options.kills, options.seed, options.job)
     print(f"{options.kills} kills, {landings.total()} identical endings. The kills landed in:")
     for landing, count in sorted(landings.items()):
         print(f"{count:>5}  {landing}")
