@@ -40,7 +40,7 @@ devices: 1 # per node: a count, a list of GPU indices, or auto for every free GP
 num_nodes: 1 # machines; each runs the same command
 strategy: auto # auto | ddp | fsdp
 max_restarts: 0 # how often a crashed run is restarted from its last checkpoint
-precision: auto # auto | fp32 | amp_bf16 | amp_fp16; auto is 16-bit on CUDA and fp32 elsewhere
+precision: auto # fp32 | amp_bf16 | amp_fp16 | auto: 16-bit on CUDA, else fp32 | amp_auto: also on a CPU with AVX-512 BF16
 compile: false # torch.compile the training passes: true, or one of its modes
 deterministic: false # only kernels that repeat exactly on a GPU, at some cost in speed
 channels_last: auto # the faster layout for convolutions; auto uses it where the model allows

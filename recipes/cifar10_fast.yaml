@@ -9,6 +9,7 @@ defaults:
 max_duration: 4ep # 500 steps
 batch_size: 400 # samples per optimizer step
 eval_interval: null # only at the end
+precision: amp_auto # bf16 on a CPU that has instructions for it, where a step takes half the time
 
 task:
   tta: mirror_shift # six views gain more than the same time spent on training

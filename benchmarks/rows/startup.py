@@ -1,5 +1,6 @@
 """From typing the command to the end of the first step, for the quickstart; and `trainctl --help`."""
 
+import compileall
 import sysconfig
 from collections.abc import Iterator
 from functools import partial
@@ -19,6 +20,8 @@ def measure(bench: Bench) -> Iterator[Line]:
             raise RuntimeError(f"{arguments} did not print '{expected}'.")
         return took
 
+    # pip has compiled the peers' modules. A checkout's would be compiled at each start under PYTHONDONTWRITEBYTECODE.
+    compileall.compile_dir(CHECKOUT / "trainctl", quiet=1)
     sides = {"help": partial(seconds, "usage", TRAINCTL, "--help"), "python": partial(seconds, "", "-c", "pass")}
     short = {name: [1e3 * each for each in found] for name, found in bench.alternate(sides, 21).items()}
 

@@ -45,7 +45,7 @@ class Options(TypedDict, total=False):
     num_nodes: int
     strategy: Literal["auto", "ddp", "fsdp"]
     max_restarts: int
-    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"]
+    precision: Literal["auto", "amp_auto", "fp32", "amp_bf16", "amp_fp16"]
     compile: bool | str
     deterministic: bool
     channels_last: bool | Auto

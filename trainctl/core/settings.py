@@ -105,7 +105,7 @@ class Settings:
     num_nodes: PositiveInt = 1
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
     max_restarts: Count = 0
-    precision: Literal["auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
+    precision: Literal["auto", "amp_auto", "fp32", "amp_bf16", "amp_fp16"] = "auto"
     compile: bool | Literal["reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = False
     deterministic: bool = False
     channels_last: bool | Auto = "auto"

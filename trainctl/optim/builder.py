@@ -18,6 +18,7 @@ from trainctl.optim.muon import Muon
 from trainctl.optim.param_group import ParamGroup
 from trainctl.utils.calling import parameters
 from trainctl.utils.errors import InputError
+from trainctl.utils.lazy import importing
 from trainctl.utils.messages import log
 
 Group = dict[str, Any]
@@ -112,7 +113,8 @@ class OptimizerPlan:
         scales = {group["name"]: group.pop("lr_scale") for group in groups}
         schedules = {group["name"]: group.pop("schedule") for group in groups}
         fused = {"fused": True} if self._can_fuse(groups, module) else {}
-        optimizer = checks.construct(self.optimizer, groups, "optimizer", **fused)
+        with importing("torch._dynamo"):  # as every torch optimizer does
+            optimizer = checks.construct(self.optimizer, groups, "optimizer", **fused)
         for group in optimizer.param_groups:
             group["lr"] = group["initial_lr"] = group["lr"] * scales[group["name"]]
             group["schedule"] = schedules[group["name"]]

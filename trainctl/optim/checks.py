@@ -1,6 +1,7 @@
 """Start-up checks that refuse an optimizer which would fail at its first step, or silently do something else."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from trainctl.optim.param_group import ParamGroup
 from trainctl.optim.schedules import ConstantSchedule
 from trainctl.utils.calling import parameters
 from trainctl.utils.errors import InputError, suggest
-from trainctl.utils.lazy import importing
 from trainctl.utils.messages import log
 
 Factory = Callable[..., Optimizer]
@@ -125,9 +125,25 @@ def _try_construct(factory: Factory, key: str, **arguments: Any) -> None:
 
     A constructor checks its own arguments but not those of a group, and the model does not exist yet.
     """
-    if _is_builtin(factory):
-        with importing("torch._dynamo"):  # as the first optimizer does
-            construct(factory, [nn.Parameter(torch.zeros(2, 2))], key, **arguments)
+    if not _is_builtin(factory):
+        return
+    if makes_instance_of(factory, Optimizer):
+        bound = partial(factory)  # it takes over the class and the arguments of a `partial`
+        factory = partial(_for_trial(bound.func), *bound.args, **bound.keywords)
+    construct(factory, [nn.Parameter(torch.zeros(2, 2))], key, **arguments)
+
+
+@cache
+def _for_trial(kind: Any) -> type[Optimizer]:
+    """Return a subclass of an optimizer that takes its groups unchecked.
+
+    torch's own `add_param_group` imports its compiler, which takes over a second and which only training needs.
+    """
+
+    def add_param_group(self: Optimizer, param_group: dict[str, Any]) -> None:
+        self.param_groups.append(self.defaults | param_group)
+
+    return type(kind.__name__, (kind,), {"add_param_group": add_param_group, "__module__": kind.__module__})
 
 
 def _is_builtin(factory: Factory) -> bool:

@@ -18,16 +18,29 @@ def at_least_float32(outputs: torch.Tensor) -> torch.Tensor:
     return outputs.float() if outputs.dtype in (torch.float16, torch.bfloat16) else outputs
 
 
+def _resolved(name: str, device: torch.device) -> str:
+    """Return the precision that `auto` or `amp_auto` stands for on the device, and any other as it is."""
+    if name not in ("auto", "amp_auto"):
+        return name
+    if device.type == "cuda":
+        return "amp_bf16" if _has_native_bf16(device) else "amp_fp16"
+    return "amp_bf16" if name == "amp_auto" and _has_native_bf16(device) else "fp32"
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    """Return whether the device has instructions for bf16. Where it is emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    # Only oneDNN's kernels use a CPU's instructions.
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+
+
 class Precision:
     """The forward pass's autocast context, and the backward pass and optimizer step that go with it."""
 
     def __init__(self, name: str, device: torch.device) -> None:
-        native_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        if name == "auto" and device.type == "cuda":
-            name = "amp_bf16" if native_bf16 else "amp_fp16"
-        elif name == "auto":
-            name = "fp32"
-        if name == "amp_bf16" and device.type == "cuda" and not native_bf16:
+        name = _resolved(name, device)
+        if name == "amp_bf16" and device.type == "cuda" and not _has_native_bf16(device):
             raise InputError("'precision' is amp_bf16, which this GPU does not support. Use amp_fp16 or auto.")
         self.name = name
         self.dtype = _DTYPES[name]

@@ -1,5 +1,6 @@
 """Child processes that start quickly and never outlive their parent."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -86,6 +87,7 @@ def _detach(duplicate: Any) -> int:
 
 
 def _child(parent: int, env: dict[str, str], streams: list[int], function: Callable[..., int], args: Any) -> None:
+    gc.freeze()  # a collection would go through all of the server's objects, and so copy their pages
     os.setsid()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _BLOCKED_SIGNALS)
     die_with(parent)

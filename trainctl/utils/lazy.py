@@ -9,6 +9,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+_has_frozen = False
+
 
 def exports(package: str, modules: Mapping[str, str]) -> tuple[Callable[[str], Any], list[str]]:
     """Return a package's `__getattr__` and `__all__`, given the module of each public name.
@@ -42,15 +44,20 @@ def _import_preserving_rng(module: str) -> ModuleType:
 def importing(module: str, freeze: bool = False) -> Iterator[None]:
     """Disable garbage collection during the first import of a large library, which saves about 14% of start-up.
 
-    With `freeze`, later collections skip every object that exists so far. Use that only in trainctl's own processes.
+    With `freeze`, later collections skip every object that exists so far, and later imports here are frozen too. Use
+    that only in trainctl's own processes.
     """
+    global _has_frozen
     if module in sys.modules or not gc.isenabled():
         yield
         return
+    if _has_frozen:
+        gc.collect()  # what is garbage by now would be kept for ever
     gc.disable()
     try:
         yield
     finally:
-        if freeze and module in sys.modules:
+        if (freeze or _has_frozen) and module in sys.modules:
             gc.freeze()
+            _has_frozen = True
         gc.enable()

@@ -13,10 +13,12 @@ def encoding_of(path: Path) -> str:
 
     Only lines that are not plain ASCII are sampled, since only those tell encodings apart.
     """
-    import chardet
-
     with path.open("rb") as file:
         sample = b"".join(islice((line for line in file if not line.isascii() or b"\0" in line), _SAMPLE_LINES))
+    if not sample:
+        return "utf-8"
+    import chardet
+
     name = chardet.detect(sample, max_bytes=len(sample) + 1, prefer_superset=True)["encoding"] or "utf-8"
     if not name.lower().startswith("utf"):
         example = next((word for word in sample.decode(name, "replace").split() if not word.isascii()), "")

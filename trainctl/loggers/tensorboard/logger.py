@@ -1,6 +1,5 @@
 """TensorBoard event files in which each step appears once, however often the run was resumed."""
 
-import io
 import os
 import struct
 import time
@@ -12,16 +11,14 @@ from google.protobuf.message import DecodeError
 from PIL.Image import Image
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from trainctl.core.hooks import Logger
 from trainctl.loggers.tensorboard import summaries
+from trainctl.loggers.tensorboard.records import FOOTER, HEADER, framed
 from trainctl.storage.files import append, cause, retrying, sync
 from trainctl.storage.run import read_summary
 from trainctl.utils.messages import log
 
-_HEADER = 12  # bytes before a record: its length, and the length's checksum
-_FOOTER = 4  # bytes after it: its checksum
 # TensorBoard keeps the first hyper-parameters that it reads, so they have a file that each resume replaces.
 _HYPERPARAMETERS = "events.out.tfevents.0000000000.hparams"
 
@@ -86,9 +83,7 @@ class TensorBoardLogger(Logger):
 
 def _record(event: Event) -> bytes:
     event.wall_time = time.time()
-    record = io.BytesIO()
-    RecordWriter(record).write(event.SerializeToString())
-    return record.getvalue()
+    return framed(event.SerializeToString())
 
 
 def _truncate_after(path: Path, step: int) -> set[str]:
@@ -97,12 +92,12 @@ def _truncate_after(path: Path, step: int) -> set[str]:
     end = 0
     tags: set[str] = set()
     with path.open("rb") as file:  # with images it can be too large to read whole
-        while end + _HEADER <= size:
-            length = struct.unpack_from("<Q", file.read(_HEADER))[0]
-            if not length or end + _HEADER + length + _FOOTER > size:
+        while end + HEADER <= size:
+            length = struct.unpack_from("<Q", file.read(HEADER))[0]
+            if not length or end + HEADER + length + FOOTER > size:
                 break
             try:
-                event = Event.FromString(file.read(length + _FOOTER)[:length])
+                event = Event.FromString(file.read(length + FOOTER)[:length])
             except DecodeError:
                 break
             # The test split's scores may follow a session log.
@@ -110,7 +105,7 @@ def _truncate_after(path: Path, step: int) -> set[str]:
                 break
             if event.step == step:
                 tags |= {value.tag for value in event.summary.value}
-            end += _HEADER + length + _FOOTER
+            end += HEADER + length + FOOTER
     if end < size:
         os.truncate(path, end)
     return tags
