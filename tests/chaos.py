@@ -106,14 +106,19 @@ def run_unbroken(job):
     return Course(entries, {aim: spent[aim] / count for aim, count in entries.items()})
 
 
-def wait_for_moment(rng, process, marks, course):
+def stop_at_a_moment(rng, process, marks, course):
+    """Suspend the command and its ranks, since finding all their descendants takes longer than some phases."""
     aim = rng.choices(list(AIMS), list(AIMS.values()))[0]
     entry, delay = rng.randint(1, course.entries[aim]), rng.random() * course.seconds[aim]
+    while aim != START and not marks[STEP] and process.alive:
+        time.sleep(POLL_SECONDS)
+    leaders = list(filter(_leads_session, _family(process)))
     while aim != START and marks[SAVE if aim == WRITE else aim] < entry and process.alive:
         time.sleep(POLL_SECONDS)
     while aim == WRITE and not _is_writing() and process.alive:
         time.sleep(POLL_SECONDS)
     time.sleep(delay)
+    _send(leaders, signal.SIGSTOP)
 
 
 def _family(process):
@@ -124,8 +129,8 @@ def _family(process):
     return []
 
 
-def _is_rank(member):
-    """Of the command's descendants, only a rank leads a session."""
+def _leads_session(member):
+    """The command does, and each rank."""
     with suppress(ProcessLookupError):
         return os.getsid(member.pid) == member.pid
     return False
@@ -152,22 +157,24 @@ def assert_all_end(family):
 
 
 def kill(rng, process, marks, victim):
-    """Where the kill landed, or None if the run had ended by then."""
+    """Kill a suspended run. Returns where the kill landed, or None if the run had ended by then."""
     family = _family(process)
-    ranks = list(filter(_is_rank, family[1:]))
+    ranks = list(filter(_leads_session, family[1:]))
     if victim == "one rank" and ranks:
         targets = [rng.choice(ranks)]
     else:
         targets = family if victim == "every process" else family[:1]
-    _send(targets, signal.SIGKILL)
+    landing = PHASES[marks[NOW]] + (", with a checkpoint half written" if _is_writing() else "")
     marks[KILLED] = True
+    _send(targets, signal.SIGKILL)
+    _send(family, signal.SIGCONT)
     assert_all_end(family)
     result = process.wait(None)
     if result.status == 0:
         return None
     is_reported = victim == "one rank" and result.status == 1 and "was killed by SIGKILL" in result.err
     assert result.status == -signal.SIGKILL or is_reported, result.err
-    return PHASES[marks[NOW]] + (", with a checkpoint half written" if _is_writing() else "")
+    return landing
 
 
 def trial(rng, job, victims, course):
@@ -176,7 +183,7 @@ def trial(rng, job, victims, course):
     victim = rng.choice(victims)
     shutil.rmtree("run", ignore_errors=True)
     process, marks = start(["fit", *job], first)
-    wait_for_moment(rng, process, marks, course)
+    stop_at_a_moment(rng, process, marks, course)
     if (landing := kill(rng, process, marks, victim)) is None:
         return None
     by_folder = rng.random() < 0.5 and Path("run/config.yaml").exists()
