@@ -15,7 +15,7 @@ from pathlib import Path
 from benchmarks.harness import CHAT_MODEL, Bench, Skipped
 from benchmarks.isolation import run_isolated
 from benchmarks.rows import ROWS
-from benchmarks.table import HEADER, Line, machine
+from benchmarks.table import HEADER, failed, machine, skipped
 
 CUDA_SECONDS = 460  # the whole of `make bench-gpu` stays under 8 minutes
 OVERRUN = 3  # on CUDA, a row is ended at this many times its budget
@@ -60,7 +60,7 @@ def measure(name: str, options: argparse.Namespace) -> None:
             for number, line in enumerate(import_module(f"benchmarks.rows.{name}").measure(bench)):
                 print(line.markdown("" if number else row.title), file=out, flush=True)
         except Skipped as why:
-            print(Line(str(why), result="skipped").markdown(row.title), file=out, flush=True)
+            print(skipped(str(why)).markdown(row.title), file=out, flush=True)
 
 
 def isolated(name: str, options: argparse.Namespace, seconds: float | None) -> bool:
@@ -71,13 +71,13 @@ def isolated(name: str, options: argparse.Namespace, seconds: float | None) -> b
     flags += ["--chat-model", options.chat_model]
     ending = run_isolated(["benchmarks", name, "--in-process", *flags], seconds, partial(print, flush=True))
     if ending.failure:
-        print(Line(ending.failure, result="**failed**").markdown(ROWS[name].title), flush=True)
+        print(failed(ending.failure).markdown(ROWS[name].title), flush=True)
         print(ending.messages, file=sys.stderr)
     return not ending.failure
 
 
 def main() -> int:
-    """The status is 1 if a row failed. A missed target is a result, not a failure."""
+    """The status is 1 if a row failed."""
     options, started = parse(), time.monotonic()
     if options.in_process:
         for name in options.rows:
@@ -95,7 +95,7 @@ def main() -> int:
     for name in options.rows:
         left = CUDA_SECONDS - (time.monotonic() - started)
         if cuda and left < ROWS[name].cuda_seconds / 2:
-            print(Line(f"No time is left. Run the row '{name}' alone", result="skipped").markdown(ROWS[name].title))
+            print(skipped(f"No time is left. Run the row '{name}' alone").markdown(ROWS[name].title))
         else:
             succeeded &= isolated(name, options, min(left, OVERRUN * ROWS[name].cuda_seconds) if cuda else None)
     modes = " Times are CPU seconds." * options.cpu_time + " Tiny sizes: the figures mean nothing." * options.quick

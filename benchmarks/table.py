@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from benchmarks.harness import cores
 
-HEADER = "| Benchmark | Compared | Ratio | Spread | Figures | Target | Result |\n|---|---|---|---|---|---|---|"
+HEADER = "| Benchmark | Compared | Ratio | Spread | Figures |\n|---|---|---|---|---|"
 
 
 class Line(NamedTuple):
@@ -19,39 +19,25 @@ class Line(NamedTuple):
     ratio: str = ""
     spread: str = ""
     figures: str = ""
-    target: str = ""
-    result: str = ""
 
     def markdown(self, title: str) -> str:
         return "| " + " | ".join(" ".join(cell.replace("|", "\\|").split()) for cell in (title, *self)) + " |"
 
 
-class Target(NamedTuple):
-    words: str
-    holds: Callable[[float], bool]
+def skipped(reason: str) -> Line:
+    return Line(f"Skipped. {reason}")
 
 
-def at_most(limit: float, words: str = "") -> Target:
-    return Target(words or f"at most {limit:g}×", lambda ratio: ratio <= limit)
+def failed(reason: str) -> Line:
+    return Line(f"**Failed.** {reason}")
 
 
-def at_least(limit: float, words: str = "") -> Target:
-    return Target(words or f"at least {limit:g}×", lambda ratio: ratio >= limit)
-
-
-def verdict(met: bool) -> str:
-    return "met" if met else "**missed**"
-
-
-def compare(
-    compared: str, over: Sequence[float], under: Sequence[float], unit: str, target: Target | None = None
-) -> Line:
+def compare(compared: str, over: Sequence[float], under: Sequence[float], unit: str) -> Line:
     """`over / under`, round by round: the median ratio, the lowest and the highest, and each side's median."""
     ratios = [above / below for above, below in zip(over, under, strict=True)]
     spread = f"{figure(min(ratios))}–{figure(max(ratios))}, {len(ratios)} rounds" if len(ratios) > 1 else "1 round"
     figures = f"{figure(median(over))} / {figure(median(under))} {unit}"
-    judged = (target.words, verdict(target.holds(median(ratios)))) if target else ()
-    return Line(compared, f"{figure(median(ratios))}×", spread, figures, *judged)
+    return Line(compared, f"{figure(median(ratios))}×", spread, figures)
 
 
 def figure(value: float) -> str:

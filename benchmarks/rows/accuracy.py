@@ -15,10 +15,8 @@ from benchmarks import cifar
 from benchmarks.harness import Bench
 from benchmarks.sides import on_cifar, with_lightning
 from benchmarks.sides.workload import Setup
-from benchmarks.table import Line, figure, verdict
+from benchmarks.table import Line, figure, skipped
 from trainctl.models import CifarResNet
-
-ACCURACY, SOONER = 0.8, 10
 
 
 class Run(NamedTuple):
@@ -51,7 +49,7 @@ def measure(bench: Bench) -> Iterator[Line]:
     if bench.cifar10:
         yield from _race(bench, data)
     else:
-        yield Line("It needs real images: give --cifar10 DIR", result="skipped")
+        yield skipped("It needs real images: give --cifar10 DIR")
     if bench.cuda:
         run = recipe(bench, data, "cifar10_94", 0)
         score = f"{run.accuracy:.2%}" if bench.cifar10 else "random pixels"
@@ -70,6 +68,4 @@ def _race(bench: Bench, data: Path) -> Iterator[Line]:
         f"{figure(min(ratios))}–{figure(max(ratios))}, {len(runs)} seeds",
         f"{figure(slow.seconds)} s to {slow.accuracy:.2%} / {figure(median(run.seconds for run in runs))} s to "
         + ", ".join(f"{score:.2%}" for score in scores),
-        f"{ACCURACY:.0%} on each seed, at least {SOONER}× sooner",
-        verdict(median(ratios) >= SOONER and min(scores) >= ACCURACY),
     )

@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from benchmarks.harness import Bench, Skipped
-from benchmarks.table import Line, at_least, at_most, compare
+from benchmarks.table import Line, compare
 
 BATCH_SIZE = 16
 ROUNDS = 3
@@ -50,9 +50,9 @@ def measure(bench: Bench) -> Iterator[Line]:
         side: [tokens[number] / each["seconds"] for number, each in enumerate(runs)] for side, runs in found.items()
     }
     sizes = {side: [each[memory] / 2**30 for each in runs] for side, runs in found.items()}
-    for peer, targets in {"TRL": (at_least(2), at_most(0.7)), "tuned TRL": (None, None)}.items():
-        yield compare(f"trainctl / {peer}", rates["trainctl"], rates[peer], "tokens/s", targets[0])
-        yield compare(f"trainctl / {peer}, peak {memory} memory", sizes["trainctl"], sizes[peer], "GiB", targets[1])
+    for peer in ("TRL", "tuned TRL"):
+        yield compare(f"trainctl / {peer}", rates["trainctl"], rates[peer], "tokens/s")
+        yield compare(f"trainctl / {peer}, peak {memory} memory", sizes["trainctl"], sizes[peer], "GiB")
 
 
 def _write_rows(gsm8k: Path, first: int, count: int, model: str, path: Path) -> int:

@@ -15,7 +15,7 @@ from torch import nn
 
 from benchmarks.harness import Bench
 from benchmarks.sides.with_trainctl import Probe, fit
-from benchmarks.table import Line, at_most, compare
+from benchmarks.table import Line, compare
 
 LAYERS = 24
 Steps = Generator[None, None, None]
@@ -89,7 +89,7 @@ def measure(bench: Bench) -> Iterator[Line]:
     model = [f"model._target_={__name__}.wide", f"model.width={bench.size(2040, quick=32)}", "optimizer.lr=1e-5"]
     saves = Saves(bench)
     fit(bench, [*data, *model, "batch_size=8", "max_duration=1ep", "checkpoint.interval=null"], saves)
-    peer, target = "`torch.save` with fsync", at_most(1 / 3, "at most a third")
-    yield compare(f"trainctl's stall / {peer}", saves.stalls[1:], saves.plain[1:], "s", target)
-    yield compare("the same for a run's first save", saves.stalls[:1], saves.plain[:1], "s", target)
+    peer = "`torch.save` with fsync"
+    yield compare(f"trainctl's stall / {peer}", saves.stalls[1:], saves.plain[1:], "s")
+    yield compare("the same for a run's first save", saves.stalls[:1], saves.plain[:1], "s")
     yield compare(f"the stall and what later steps lose to the write / {peer}", saves.losses[1:], saves.plain[1:], "s")

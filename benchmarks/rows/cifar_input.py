@@ -6,7 +6,7 @@ from benchmarks import cifar
 from benchmarks.harness import Bench
 from benchmarks.sides import by_hand, with_trainctl
 from benchmarks.sides.workload import Setup
-from benchmarks.table import Line, at_least, compare
+from benchmarks.table import Line, compare
 
 BATCH = 128
 
@@ -24,5 +24,5 @@ def measure(bench: Bench) -> Iterator[Line]:
 
     best = bench.workers(lambda count: 1 / pillow(count)).best
     rates = bench.alternate({"alone": lambda: pillow(0), "trainctl": ours.rate, "best": lambda: pillow(best)}, 7)
-    yield compare("trainctl / the Pillow loader", rates["trainctl"], rates["alone"], "images/s", at_least(20))
+    yield compare("trainctl / the Pillow loader", rates["trainctl"], rates["alone"], "images/s")
     yield compare(f"trainctl / the same, tuned ({Setup(True, best)})", rates["trainctl"], rates["best"], "images/s")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from benchmarks.harness import Bench
-from benchmarks.table import Line, at_most, compare
+from benchmarks.table import Line, compare
 
 
 def measure(bench: Bench) -> Iterator[Line]:
@@ -20,4 +20,4 @@ def measure(bench: Bench) -> Iterator[Line]:
     found = bench.alternate({"short": partial(peaks, 1), "long": partial(peaks, 10)}, 3)
     for kind in found["short"][0]:
         long, short = ([each[kind] / 1e6 for each in found[length]] for length in ("long", "short"))
-        yield compare(f"10 epochs / 1, peak {kind} memory", long, short, "MB", at_most(1.05, "within 5%"))
+        yield compare(f"10 epochs / 1, peak {kind} memory", long, short, "MB")

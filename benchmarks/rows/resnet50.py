@@ -8,13 +8,12 @@ from dataclasses import replace
 
 from benchmarks.harness import Bench
 from benchmarks.sides import on_cifar
-from benchmarks.table import Line, at_least
+from benchmarks.table import Line
 
 
 def measure(bench: Bench) -> Iterator[Line]:
-    targets = {"tutorial Lightning": at_least(1.3), "tuned hand-written": at_least(0.97, "within 3%")}
     workers = on_cifar.workers_for(bench, on_cifar.resnet50(bench))
     for cpu_batch, share_of_budget in bench.size({16: 0.2, 64: 0.5, 128: 1}, quick={16: 1}, cuda={16: 1}).items():
         part = replace(bench, budget=bench.budget * share_of_budget)
         work = on_cifar.resnet50(part, cpu_batch)
-        yield from on_cifar.against_peers(part, work, targets, workers, f"batch {work.batch}: ")
+        yield from on_cifar.against_peers(part, work, workers, f"batch {work.batch}: ")

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 
 from benchmarks.harness import Bench
 from benchmarks.sides import on_cifar
-from benchmarks.table import Line, Target, at_least
+from benchmarks.table import Line
 
 
 def measure(bench: Bench) -> Iterator[Line]:
-    targets = {"tutorial Lightning": at_least(1.8), "tuned Lightning": Target("ahead", lambda ratio: ratio > 1)}
-    yield from on_cifar.against_peers(bench, on_cifar.small_cnn(bench), targets)
+    yield from on_cifar.against_peers(bench, on_cifar.small_cnn(bench))

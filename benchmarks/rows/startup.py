@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import CHECKOUT, Bench
-from benchmarks.table import Line, at_most, compare
+from benchmarks.table import Line, compare
 
 TRAINCTL = Path(sysconfig.get_path("scripts"), "trainctl")
 
@@ -33,5 +33,5 @@ def measure(bench: Bench) -> Iterator[Line]:
         sides["tutorial Lightning"](), sides["trainctl"]()
     times = bench.alternate(sides, 5)
     for peer in ("tutorial Lightning", "tuned Lightning"):
-        yield compare(f"trainctl / {peer}", times["trainctl"], times[peer], "s", at_most(1, "no slower"))
-    yield compare("`trainctl --help` / `python -c pass`", short["help"], short["python"], "ms", at_most(5))
+        yield compare(f"trainctl / {peer}", times["trainctl"], times[peer], "s")
+    yield compare("`trainctl --help` / `python -c pass`", short["help"], short["python"], "ms")

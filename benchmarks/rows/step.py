@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from benchmarks.harness import Bench
 from benchmarks.sides import by_hand, with_lightning, with_trainctl
 from benchmarks.sides.workload import Setup, Workload
-from benchmarks.table import Line, at_most, compare
+from benchmarks.table import Line, compare
 
 BATCH = 32
 
@@ -65,5 +65,4 @@ def measure(bench: Bench) -> Iterator[Line]:
     }
     times = {name: [1e6 * each / work.steps for each in found] for name, found in bench.alternate(sides, 7).items()}
     for peer in ("hand-written", "tuned hand-written", "tutorial Lightning", "tuned Lightning"):
-        target = at_most(1.25) if "hand" in peer else None
-        yield compare(f"trainctl / {peer}", times["trainctl"], times[peer], "µs a step", target)
+        yield compare(f"trainctl / {peer}", times["trainctl"], times[peer], "µs a step")

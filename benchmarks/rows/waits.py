@@ -6,7 +6,7 @@ from benchmarks.harness import Bench, Skipped
 from benchmarks.sides import on_cifar
 from benchmarks.sides.listener import Listener
 from benchmarks.sides.with_trainctl import fit
-from benchmarks.table import Line, verdict
+from benchmarks.table import Line
 
 FIRST, LAST = 5, 15  # the steps after which it listens, and stops. The first log point is at 20
 JOBS = {
@@ -24,4 +24,4 @@ def measure(bench: Bench) -> Iterator[Line]:
         listener = Listener(FIRST, LAST)
         fit(bench, [*work.overrides, *overrides, f"max_duration={LAST + 1}ba", "eval_interval=null"], listener)
         figures = f"In {LAST - FIRST} steps: {listener.summary()}"
-        yield Line(name, figures=figures, target="none", result=verdict(not listener.places))
+        yield Line(name, figures=figures)

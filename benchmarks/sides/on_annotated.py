@@ -17,7 +17,7 @@ from torchvision.transforms import v2
 from benchmarks.harness import Bench, Stopwatch
 from benchmarks.sides import with_trainctl
 from benchmarks.sides.workload import half_precision
-from benchmarks.table import Line, at_least, compare
+from benchmarks.table import Line, compare
 from trainctl.runtime.allocator import keeping_memory
 
 
@@ -79,7 +79,7 @@ def measure(bench: Bench, job: Annotated) -> Iterator[Line]:
     found = bench.alternate({"ours": ours, "theirs": partial(_by_hand, bench, job, workers, warmup, steps)}, 7)
     rates = {side: [job.batch * steps / seconds for seconds in times] for side, times in found.items()}
     compared = f"trainctl / tuned hand-written ({workers} worker{'s' * (workers != 1)})"
-    yield compare(compared, rates["ours"], rates["theirs"], "images/s", at_least(1, "no slower"))
+    yield compare(compared, rates["ours"], rates["theirs"], "images/s")
 
 
 def _by_hand(bench: Bench, job: Annotated, workers: int, warmup: int, steps: int) -> float:

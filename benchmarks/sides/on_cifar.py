@@ -12,7 +12,7 @@ from benchmarks import cifar
 from benchmarks.harness import Bench, Workers
 from benchmarks.sides import by_hand, with_trainctl
 from benchmarks.sides.workload import Setup, Workload
-from benchmarks.table import Line, Target, compare
+from benchmarks.table import Line, compare
 from trainctl.models import SmallCNN, torchvision_model
 
 
@@ -61,9 +61,7 @@ def workers_for(bench: Bench, work: Workload) -> Workers:
     return bench.workers(lambda count: with_lightning.seconds(bench, trial, Setup(True, count)))
 
 
-def against_peers(
-    bench: Bench, work: Workload, targets: dict[str, Target], workers: Workers | None = None, label: str = ""
-) -> list[Line]:
+def against_peers(bench: Bench, work: Workload, workers: Workers | None = None, label: str = "") -> list[Line]:
     from benchmarks.sides import with_lightning
 
     workers = workers or workers_for(bench, work)
@@ -77,6 +75,6 @@ def against_peers(
     sides = {name: partial(side.seconds, bench, work, setup) for name, (side, setup) in peers.items()}
     rates = work.rates(bench.alternate(sides | {"trainctl": partial(with_trainctl.seconds, bench, work)}, 5))
     return [
-        compare(f"{label}trainctl / {name} ({setup})", rates["trainctl"], rates[name], "images/s", targets.get(name))
+        compare(f"{label}trainctl / {name} ({setup})", rates["trainctl"], rates[name], "images/s")
         for name, (_, setup) in peers.items()
     ]

@@ -13,7 +13,7 @@ from benchmarks import cifar, harness
 from benchmarks.harness import CHECKOUT, Bench, Stopwatch
 from benchmarks.rows import ROWS
 from benchmarks.sides.workload import Setup
-from benchmarks.table import HEADER, Line, at_least, at_most, compare
+from benchmarks.table import HEADER, Line, compare
 from tests.chat.support import save_model, write_rows
 from trainctl.data import CIFAR10
 
@@ -65,10 +65,14 @@ def test_the_peers_get_their_best_number_of_workers(bench, monkeypatch):
     assert bench.workers({0: 5, 2: 1, 4: 3, 8: 2}.get) == (4, 2)
 
 
-def test_a_ratio_is_the_median_over_rounds_and_a_miss_says_so():
-    line = compare("a / b", [2, 9, 30], [1, 3, 20], "s", at_least(2))
-    assert line == ("a / b", "2.00×", "1.50–3.00, 3 rounds", "9.00 / 3.00 s", "at least 2×", "met")
-    assert compare("", [1260], [1000], "s", at_most(1.25))[3:] == ("1,260 / 1,000 s", "at most 1.25×", "**missed**")
+def test_a_ratio_is_the_median_over_rounds():
+    line = compare("a / b", [2, 9, 30], [1, 3, 20], "s")
+    assert line == ("a / b", "2.00×", "1.50–3.00, 3 rounds", "9.00 / 3.00 s")
+    assert compare("", [1260], [1000], "s").figures == "1,260 / 1,000 s"
+
+
+def test_the_manuals_table_has_the_printed_columns():
+    assert f"{HEADER}\n" in (CHECKOUT / "docs/performance.md").read_text(encoding="utf-8")
 
 
 def test_both_sides_read_the_same_cifar(bench):
@@ -131,14 +135,13 @@ def test_every_row_runs(bench):
     assert list(rows) == [row.title for row in ROWS.values() if row.cpu_seconds]
     for lines in rows.values():
         assert all(float(line.ratio.rstrip("×").replace(",", "")) and line.figures for line in lines[:1]), printed
-        assert {line.result for line in lines} - {""} <= {"met", "**missed**"}, printed
-        assert any(line.target for line in lines)
+        assert not any(line.compared.startswith("Skipped") for line in lines), printed
 
 
 @pytest.mark.slow
 def test_a_row_that_fails_does_not_end_the_table(tmp_path):
     done = python("-m", "benchmarks", "cifar_input", "waits", "--quick", "--cifar10", Path.cwd(), status=1)
-    assert [lines[0].result for lines in table(done.stdout).values()] == ["**failed**", "skipped"]
+    assert [lines[0].compared.split()[0] for lines in table(done.stdout).values()] == ["**Failed.**", "Skipped."]
     assert "has neither CIFAR's archive" in done.stderr
     assert f"torch {torch.__version__.partition('+')[0]}" in done.stdout
 
