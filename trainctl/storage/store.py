@@ -255,7 +255,7 @@ class RemoteStore(Store):
         try:
             self._fs: Any = fsspec.core.url_to_fs(self.location, use_listings_cache=False)[0]
         except ImportError as error:
-            hint = f"\n  {install_command('s3')}" if location.startswith("s3") else ""
+            hint = f"\n  {install_command('data')}" if location.startswith("s3") else ""
             raise InputError(f"Cannot open {location}: {cause(error)}.{hint}") from None
         except Exception as error:  # some back ends connect at once
             raise InputError(f"Cannot open {location}: {cause(error)}.") from None

@@ -174,7 +174,7 @@ def format_1_white(kind: str, largest: float) -> float:
 def require_heic() -> None:
     """Register the HEIC decoder for iPhone photos with Pillow, or raise an error that says what to install."""
     try:
-        require("pillow_heif", "heic").register_heif_opener()
+        require("pillow_heif", "data").register_heif_opener()
     except InputError as error:
         raise InputError(f"There are HEIC photos to read. {error}") from None
 
