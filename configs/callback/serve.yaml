@@ -1,4 +1,4 @@
-# A web page that answers with the current weights while the model trains. It needs the `serve` extra.
+# A web page that answers with the current weights while the model trains. It needs the `deploy` extra.
 _target_: trainctl.serving.Serve
 host: 127.0.0.1 # another address needs a password, in the environment variable TRAINCTL_PASSWORD
 port: null # null is 7860; if it is taken, the next free one is used

@@ -9,4 +9,4 @@ lora: # train low-rank adapters and the head, and save only those
   alpha: null # the update is scaled by alpha / rank; null is twice the rank
   dropout: 0.0 # on the adapters' input
   modules: null # names of the layers to adapt, such as [q_lin, v_lin]; null takes every linear layer
-  base: fp32 # how the frozen linear layers are held: fp32, bf16, or 4bit with the quantize extra
+  base: fp32 # how the frozen linear layers are held: fp32, bf16, or 4bit with the finetune extra

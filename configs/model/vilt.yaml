@@ -1,4 +1,4 @@
-# ViLT: one transformer for an image and a text, with prompts for when either is missing. Needs the hf extra.
+# ViLT: one transformer for an image and a text, with prompts for when either is missing. Needs the finetune extra.
 _target_: trainctl.models.Vilt
 pretrained: dandelin/vilt-b32-mlm # a ViLT or a ViT, by hub name or folder; a run of this model; null for random weights
 text_embeddings: google-bert/bert-base-uncased # the BERT that supplies them when pretrained is a ViT

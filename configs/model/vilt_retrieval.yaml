@@ -1,4 +1,4 @@
-# ViLT with a head that scores how well a text and an image match. Needs the hf extra.
+# ViLT with a head that scores how well a text and an image match. Needs the finetune extra.
 _target_: trainctl.models.ViltForRetrieval
 pretrained: dandelin/vilt-b32-mlm # a ViLT or a ViT, by hub name or folder; a run of this model; null for random weights
 text_embeddings: google-bert/bert-base-uncased # the BERT that supplies them when pretrained is a ViT

@@ -1,4 +1,4 @@
-# ViLT with a head that classifies a sentence about two images. Needs the hf extra.
+# ViLT with a head that classifies a sentence about two images. Needs the finetune extra.
 _target_: trainctl.models.ViltForVisualReasoning
 pretrained: dandelin/vilt-b32-mlm # a ViLT or a ViT, by hub name or folder; a run of this model; null for random weights
 text_embeddings: google-bert/bert-base-uncased # the BERT that supplies them when pretrained is a ViT

@@ -148,7 +148,7 @@ def test_any_name_and_any_picture_stay_inside_the_samples_folder(project):
 
 @pytest.mark.slow
 def test_images_with_text(project):
-    pytest.importorskip("transformers", reason="needs the hf extra")
+    pytest.importorskip("transformers", reason="needs the finetune extra")
     save_hub(project / "hub")
     data = [
         "data=image_text_table",

@@ -8,7 +8,7 @@ from tests.chat.support import COMMON, SFT, WHOLE_STEPS, mean_loss, open_pretrai
 from tests.support.commands import cli, refused, sabotage
 from tests.support.runs import assert_same_ending, column
 
-peft = pytest.importorskip("peft", reason="needs the hf extra")
+peft = pytest.importorskip("peft", reason="needs the finetune extra")
 
 CHATS = [turns(f"<ask>{number}", f"<say>{number}") for number in range(12)]
 JOB = [*SFT, *WHOLE_STEPS, "data.val=chats.jsonl", "data.added_tokens=['<ask>','<say>']"]

@@ -11,7 +11,7 @@ from trainctl.cli import main
 from trainctl.data import Dialogues, Preferences
 from trainctl.data.text.codec import TextCodec
 
-pytest.importorskip("transformers", reason="needs the hf extra")
+pytest.importorskip("transformers", reason="needs the finetune extra")
 
 
 @pytest.fixture(autouse=True)

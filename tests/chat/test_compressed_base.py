@@ -24,8 +24,8 @@ from tests.chat.support import (
 from tests.support.commands import cli, refused, sabotage
 from tests.support.runs import assert_close, assert_same_ending, column, tensors
 
-pytest.importorskip("peft", reason="needs the hf extra")
-bitsandbytes = pytest.importorskip("bitsandbytes", reason="needs the quantize extra")
+pytest.importorskip("peft", reason="needs the finetune extra")
+bitsandbytes = pytest.importorskip("bitsandbytes", reason="needs the finetune extra")
 
 JOB = [*SFT, *WHOLE_STEPS, "data.val=chats.jsonl", "task.generation.max_new_tokens=8"]
 
@@ -94,4 +94,4 @@ def test_four_bits_without_the_library_name_the_extra(monkeypatch):
     write_files()
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
 
-    assert "[quantize]" in refused("fit", *SFT, "model.lora.base=4bit")
+    assert "[finetune]" in refused("fit", *SFT, "model.lora.base=4bit")

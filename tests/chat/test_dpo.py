@@ -31,7 +31,7 @@ from tests.chat.support import (
 from tests.support.commands import cli, refused
 from tests.support.runs import assert_close, column, tensors
 
-pytest.importorskip("peft", reason="needs the hf extra")
+pytest.importorskip("peft", reason="needs the finetune extra")
 
 STEP = [*DPO, *WHOLE_STEPS, "data.val=preferences.jsonl"]
 FROM_TINY = [*STEP, "model.name=./tiny", "output_dir=run"]

@@ -24,7 +24,7 @@ from tests.chat.support import (
 from tests.support.commands import cli, refused
 from trainctl.inference.export.hugging_face import round_stochastically
 
-peft = pytest.importorskip("peft", reason="needs the hf extra")
+peft = pytest.importorskip("peft", reason="needs the finetune extra")
 transformers = pytest.importorskip("transformers")
 
 STEP = [*WHOLE_STEPS, "task.generation.max_new_tokens=12", "output_dir=run"]

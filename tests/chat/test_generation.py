@@ -24,7 +24,7 @@ from tests.chat.support import (
 from tests.support.commands import cli, refused
 from trainctl.tasks.chat.exact_match import final_answer
 
-pytest.importorskip("peft", reason="needs the hf extra")
+pytest.importorskip("peft", reason="needs the finetune extra")
 transformers = pytest.importorskip("transformers")
 
 LENGTH = 10

@@ -34,7 +34,7 @@ def write_csv(path, rows, cell=json.dumps, **dialect):
 
 
 def write_parquet(path, rows):
-    arrow = pytest.importorskip("pyarrow", reason="needs the hf extra")
+    arrow = pytest.importorskip("pyarrow", reason="needs the data extra")
     pytest.importorskip("pyarrow.parquet").write_table(arrow.Table.from_pylist(rows), path)
 
 

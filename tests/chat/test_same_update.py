@@ -9,7 +9,7 @@ from tests.support.commands import SGD, cli, sabotage
 from tests.support.processes import spawn
 from tests.support.runs import assert_close, assert_same_ending, column, tensors
 
-pytest.importorskip("peft", reason="needs the hf extra")
+pytest.importorskip("peft", reason="needs the finetune extra")
 
 STEPS = [*SGD, "batch_size=5", "max_duration=3ba", "eval_interval=null"]
 JOBS = {

@@ -23,7 +23,7 @@ from tests.chat.support import (
 from tests.support.commands import cli
 from tests.support.runs import assert_close, column, tensors
 
-pytest.importorskip("peft", reason="needs the hf extra")
+pytest.importorskip("peft", reason="needs the finetune extra")
 
 ONE_STEP = [*SFT, *WHOLE_STEPS, "data.val=chats.jsonl", "output_dir=run"]
 

@@ -11,7 +11,7 @@ from trainctl.data import Dialogues, Preferences
 from trainctl.data.text.codec import TextCodec
 from trainctl.utils.errors import InputError
 
-transformers = pytest.importorskip("transformers", reason="needs the hf extra")
+transformers = pytest.importorskip("transformers", reason="needs the finetune extra")
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 TOOL = {"name": "add", "description": "Adds", "parameters": {"type": "object", "properties": {}}}

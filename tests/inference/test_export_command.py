@@ -196,7 +196,7 @@ def test_mistakes_are_named(photo_run, arguments, words):
 
 def test_a_missing_extra_gives_the_install_command(photo_run, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "[onnx]" in refused("export", photo_run, "--output=out/m.onnx")
+    assert "[deploy]" in refused("export", photo_run, "--output=out/m.onnx")
     assert not Path("out").exists()
 
 

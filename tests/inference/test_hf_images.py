@@ -10,7 +10,7 @@ from tests.inference.samples import fit, photos
 from tests.support import runs
 from tests.support.commands import cli, refused
 
-transformers = pytest.importorskip("transformers", reason="needs the hf extra")
+transformers = pytest.importorskip("transformers", reason="needs the finetune extra")
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
 CROP = {"size": {"shortest_edge": 40}, "crop_size": {"height": 32, "width": 32}}

@@ -11,8 +11,8 @@ from tests.inference.samples import parsed
 from tests.support.commands import cli, refused
 from tests.support.tiny_recipes import tiny
 
-onnx = pytest.importorskip("onnx", reason="needs the onnx extra")
-onnxruntime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+onnx = pytest.importorskip("onnx", reason="needs the deploy extra")
+onnxruntime = pytest.importorskip("onnxruntime", reason="needs the deploy extra")
 
 
 def quantization(path):

@@ -32,7 +32,7 @@ def test_the_losses_are_those_of_a_hand_written_loop(no_matplotlib):
     assert found["suggestion"]["param_groups.head.lr"] == pytest.approx(
         2 * found["suggestion"]["optimizer.lr"], rel=0.05
     )
-    assert "No plot was written" in result.err and "[plot]" in result.err
+    assert "No plot was written" in result.err and "[experiments]" in result.err
 
     torch.manual_seed(0)
     model, (inputs, labels) = toys.mlp(), toys.points(256).tensors

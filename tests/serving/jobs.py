@@ -48,7 +48,7 @@ def gpt():
     """A tiny GPT-2 in the folder `gpt`, whose tokens are bytes. It has no end of text, so outputs have full length."""
     import pytest
 
-    transformers = pytest.importorskip("transformers", reason="needs the hf extra")
+    transformers = pytest.importorskip("transformers", reason="needs the finetune extra")
     from tokenizers import ByteLevelBPETokenizer
 
     backend = ByteLevelBPETokenizer()

@@ -39,8 +39,8 @@ def test_a_bad_flag_is_named(flags):
 
 def test_a_missing_gradio_is_named_before_anything_starts(monkeypatch):
     monkeypatch.setitem(sys.modules, "gradio", None)
-    assert "'serve' extra" in refused("fit", *job(), *SERVE)
-    assert "'serve' extra" in refused("serve", "nowhere")
+    assert "'deploy' extra" in refused("fit", *job(), *SERVE)
+    assert "'deploy' extra" in refused("serve", "nowhere")
 
 
 def needs(**node):

@@ -22,7 +22,7 @@ from trainctl.serving.options import ServerOptions
 from trainctl.serving.web.parser import RequestParser
 from trainctl.utils.errors import InputError
 
-transformers = pytest.importorskip("transformers", reason="needs the hf extra")
+transformers = pytest.importorskip("transformers", reason="needs the finetune extra")
 
 CONTEXT = 256
 REPLY_TOKENS = 12

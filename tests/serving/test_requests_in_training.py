@@ -84,7 +84,7 @@ def test_responses_take_turns_and_are_those_of_predict(make, ranks):
 
 @pytest.mark.slow
 def test_vilt_predicts_from_either_half_as_predict_does(project):
-    pytest.importorskip("transformers", reason="needs the hf extra")
+    pytest.importorskip("transformers", reason="needs the finetune extra")
     vilt_support.save_hub(project / "hub")
     overrides = ["+recipe=vilt_food101", f"data.root={vilt_support.food()}", *vilt_support.tiny(project / "hub")]
     image = photo("red.png", "red", size=(90, 40))

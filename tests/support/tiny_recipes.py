@@ -30,7 +30,7 @@ def tiny(recipe):
     return [f"+recipe={recipe}", *model, *_DATA[chosen["data"]](), "batch_size=4"]
 
 
-def _require(library, extra="hf"):
+def _require(library, extra="finetune"):
     if not find_spec(library):
         raise SkipTest(f"needs {library}, from the {extra} extra")
 

@@ -145,7 +145,7 @@ def test_a_table_reads_alike_however_it_was_saved():
 
 
 def test_parquet_with_its_own_types_reads_like_csv():
-    arrow = pytest.importorskip("pyarrow", reason="needs the hf extra")
+    arrow = pytest.importorskip("pyarrow", reason="needs the data extra")
     parquet = pytest.importorskip("pyarrow.parquet")
     rows = changed("age", lambda number, row: "" if number == 3 else row["age"])
     typed = [row | {"age": float(row["age"] or "nan"), "joined": date.fromisoformat(row["joined"])} for row in rows]

@@ -158,7 +158,7 @@ def test_a_model_of_another_kind_is_refused():
 
 @pytest.mark.slow
 def test_the_onnx_file_and_its_description_are_enough_to_predict():
-    runtime = pytest.importorskip("onnxruntime", reason="needs the onnx extra")
+    runtime = pytest.importorskip("onnxruntime", reason="needs the deploy extra")
     rows = customers()[:7]
     fit_table("model.frequency_scale=1", "data.ignore_columns=joined")
     cli("export", "run", "--format", "onnx", "--output", "model.onnx")

@@ -7,7 +7,7 @@ from tests.text.text_support import LABELS, TEXT, save_text_hub
 
 @pytest.fixture(scope="session")
 def hub(tmp_path_factory):
-    pytest.importorskip("transformers", reason="needs the hf extra")
+    pytest.importorskip("transformers", reason="needs the finetune extra")
     folder = tmp_path_factory.mktemp("hub")
     save_text_hub(folder)
     return folder

@@ -197,7 +197,7 @@ def test_a_mask_rcnn_trains_its_boxes():
 
 @pytest.mark.slow
 def test_the_manuals_snippet_gives_predicts_row(box_run):
-    pytest.importorskip("onnxscript", reason="needs the onnx extra")
+    pytest.importorskip("onnxscript", reason="needs the deploy extra")
     save(scene(5)[0].resize((301, 415)), "photo.jpg")
     cli("export", box_run, "--output", "run/export/model.onnx")
     expected = json.loads(cli("predict", box_run, "photo.jpg", "--format", "jsonl", "task.threshold=0.2").out)

@@ -144,7 +144,7 @@ def test_a_model_or_data_of_another_kind_is_refused():
 
 @pytest.mark.slow
 def test_the_manuals_snippet_gives_predicts_mask(mask_run):
-    pytest.importorskip("onnxscript", reason="needs the onnx extra")
+    pytest.importorskip("onnxscript", reason="needs the deploy extra")
     exif = Image.Exif()
     exif[0x0112] = 8
     save(scene(1)[0].resize((501, 377)), "photo.jpg", exif=exif)

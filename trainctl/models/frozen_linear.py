@@ -152,4 +152,4 @@ def _is_transposed(module: nn.Module) -> bool:
 
 
 def _functional() -> Any:
-    return require("bitsandbytes", "quantize").functional
+    return require("bitsandbytes", "finetune").functional

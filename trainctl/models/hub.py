@@ -9,8 +9,8 @@ from trainctl.utils.extras import require
 
 
 def transformers() -> Any:
-    """Import and return `transformers`, which needs the `hf` extra."""
-    return require("transformers", "hf")
+    """Import and return `transformers`, which needs the `finetune` extra."""
+    return require("transformers", "finetune")
 
 
 @contextmanager

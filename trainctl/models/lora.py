@@ -39,7 +39,7 @@ class LoRA:
 
 def add_adapters(model: Any, lora: LoRA, new: Collection[str], added_tokens: Sequence[int] = ()) -> None:
     """Add adapters in place. Only they, the `new` weights and the rows of `added_tokens` are left trainable."""
-    peft = require("peft", "hf")
+    peft = require("peft", "finetune")
     body = f"{model.base_model_prefix}."
     linear = [name for name, module in model.named_modules() if name.startswith(body) and is_linear(module)]
     if model.config.model_type in _MAMBA_TYPES:
@@ -80,8 +80,8 @@ def _token_rows(model: Any, tokens: list[int]) -> list[int] | dict[str, list[int
 
 def merged(model: Any) -> nn.Module:
     """Return a copy of the model with each adapter added into its layer, which is an ordinary model again."""
-    lora_layer = require("peft.tuners.lora", "hf").LoraLayer
-    tokens_wrapper = require("peft.utils.other", "hf").TrainableTokensWrapper
+    lora_layer = require("peft.tuners.lora", "finetune").LoraLayer
+    tokens_wrapper = require("peft.utils.other", "finetune").TrainableTokensWrapper
     plain = copy.deepcopy(model)
     expand_base(plain)
     for name, module in [

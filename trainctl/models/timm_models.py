@@ -39,7 +39,7 @@ def timm_model(
         A model that maps (batch, in_channels, height, width) images to (batch, num_classes) logits.
     """
     _check_config(name, pretrained)
-    timm = require("timm", "hf")
+    timm = require("timm", "finetune")
     options = dict(options or {})
     published = None if name.startswith(_SOURCES) else timm.models.get_pretrained_cfg(name)
     if not pretrained and input_shape and published and published.fixed_input_size:
@@ -68,7 +68,7 @@ def _check_config(name: str, pretrained: bool = False, **_: Any) -> None:
 
 def check_timm_name(name: str, pretrained: bool, key: str) -> None:
     """Raise an `InputError` for the config key `key` unless timm has this model and any weights that are wanted."""
-    timm = require("timm", "hf")
+    timm = require("timm", "finetune")
     if name.startswith(_SOURCES):
         return
     if "/" in name:

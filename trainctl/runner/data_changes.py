@@ -119,7 +119,7 @@ def _same_tokenizer(old: Any, new: Any) -> bool:
         return old == new
     if any(old[key] != new.get(key, old[key]) for key in old.keys() - {"name", "definition"}):
         return False
-    tokenizer = require("tokenizers", "hf").Tokenizer
+    tokenizer = require("tokenizers", "finetune").Tokenizer
     old_definition = json.loads(tokenizer.from_str(old["definition"]).to_str())
     new_definition = json.loads(tokenizer.from_str(new["definition"]).to_str())
     return old_definition == new_definition

@@ -97,7 +97,7 @@ def _run_range_test(prepared: PreparedJob, rates: list[float], base_lr: float) -
 
 def plot(test: RangeTest, suggestion: float | None, path: Path) -> None:
     """Save a plot of the loss against the learning rate."""
-    figure = require("matplotlib.figure", "plot").Figure(figsize=(7, 4.5), layout="constrained")
+    figure = require("matplotlib.figure", "experiments").Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     axes.plot(test.rates, test.losses, color="0.75", linewidth=1, label="each step")
     axes.plot(test.rates, test.smoothed(), label="smoothed")

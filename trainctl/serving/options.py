@@ -47,4 +47,4 @@ class ServerOptions:
                 f"Set the environment variable {PASSWORD_VARIABLE}, or add {opt_out} to let anyone in."
             )
         if find_spec("gradio") is None:  # only the server process imports it
-            require("gradio", "serve")
+            require("gradio", "deploy")

@@ -74,10 +74,10 @@ def make_launcher(launcher: dict[str, Any], jobs: list[Config], scratch: Path, t
     library = Library()
     name = launcher["name"]
     if name.startswith(("slurm", "submitit")):
-        require("submitit", "slurm")
-        require(SUBMITIT, "slurm")
+        require("submitit", "experiments")
+        require(SUBMITIT, "experiments")
     if name == "joblib":
-        require("hydra_plugins.hydra_joblib_launcher", "joblib")
+        require("hydra_plugins.hydra_joblib_launcher", "experiments")
     if name not in library.options(_GROUP):
         raise InputError(f"Unknown launcher '{name}'. {suggest(name, library.options(_GROUP))}")
     sweep_dir = spelled(str(scratch).replace("${", "\\${"))
@@ -142,5 +142,5 @@ def _gpus_needed(devices: Any) -> int:
 
 def _drop_slurm_settings(plugin: Any) -> None:
     """Drop the settings that only Slurm knows, so that submitit's local executor can run a Slurm preset."""
-    known = {*require(f"{SUBMITIT}.config", "slurm").BaseQueueConf.__annotations__, "max_num_timeout"}
+    known = {*require(f"{SUBMITIT}.config", "experiments").BaseQueueConf.__annotations__, "max_num_timeout"}
     plugin.params = {key: value for key, value in plugin.params.items() if key in known}

@@ -12,7 +12,7 @@ from trainctl.sweeps.axes import Axis
 from trainctl.utils.errors import InputError, RunError
 from trainctl.utils.extras import require
 
-optuna = require("optuna", "tune")
+optuna = require("optuna", "experiments")
 
 DATABASE = "study.db"
 _NAME = "trainctl"

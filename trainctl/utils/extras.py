@@ -1,4 +1,4 @@
-"""Optional dependencies, imported only when used."""
+"""Optional dependencies, imported only when used. `pyproject.toml` groups them into extras, one for each job."""
 
 import json
 import re

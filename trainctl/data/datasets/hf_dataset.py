@@ -98,7 +98,7 @@ class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
     @cached_property
     def _splits(self) -> dict[str, Any]:
         """The loaded data set's splits, under its own names for them."""
-        datasets = require("datasets", "hf")
+        datasets = require("datasets", "data")
         path = Path(self.path)
         with self._loading():
             if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
@@ -125,7 +125,7 @@ class HFDataset(ColumnOptions, ImageOptions, TextOptions, LabelledData):
     @contextmanager
     def _loading(self) -> Iterator[None]:
         """Turn the library's errors into `InputError`, and hide its progress bars unless there is a terminal."""
-        datasets = require("datasets", "hf")
+        datasets = require("datasets", "data")
         if not sys.stderr.isatty():
             datasets.disable_progress_bars()
         try:

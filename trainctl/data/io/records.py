@@ -110,8 +110,8 @@ def _reading_errors(path: Path, encoding: str | None) -> Iterator[None]:
 
 
 def _parquet_records(path: Path) -> Iterator[tuple[int, Any]]:
-    arrow = require("pyarrow", "hf")
-    parquet = require("pyarrow.parquet", "hf")
+    arrow = require("pyarrow", "data")
+    parquet = require("pyarrow.parquet", "data")
     try:
         with parquet.ParquetFile(path) as file:
             batches = file.iter_batches(256, use_threads=False)

@@ -382,8 +382,8 @@ def json_values(lines: Iterable[str], path: Path, decoder: json.JSONDecoder) -> 
 
 
 def _read_parquet(path: Path, wanted: _WantedColumns) -> Iterator[Row]:
-    arrow = require("pyarrow", "hf")
-    parquet = require("pyarrow.parquet", "hf")
+    arrow = require("pyarrow", "data")
+    parquet = require("pyarrow.parquet", "data")
     try:
         with parquet.ParquetFile(path) as file:
             names = file.schema_arrow.names

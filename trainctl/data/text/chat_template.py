@@ -66,8 +66,8 @@ class ChatTemplate:
     """
 
     def __init__(self, description: Mapping[str, Any]) -> None:
-        backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
-        self._tokenizer = require("transformers", "hf").PreTrainedTokenizerFast(
+        backend = require("tokenizers", "finetune").Tokenizer.from_str(description["definition"])
+        self._tokenizer = require("transformers", "finetune").PreTrainedTokenizerFast(
             tokenizer_object=backend, chat_template=description["chat_template"], **description["special_tokens"]
         )
         self._added_tokens = [token.content for token in backend.get_added_tokens_decoder().values()]

@@ -52,7 +52,7 @@ def with_end_of_turn(description: dict[str, Any]) -> dict[str, Any]:
 
 def backend_of(description: Mapping[str, Any]) -> Any:
     """Build the `tokenizers.Tokenizer` of a description, which neither pads nor truncates."""
-    backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
+    backend = require("tokenizers", "finetune").Tokenizer.from_str(description["definition"])
     backend.no_padding()
     backend.no_truncation()
     return backend
@@ -66,14 +66,14 @@ def with_start(ids: list[int], start_ids: list[int]) -> list[int]:
 def positions_of(name: str) -> int | None:
     """Return the number of positions of the model that lies beside a tokenizer, if there is one."""
     with suppress(OSError, ValueError):
-        config = require("transformers", "hf").AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = require("transformers", "finetune").AutoConfig.from_pretrained(name, trust_remote_code=False)
         return getattr(config.get_text_config(), "max_position_embeddings", None)
     return None
 
 
 def _generation_stops(name: str) -> list[int]:
     with suppress(OSError, ValueError):
-        stops = require("transformers", "hf").GenerationConfig.from_pretrained(name).eos_token_id
+        stops = require("transformers", "finetune").GenerationConfig.from_pretrained(name).eos_token_id
         return stops if isinstance(stops, list) else [stops]
     return []
 

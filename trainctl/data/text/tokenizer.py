@@ -63,7 +63,7 @@ def pretrained_tokenizer(name: str) -> dict[str, Any]:
 
 def load_tokenizer(name: str) -> Any:
     """Load a `transformers` tokenizer that has a `backend_tokenizer`."""
-    transformers = require("transformers", "hf")
+    transformers = require("transformers", "finetune")
     try:
         loaded = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         loaded.backend_tokenizer  # noqa: B018
@@ -93,7 +93,7 @@ class Tokenizer:
         self._backend = None
         self._ids = {word: index for index, word in enumerate(description.get("vocabulary", ()))}
         if "definition" in description:
-            self._backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
+            self._backend = require("tokenizers", "finetune").Tokenizer.from_str(description["definition"])
             self._backend.no_padding()
             self._backend.enable_truncation(max_length)
 

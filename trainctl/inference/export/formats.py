@@ -43,8 +43,8 @@ class GraphExport:
 
 def write_onnx(export: GraphExport, path: Path) -> Reloaded:
     """Write an ONNX file, and load it in onnxruntime."""
-    require("onnxscript", "onnx")
-    require("onnxruntime", "onnx")
+    require("onnxscript", "deploy")
+    require("onnxruntime", "deploy")
     program = torch.onnx.export(
         export.graph,
         export.arguments,
@@ -64,7 +64,7 @@ def write_onnx(export: GraphExport, path: Path) -> Reloaded:
 
 def open_onnx(path: Path) -> Reloaded:
     """Load an ONNX file in onnxruntime, on the CPU."""
-    runtime = require("onnxruntime", "onnx")
+    runtime = require("onnxruntime", "deploy")
     options = runtime.SessionOptions()
     options.log_severity_level = 4
     session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

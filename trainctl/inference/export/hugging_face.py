@@ -72,7 +72,7 @@ def save_adapters(trained: TrainedModel, folder: Path) -> dict[str, torch.Tensor
     """Write the adapters and their config as `PeftModel.save_pretrained` does, and return the tensors."""
     from safetensors.torch import save_file
 
-    peft = require("peft", "hf")
+    peft = require("peft", "finetune")
     model: Any = trained.model
     config = copy.deepcopy(model.peft_config["default"])
     config.base_model_name_or_path = (trained.info.architecture or {}).get("source")
@@ -110,7 +110,7 @@ def save_tokenizer(info: DataInfo, folder: Path) -> None:
     description = preprocessing.get("tokenizer", {})
     if "definition" not in description:
         return
-    backend = require("tokenizers", "hf").Tokenizer.from_str(description["definition"])
+    backend = require("tokenizers", "finetune").Tokenizer.from_str(description["definition"])
     token_ids = {"pad_token": description["pad_id"], "eos_token": description.get("end_id")}
     options: dict[str, Any] = {}
     for name, token_id in token_ids.items():
@@ -125,6 +125,6 @@ def save_tokenizer(info: DataInfo, folder: Path) -> None:
     input_names = ["input_ids", "attention_mask"]
     if preprocessing.get("segments"):
         input_names.insert(1, "token_type_ids")
-    transformers = require("transformers", "hf")
+    transformers = require("transformers", "finetune")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_input_names=input_names, **options)
     tokenizer.save_pretrained(folder)

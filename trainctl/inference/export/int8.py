@@ -16,8 +16,8 @@ _MIN_TIMED_RUNS = 3
 
 def quantize(source: Path, target: Path, calibration: Iterable[Tensors]) -> None:
     """Write a copy of an ONNX file with 8-bit weights and activations, whose ranges are those seen on `calibration`."""
-    onnx = require("onnx", "onnx")
-    quantization = require("onnxruntime.quantization", "onnx")
+    onnx = require("onnx", "deploy")
+    quantization = require("onnxruntime.quantization", "deploy")
     model = onnx.load(source)
     input_names = [node.name for node in model.graph.input]
     feeds = ({name: inputs[name].contiguous().numpy() for name in input_names} for inputs in calibration)

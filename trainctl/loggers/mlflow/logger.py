@@ -59,7 +59,7 @@ class MLflowLogger(Logger):
     @staticmethod
     def check_config(timeout: Any = "1min", **_: Any) -> None:
         """Raise `InputError` if the library is missing, or for a `timeout` that is not a time."""
-        require_installed("mlflow", "mlflow")
+        require_installed("mlflow", "experiments")
         check_timeout(timeout, "logger.mlflow.timeout")
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:

@@ -36,7 +36,7 @@ def open_client(uri: str) -> Any:
     os.environ["MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT"] = "true"
     os.environ["MLFLOW_ENABLE_ASYNC_LOGGING"] = "false"  # what counts as uploaded must have arrived
     os.environ["MLFLOW_TRACKING_URI"] = uri  # a server's artifacts are found by it
-    mlflow = require("mlflow", "mlflow")
+    mlflow = require("mlflow", "experiments")
     database = sqlite_file(uri)
     if database and not database.exists():
         # Creating the tables takes seconds, and a kill in that time would leave a database that nothing can open.

@@ -164,7 +164,7 @@ def _weights_file(name: str) -> Path:
         return absolute(name)
     try:
         return _file(name, "model.safetensors")
-    except require("huggingface_hub.errors", "hf").EntryNotFoundError:
+    except require("huggingface_hub.errors", "finetune").EntryNotFoundError:
         return _file(name, "pytorch_model.bin")
 
 
@@ -174,4 +174,4 @@ def _file(name: str, file: str) -> Path:
         return absolute(name) / file
     if name.startswith(("/", ".", "~")):
         raise FileNotFoundError("there is no such folder")
-    return Path(require("huggingface_hub", "hf").hf_hub_download(name, file))
+    return Path(require("huggingface_hub", "finetune").hf_hub_download(name, file))

@@ -28,7 +28,7 @@ def use_packed_attention(model: Any) -> bool:
         return False
     if getattr(model, "_is_stateful", False):
         return False
-    transformers = require("transformers", "hf")
+    transformers = require("transformers", "finetune")
     transformers.AttentionInterface.register(_NAME, _attention)
     transformers.AttentionMaskInterface.register(_NAME, _mask)
     config._attn_implementation = _NAME
