@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-all test-slow test-gpu gpu-report chaos bench bench-gpu lint format
+.PHONY: demo test test-all test-slow test-gpu gpu-report chaos bench bench-gpu lint format reference docs
 
 demo: $(VENV)/.installed ## Train the quickstart
 	$(BIN)/trainctl fit
@@ -42,6 +42,13 @@ lint: $(VENV)/.installed-dev ## Style, types and import layers
 format: $(VENV)/.installed-dev
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
+
+reference: $(VENV)/.installed-dev ## Regenerate the reference pages from the YAML comments, parsers and docstrings
+	$(BIN)/python -m tools.reference
+	$(BIN)/python -m tools.make_migration_tables
+
+docs: $(VENV)/.installed-dev ## Build the manual into site/. `mkdocs serve` shows it
+	$(BIN)/mkdocs build --strict
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -28,14 +28,14 @@ microbatch_size: null # samples per forward pass on one device: a number, null f
 eval_interval: 1ep # the end is always evaluated; null evaluates only there
 eval_batch_size: null # samples per forward pass on one device in evaluation; null follows training
 log_interval: 20ba # a logged value is the mean since the row before
-on_nonfinite: stop # stop | skip, which passes over a step whose loss or gradient is NaN or infinite
+on_nonfinite: stop # after a NaN or infinite loss or gradient: stop | skip the step, up to 50 in a row
 display: auto # auto (a bar on a terminal) | plain (lines) | none
 
 monitor: # what "best" means, for checkpoints, early stopping and sweeps
   metric: null # such as val/loss; null lets the task choose
   mode: null # min | max; null follows from the metric
 
-accelerator: auto # auto | cpu | cuda | mps
+accelerator: auto # auto | cpu | cuda | mps; auto takes the first of cuda, mps and cpu that is there
 devices: 1 # per node: a count, a list of GPU indices, or auto for every free GPU
 num_nodes: 1 # machines; each runs the same command
 strategy: auto # auto | ddp | fsdp
@@ -43,25 +43,25 @@ max_restarts: 0 # how often a crashed run is restarted from its last checkpoint
 precision: auto # auto | fp32 | amp_bf16 | amp_fp16; auto is 16-bit on CUDA and fp32 elsewhere
 compile: false # torch.compile the training passes: true, or one of its modes
 deterministic: false # only kernels that repeat exactly on a GPU, at some cost in speed
-channels_last: auto # the faster layout for convolutions; auto uses it where the model allows
+channels_last: auto # the faster layout for convolutions; auto skips it on MPS, under FSDP, and if the model cannot take it
 cudnn_benchmark: true # let cuDNN time its kernels and pick the fastest
 tf32: true # let recent GPUs multiply fp32 matrices with a 10-bit mantissa
 
 grad_clip: # once per step, on the whole unscaled gradient
   type: norm # norm | value | adaptive
-  threshold: null # null is off
+  threshold: null # the value to clip to; null turns clipping off
 
 checkpoint: # the end, every new best and a stop signal are always saved
   interval: 5min # between the other saves; null for none
   keep: 2 # the newest this many are kept; null keeps all
-  top_k: 1 # and the best this many
+  top_k: 1 # the best this many are kept too; a tie goes to the earlier step
   dir: null # a folder or an fsspec URL such as s3://bucket/run; null is checkpoints/ in the run's folder
   weights_only: false # smaller saves, from which training cannot resume
   retries: 5 # after a failed write, waiting 0.5 s and then twice as long each time
 
 loader:
-  num_workers: auto # processes that read samples; it changes the speed, never the result
-  pin_memory: auto # faster copies to a CUDA device
+  num_workers: auto # processes that read samples; auto is all cores but one, or a quarter when training on the CPU, up to 8
+  pin_memory: auto # faster copies to a CUDA device; auto pins only with CUDA
   drop_last: auto # drop an epoch's short last batch; auto drops only a lone sample, and only with BatchNorm
   shuffle: true # a new order of the training samples each epoch
 
@@ -75,9 +75,9 @@ distributed: # for many devices; wrap and activation_checkpointing also work on 
 
 debug:
   fast_dev_run: false # one batch each of training, validation and test
-  limit_train_batches: null # per epoch: a count, or a fraction such as 0.1
-  limit_val_batches: null # likewise; 0 turns validation off
-  limit_test_batches: null # likewise
+  limit_train_batches: null # batches per epoch: a count, or a fraction such as 0.1, so 1 is one batch and 1.0 is all
+  limit_val_batches: null # a count or a fraction, spread over the split; 0 turns validation off
+  limit_test_batches: null # the same for the test split
   overfit_batches: null # train and validate on the same first few batches
   sanity_batches: 0 # validation batches to try before training; they are not logged
   detect_anomaly: false # have autograd name the operation that made a NaN

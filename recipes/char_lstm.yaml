@@ -16,7 +16,7 @@ data:
   eval_context: 64 # validation samples start from an empty state, and warm it up on this many tokens
 
 optimizer:
-  lr: 0.005 # the peak
+  lr: 0.005 # the peak learning rate
 
 grad_clip:
   threshold: 1.0 # recurrent gradients can explode

@@ -7,11 +7,11 @@ defaults:
   - override /scheduler: cosine
 
 max_duration: 1ep # or in tokens, such as 2e6tok
-batch_size: 16 # dialogues
+batch_size: 16 # dialogues per step
 microbatch_size: auto # split the batch to fit the device
 eval_interval: 0.25dur # four times a run
 decay_norm_and_bias: false # matters only without adapters
-inherit: # from the run in load_weights
+inherit: # these keys come from the run in load_weights, unless they are typed
   - model.name
   - model.pretrained
   - model.options
@@ -29,13 +29,13 @@ model:
     rank: 8 # null trains the whole model, which wants a rate of about 2e-5
 
 data:
-  tokenizer: ${model.name} # the model's own
+  tokenizer: ${model.name} # the model's own tokenizer
 
 optimizer:
-  lr: 5.0e-4 # for adapters
+  lr: 5.0e-4 # a learning rate for adapters
 
 scheduler:
-  floor: 0.1 # of the peak
+  floor: 0.1 # the last rate, as a share of the peak
 
 grad_clip:
-  threshold: 1.0 # on the norm
+  threshold: 1.0 # clip the gradient's norm to this

@@ -30,7 +30,7 @@ data:
     padding_mode: reflect # in place of black
 
 optimizer:
-  lr: 0.2 # of the filters
+  lr: 0.2 # the filters' learning rate
   weight_decay: 0.0 # renormalize takes its place
   momentum: 0.6 # short, as the run is
   ns_steps: 3 # a rough orthogonalization is enough

@@ -26,7 +26,7 @@ param_groups:
 decay_norm_and_bias: false # weight decay on weights only
 
 optimizer:
-  lr: 0.01 # the head's
+  lr: 0.01 # the head's learning rate
   weight_decay: 0.05 # the usual for fine-tuning with AdamW
 
 scheduler:

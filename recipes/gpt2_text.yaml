@@ -13,7 +13,7 @@ eval_interval: 0.25dur # four times a run
 decay_norm_and_bias: false # as GPT-2 was trained
 
 data:
-  tokenizer: ${model.name} # the model's own
+  tokenizer: ${model.name} # the model's own tokenizer
   sequence_length: 256 # tokens in a sample
 
 optimizer:
@@ -21,7 +21,7 @@ optimizer:
   betas: [0.9, 0.95] # the usual for language models
 
 scheduler:
-  floor: 0.1 # of the peak
+  floor: 0.1 # the last rate, as a share of the peak
 
 grad_clip:
-  threshold: 1.0 # on the norm
+  threshold: 1.0 # clip the gradient's norm to this

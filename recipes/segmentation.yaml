@@ -26,4 +26,4 @@ param_groups:
 decay_norm_and_bias: false # weight decay on weights only
 
 optimizer:
-  lr: 0.003 # the decoder's
+  lr: 0.003 # the decoder's learning rate

@@ -20,8 +20,8 @@ LIST = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[1]
 GROUPS = (*SINGLE_GROUPS, *LIST_GROUPS)
 PACKAGES = ("algorithms", "callbacks", "data", "loggers", "models", "optim", "serving", "tasks")
-PYTHON_PAGES = [f"docs/{name}.md" for name in ("extending", "python", "algorithms", "optimization", "inference", "gpu")]
-# Of `State`, which the engine also uses for its own bookkeeping, only what docs/extending.md names.
+PYTHON_PAGES = ["docs/reference/python.md"]
+# Of `State`, which the engine also uses for its own bookkeeping, only what that page lists.
 STATE = (
     *("model", "task", "optimizers", "clock", "metrics", "loss", "best", "info", "example", "settings", "device"),
     *("folder", "status", "ranks", "autocast", "try_forward", "request_save", "request_stop", "log_images", "log_text"),

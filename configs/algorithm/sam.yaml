@@ -2,4 +2,4 @@
 _target_: trainctl.algorithms.SAM
 rho: 0.05 # how far uphill the second gradient is taken
 epsilon: 1.0e-12 # added to the gradient's norm
-interval: 1 # every this many steps; the others are plain
+interval: 1 # apply SAM every this many steps; the others are ordinary steps

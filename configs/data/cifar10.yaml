@@ -3,7 +3,7 @@ _target_: trainctl.data.CIFAR10
 root: null # the archive's files, or train/ and test/ class folders; null downloads to ~/.cache/trainctl
 image_size: null # resize to this side; null keeps 32 pixels
 val_fraction: null # hold out this share of the training set; null validates on the test split
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 augment: # of training images; or any transform of a uint8 image, by _target_
   crop: true # shift by up to padding pixels
   flip: true # mirror half of them; alternate mirrors each in every second epoch

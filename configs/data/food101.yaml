@@ -4,7 +4,7 @@ root: null # the food-101 folder, or one that holds it or its archive; null down
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
 mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
-std: null # to divide them by; likewise
+std: null # to divide pixels by; null is the pretrained model's, or ImageNet's
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
@@ -13,6 +13,6 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   flip: true # mirror half of them
   min_area: 0.35 # a crop keeps at least this share of the largest one that fits
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group

@@ -3,7 +3,7 @@ _target_: trainctl.data.HatefulMemes
 root: ??? # holds img/, train.jsonl, dev.jsonl and test.jsonl, itself or in data/
 allow_absent_images: false # take an image file that is not there as a missing image, and not as a mistake
 mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
-std: null # to divide them by; likewise
+std: null # to divide pixels by; null is the pretrained model's, or ImageNet's
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
@@ -20,10 +20,10 @@ missing: # which samples lose their text or their image; drawn once, from the se
   type: both # both | text | image
   image_share: 0.5 # with both, the share of them that lose the image
   simulate: false # each time a complete training sample is read, drop nothing, its text or its image at random
-  train: {ratio: null, type: null} # for this split alone; null follows the above
-  val: {ratio: null, type: null} # likewise
-  test: {ratio: null, type: null} # likewise
+  train: {ratio: null, type: null} # another ratio or type for the training split; null follows the keys above
+  val: {ratio: null, type: null} # the same for the validation split
+  test: {ratio: null, type: null} # the same for the test split
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many
+folds: 5 # the number of folds

@@ -3,18 +3,18 @@ _target_: trainctl.data.HFDataset
 path: ??? # a name on the hub, a folder or a file
 name: null # its configuration, if it has several
 train: train # the name of the split to train on
-val: null # likewise, or several by name; null takes a split called validation or the like
-test: null # likewise; null takes a split called test, if it has labels
+val: null # the name of the validation split, or several; null finds one called validation or the like
+test: null # the name of the test split; null takes one called test, if it has labels
 image_column: null # with both null, the input is the image column, or else the text
 text_column: null # name both to use both
-label_column: label # or a list: one column per class (0 or 1) or per number
+label_column: label # the labels' column, or a list with one column per class (0 or 1) or per number
 label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
 label_type: null # single | multi | number; null follows the task
 label_spellings: null # merge | keep, for labels that differ only in case, width or a final full stop
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
 mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
-std: null # to divide them by; likewise
+std: null # to divide pixels by; null is the pretrained model's, or ImageNet's
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
@@ -25,8 +25,8 @@ augment: # of training images; or any transform of a uint8 image, by _target_
 tokenizer: null # a Hugging Face tokenizer's name or folder; null makes a vocabulary of the training words
 max_length: 256 # tokens; a longer text is cut
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group
 group_column: null # samples with the same value here stay on one side of a split
 group_pattern: null # a regular expression that finds the group in that column

@@ -2,11 +2,11 @@
 _target_: trainctl.data.ImageFolder
 root: ??? # class folders, or train/, val/ and test/ folders of them
 val: null # class folders in another place, or several such by name
-test: null # likewise; scored at the end with the best weights
+test: null # test data, scored at the end with the best weights
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
 mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
-std: null # to divide them by; likewise
+std: null # to divide pixels by; null is the pretrained model's, or ImageNet's
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
@@ -17,7 +17,7 @@ augment: # of training images; or any transform of a uint8 image, by _target_
 label_type: null # single | multi | number; null follows the task
 label_spellings: null # merge | keep, for labels that differ only in case, width or a final full stop
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group
 group_pattern: null # a regular expression that finds the group in an image's path, such as its subject

@@ -1,21 +1,21 @@
 # Your images, listed with their labels in a table.
 _target_: trainctl.data.ImageTable
 train: ??? # a CSV, TSV, JSON Lines or Parquet file
-val: null # likewise, or several by name
-test: null # likewise; scored at the end with the best weights
-header: null # with all columns given by number, whether the first row is a header; null tells by its words
-encoding: null # such as cp1251; null detects it
-delimiter: null # a character, or comma | semicolon | tab | space | none; null finds it
-image_column: image # a name, or a position from 0
+val: null # validation data, or several sets by name; null holds out part of train
+test: null # test data, scored at the end with the best weights
+header: null # whether the first row is a header, when all columns are given by position; null detects it
+encoding: null # the file's text encoding, such as cp1251; null detects it
+delimiter: null # between cells: a character, or comma | semicolon | tab | space | none; null detects it
+image_column: image # the column of image paths: a name, or a position from 0
 root: null # the folder that image paths start from; null is the table's
-label_column: label # or a list: one column per class (0 or 1) or per number
+label_column: label # the labels' column, or a list with one column per class (0 or 1) or per number
 label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
 label_type: null # single | multi | number; null follows the task
 label_spellings: null # merge | keep, for labels that differ only in case, width or a final full stop
 image_size: null # a side, or [height, width]; null takes a pretrained model's, else the images' own up to 224
 channels: 3 # 3 for colour, 1 for grey
 mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
-std: null # to divide them by; likewise
+std: null # to divide pixels by; null is the pretrained model's, or ImageNet's
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
@@ -24,8 +24,8 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   flip: false # mirror half of them
   min_area: 0.35 # a crop keeps at least this share of the largest one that fits
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group
 group_column: null # samples with the same value here stay on one side of a split
 group_pattern: null # a regular expression that finds the group in that column, or else in the image's path

@@ -5,18 +5,18 @@ classes: null # names in order, a mapping from values or colours to names, or a 
 void: auto # the values, colours or classes that never count; null for none
 threshold: null # read masks as binary, with the foreground from this grey level on; for JPEG and blurred masks
 val: null # validation data in another place, or several such by name
-test: null # likewise; scored at the end with the best weights
+test: null # test data, scored at the end with the best weights
 image_size: null # the long side, or [height, width], rounded up to multiples of 32; null is the images' own, up to 512
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 encoding: null # of the text files; null detects it
 skip_damaged: false # decode every image at the start, and leave out the samples that have a fault
 augment: # of each training image together with its mask
   flip: false # mirror half of them from left to right
-  vertical_flip: false # and from top to bottom
+  vertical_flip: false # mirror half of them from top to bottom
   zoom: null # the range of a factor on the size, such as [0.75, 1.5]; what overflows is cropped at random
   color: 0.0 # how far brightness, contrast and saturation vary
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group
 group_pattern: null # a regular expression that finds the group in an image's path, such as its video

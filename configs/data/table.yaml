@@ -1,10 +1,10 @@
 # A table of numbers, categories and dates, of which one column is the label. Use it with model=table_mlp.
 _target_: trainctl.data.Table
 train: ??? # a CSV, TSV, JSON Lines or Parquet file
-val: null # likewise, or several by name
-test: null # likewise; scored at the end with the best weights
+val: null # validation data, or several sets by name; null holds out part of train
+test: null # test data, scored at the end with the best weights
 header: null # whether the first row names the columns; null tells by its cells
-encoding: null # such as cp1251; null detects it
+encoding: null # the file's text encoding, such as cp1251; null detects it
 delimiter: null # a character, or comma | semicolon | tab | space; null finds it
 label_column: label # a name, or a position from 0; or a list: one column per class (0 or 1) or per number
 label_separator: null # between the labels of one cell in task=multilabel; null finds | or ; or a comma
@@ -21,8 +21,8 @@ day_first: null # whether 01/02/2024 is in February; null finds that in each tab
 min_category_count: 3 # a rarer category counts as unseen
 unseen_rate: 0.02 # share of the categories that training hides, so that the model can take an unseen one
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group
 group_column: null # samples with the same value here stay on one side of a split; it is no input
 group_pattern: null # a regular expression that finds the group in that column

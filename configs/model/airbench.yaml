@@ -1,7 +1,7 @@
 # The shallow CNN of the CIFAR-10 speed runs, for use with the algorithms whitening and identity_init.
 _target_: trainctl.models.Airbench
-num_classes: null # null takes it from the data
-in_channels: null # null takes it from the data
+num_classes: null # the number of outputs; null takes it from the data
+in_channels: null # the channels of an image; null takes them from the data
 widths: [64, 256, 256] # channels of each stage; each halves the sides
 depths: [2, 2, 2] # convolutions in each stage
 stem_kernel: 2 # the side of the patches that the first convolution sees

@@ -1,6 +1,6 @@
 # ResNet-56 for 32-pixel images.
 _target_: trainctl.models.CifarResNet
-num_classes: null # null takes it from the data
-in_channels: null # null takes it from the data
+num_classes: null # the number of outputs; null takes it from the data
+in_channels: null # the channels of an image; null takes them from the data
 depth: 56 # layers, 6n + 2
 width: 16 # channels of the first stage

@@ -6,4 +6,4 @@ options: {} # with pretrained=null, changes to ViLT-B/32's shape, such as {hidde
 prompts: none # input (extra tokens) | attention (extra keys and values) | none
 prompt_length: 16 # tokens in each prompted layer
 prompt_layers: 6 # the first this many layers get prompts
-dropout: 0.1 # also in frozen layers
+dropout: 0.1 # the dropout rate, also in frozen layers

@@ -2,8 +2,8 @@
 _target_: trainctl.optim.Muon
 lr: 0.003 # the peak, for both: Muon's update is scaled to the size of AdamW's
 weight_decay: 0.01 # each step shrinks the weights by lr times this
-momentum: 0.95 # Muon's
-nesterov: true # look ahead along the momentum
+momentum: 0.95 # the momentum factor of the orthogonalized update
+nesterov: true # use Nesterov momentum
 ns_steps: 5 # Newton-Schulz iterations per update
 betas: [0.9, 0.95] # AdamW's decay of the mean and of the variance
 eps: 1.0e-8 # added to AdamW's denominator

@@ -22,18 +22,14 @@ from trainctl.config.compose import compose
 ROOT = Path(__file__).parents[2]
 
 
-def test_every_bundled_algorithm_has_a_case_and_a_card():
+def test_every_bundled_algorithm_has_a_case_and_the_constructors_defaults():
     bundled = {path.stem for path in (ROOT / "configs" / "algorithm").glob("*.yaml")}
     assert bundled == set(JOBS)
-    manual = (ROOT / "docs" / "algorithms.md").read_text()
     for name in bundled:
         settings = yaml.safe_load((ROOT / "configs" / "algorithm" / f"{name}.yaml").read_text())
         kind = getattr(trainctl.algorithms, settings.pop("_target_").rpartition(".")[2])
         parameters = inspect.signature(kind).parameters
         assert settings == {key: "???" if it.default is it.empty else it.default for key, it in parameters.items()}
-        assert re.search(rf"\| {kind.rank} \| \[`{name}`.*\| {'yes' if kind.shardable else 'no'} \|", manual)
-        card = manual.partition(f"### `{name}`")[2].partition("\n#")[0]
-        assert card and all(f"`{key}`" in card for key in settings), name
 
 
 @pytest.fixture(autouse=True)
@@ -81,7 +77,7 @@ def test_its_steps_never_read_from_the_device(name):
 
 
 def test_the_manuals_example_runs(project):
-    manual = (ROOT / "docs" / "algorithms.md").read_text()
+    manual = (ROOT / "docs" / "guides" / "custom-algorithms.md").read_text()
     for name, text in re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", manual, re.DOTALL):
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)

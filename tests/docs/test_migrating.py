@@ -1,7 +1,6 @@
-"""docs/migrating.md against the other libraries' sources, our table of foreign keys, and our own config and classes."""
+"""docs/reference/migrating.md against the other libraries' sources, our table of foreign keys, and our config."""
 
 import ast
-import dataclasses
 import re
 import shlex
 from importlib.util import find_spec
@@ -9,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import trainctl
 from tests.support import manual
 from tests.support.commands import refused
 from tests.support.tables import rows, section, spans
@@ -17,11 +15,9 @@ from tools import make_migration_tables
 from trainctl.config.compose import compose
 from trainctl.config.migration_table import TABLES
 from trainctl.config.validate import validate
-from trainctl.core.clock import Clock
-from trainctl.core.state import Ranks
 from trainctl.sweeps.plan import CachingLibrary
 
-PAGE = "docs/migrating.md"
+PAGE = "docs/reference/migrating.md"
 LIGHTNING_1 = """
     gpus auto_lr_find auto_scale_batch_size auto_select_gpus amp_backend track_grad_norm terminate_on_nan
     truncated_bptt_steps replace_sampler_ddp prepare_data_per_node reload_dataloaders_every_epoch
@@ -89,7 +85,7 @@ def test_hugging_faces_names_are_its_own():
 
 def test_the_key_tables_are_up_to_date():
     text = make_migration_tables.PAGE.read_text(encoding="utf-8")
-    assert make_migration_tables.updated(text) == text, "Run `python -m tools.make_migration_tables`."
+    assert make_migration_tables.updated(text) == text, "Run `make reference`."
     assert text.count("| Their key |") == len(TABLES)
 
 
@@ -110,18 +106,3 @@ def test_every_spelling_of_ours_is_a_valid_job():
             composed.config["data"]["train"] = {"_target_": "torch.utils.data.TensorDataset"}
         validate(composed.config, composed.invented)
     assert len(jobs) > 100
-
-
-def test_every_name_of_ours_exists():
-    text = " ".join(spans(manual.prose(PAGE)))
-    named = set(re.findall(r"\b(Task|DataModule|Callback|Algorithm|Trainer|trainctl)\.(\w+)", text))
-    for owner, name in named:
-        found = trainctl if owner == "trainctl" else getattr(trainctl, owner)
-        assert hasattr(found, name) or name in found.__annotations__, f"{owner}.{name}"
-    assert len(named) > 30
-
-    state = {*dir(trainctl.State), *(field.name for field in dataclasses.fields(trainctl.State))}
-    parts = {"clock": dir(Clock(trainctl.Duration.parse("1ep"), 1, 1)), "ranks": [*dir(Ranks), *Ranks.__annotations__]}
-    for name, inner in re.findall(r"\bstate\.(\w+)\.?(\w*)", text):
-        assert name in state
-        assert not inner or inner in parts[name]

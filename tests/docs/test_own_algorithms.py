@@ -5,13 +5,15 @@ import pytest
 from tests.support import manual, runs
 from tests.support.commands import SGD, cli, job
 
+PAGE = "docs/guides/custom-algorithms.md"
+
 
 @pytest.fixture
 def fit(project):
-    manual.write_files("docs/algorithms.md", project)
+    manual.write_files(PAGE, project)
 
     def run(word, *more):
-        (typed,) = [each.arguments for each in manual.commands("docs/algorithms.md") if word in str(each.arguments)]
+        (typed,) = [each.arguments for each in manual.commands(PAGE) if word in str(each.arguments)]
         cli(*typed, *job(), *SGD, *more)
 
     return run

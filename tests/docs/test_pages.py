@@ -1,11 +1,13 @@
 """Every command and link in the manual, and every example in a `--help`, is one that works today."""
 
+import ast
 import re
 import shlex
 import shutil
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.support import manual
 from tests.support.audio import EXAMPLE
@@ -17,6 +19,9 @@ from trainctl.config.compose import compose
 from trainctl.config.imports import use_project
 from trainctl.sweeps.plan import CachingLibrary, read_request
 from trainctl.utils.errors import InputError
+
+HELP_PAGE = "docs/reference/commands.md"  # its examples are those of `--help`, which have a test of their own
+MAX_GUIDE_WORDS = 1200
 
 
 def is_placeholder(word):
@@ -77,7 +82,7 @@ def failures(commands):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", manual.PAGES)
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if page != HELP_PAGE and list(manual.commands(page))])
 def test_the_commands_compose_and_validate(page, project, monkeypatch):
     if "TRAINCTL_PASSWORD=" in manual.text(page):
         monkeypatch.setenv("TRAINCTL_PASSWORD", "a long enough password")
@@ -122,9 +127,24 @@ def test_the_links_lead_somewhere(page):
     assert [link for link in manual.links(page) if not leads(link)] == []
 
 
-def test_the_readme_links_to_every_page():
-    linked = {link.partition("#")[0] for link in manual.links("README.md")}
-    assert [page for page in manual.PAGES if page.startswith("docs/") and page not in linked] == []
+def test_the_index_links_to_every_page():
+    linked = {f"docs/{link.partition('#')[0]}" for link in manual.links("docs/index.md")}
+    assert {page for page in manual.PAGES if page.startswith("docs/")} - linked == {"docs/index.md"}
+
+
+@pytest.mark.parametrize("page", manual.GUIDES)
+def test_a_guide_is_short_and_starts_with_a_command(page):
+    words = [word for word in manual.text(page).split() if re.search(r"\w", word)]
+    assert len(words) <= MAX_GUIDE_WORDS
+    assert "```" in manual.text(page).partition("\n## ")[0]
+
+
+@pytest.mark.parametrize("page", [page for page in manual.PAGES if page != "docs/reference/python.md"])
+def test_the_code_samples_parse(page):
+    for block in manual.blocks(page, "python"):
+        ast.parse(block)
+    for block in manual.blocks(page, "yaml"):
+        assert isinstance(yaml.safe_load(block), dict)
 
 
 def test_make_has_the_targets_that_the_manual_names():

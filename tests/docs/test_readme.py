@@ -12,9 +12,11 @@ from PIL import Image
 from tests.support import manual, runs
 from tests.support.commands import cli
 from tests.support.processes import Process
+from tests.support.tables import rows, spans
 from trainctl.config.compose import compose
 from trainctl.config.groups import TARGET
 
+RECIPES_TO_RUN = ("finetune_images", "cifar10_resnet50")  # the others are validated, and trained by their own tests
 SHORT = ["max_duration=2ba", "batch_size=4", "eval_interval=null", "debug.limit_val_batches=1", "accelerator=cpu"]
 
 
@@ -54,12 +56,12 @@ def test_the_readmes_commands_run(project, monkeypatch):
         for folder in ("photos", "cifar/train", "cifar/test"):
             pictures(project / folder / name, 8)
     pictures(project / "new_photos", 3)
-    manual.write_files("README.md", project)
 
     ran = set()
-    for line, _ in manual.shell_lines("README.md"):
-        if (entered := re.search(r"(?:^|&& )cd (\S+)", line)) and Path(entered[1]).is_dir():
-            monkeypatch.chdir(entered[1])
+    for _, cell in rows(manual.prose("README.md"), "Job"):
+        (line,) = spans(cell)
+        if (recipe := re.search(r"\+recipe=(\w+)", line)) and recipe[1] not in RECIPES_TO_RUN:
+            continue
         for name, *arguments in manual.in_line(line):
             assert not re.search(r"://|share|host", " ".join(arguments)), f"this would leave the machine: {line}"
             if name == "serve":
@@ -70,6 +72,6 @@ def test_the_readmes_commands_run(project, monkeypatch):
             assert all(Path(output).stat().st_size for output in outputs), line
             ran.add(name)
 
-    assert {"fit", "resume", "predict"} <= ran
+    assert {"fit", "resume", "predict", "export", "serve"} <= ran
     made = [path.parent for path in project.rglob("metrics.csv") if "checkpoints" not in path.parts]
     assert made and all(runs.summary(run)["status"] == "finished" for run in made)

@@ -75,7 +75,7 @@ def python(code):
 
 def documented(first_line):
     """The example in the manual that starts so."""
-    manual = (Path(__file__).parents[2] / "docs" / "inference.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "export.md").read_text()
     return next(
         block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if block.startswith(first_line)
     )

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
 import socket
@@ -19,7 +18,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import runs
+from tests.support import runs, tutorial
 
 pytestmark = pytest.mark.slow
 
@@ -27,20 +26,20 @@ ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 SHORT = ["max_duration=2ba", "debug.limit_val_batches=1"]
 NEEDS = [
-    ("heic", ["check", "data=image_folder", "data.root=photos"]),
-    ("hf", ["fit", "model=timm", "model.name=resnet18", *SHORT]),
-    ("hf", ["fit", "+recipe=bert_text_classification", "data.train=table.csv"]),
-    ("hf", ["fit", "+recipe=gpt2_text", "data.train=table.csv"]),
-    ("hf", ["check", "data=hf_dataset", "data.path=."]),
-    ("hf", ["check", "data=text_table", "data.train=table.parquet", "model=small_text"]),
-    ("joblib", ["fit", "-m", "seed=0,1", "hydra/launcher=joblib"]),
-    ("mlflow", ["fit", "+logger=[mlflow]"]),
-    ("onnx", ["export", "run", "--format", "onnx"]),
-    ("plot", ["find-lr", "--steps", "20", "batch_size=8"]),
-    ("s3", ["fit", "checkpoint.dir=s3://bucket/run"]),
-    ("serve", ["serve", "run"]),
-    ("slurm", ["fit", "-m", "seed=0,1", "hydra/launcher=slurm"]),
-    ("tune", ["tune", "seed=0,1"]),
+    ("data", ["check", "data=image_folder", "data.root=photos"]),
+    ("finetune", ["fit", "model=timm", "model.name=resnet18", *SHORT]),
+    ("finetune", ["fit", "+recipe=bert_text_classification", "data.train=table.csv"]),
+    ("finetune", ["fit", "+recipe=gpt2_text", "data.train=table.csv"]),
+    ("data", ["check", "data=hf_dataset", "data.path=."]),
+    ("data", ["check", "data=text_table", "data.train=table.parquet", "model=small_text"]),
+    ("experiments", ["fit", "-m", "seed=0,1", "hydra/launcher=joblib"]),
+    ("experiments", ["fit", "+logger=[mlflow]"]),
+    ("deploy", ["export", "run", "--format", "onnx"]),
+    ("experiments", ["find-lr", "--steps", "20", "batch_size=8"]),
+    ("data", ["fit", "checkpoint.dir=s3://bucket/run"]),
+    ("deploy", ["serve", "run"]),
+    ("experiments", ["fit", "-m", "seed=0,1", "hydra/launcher=slurm"]),
+    ("experiments", ["tune", "seed=0,1"]),
     ("vision", ["fit", "+recipe=segmentation", "data.root=photos"]),
     ("vision", ["fit", "+recipe=detection", "data.root=photos"]),
 ]
@@ -111,6 +110,14 @@ def wheel(source, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def programs(wheel, tmp_path_factory):
+    """The `bin` folder of an environment that has the wheel."""
+    folder = environment(tmp_path_factory.mktemp("env"))
+    sh(*offline([folder / "python", "-m", "pip", "install", wheel]))
+    return folder
+
+
 def test_the_wheel_holds_every_file(wheel):
     def files(folder):
         found = (path for path in (ROOT / folder).rglob("*") if path.is_file() and "__pycache__" not in path.parts)
@@ -122,10 +129,14 @@ def test_the_wheel_holds_every_file(wheel):
     assert any(name.endswith(".dist-info/licenses/LICENSE") for name in held)
 
 
-def test_a_wheel_trains_and_names_each_missing_extra(wheel, tmp_path, project):
-    programs = environment(tmp_path / "env")
+def test_the_wheel_runs_the_tutorial(programs):
+    tutorial.follow(tutorial.steps(), programs)
+    runs.assert_same_ending("runs/first", "runs/second")
+    assert len(runs.summary("runs/second")["commands"]) == 2
+
+
+def test_a_wheel_trains_and_names_each_missing_extra(wheel, programs):
     pip = [str(programs / "python"), "-m", "pip", "install"]
-    sh(*offline([*pip, wheel]))
     sh(programs / "trainctl", "init", ".")
     Path("recipes/own.yaml").write_text("optimizer: sgd\nalgorithm: [mixup]\n")
     Path("table.csv").write_text("text,label\n" + "".join(f"word {n},{'ab'[n % 2]}\n" for n in range(40)))
@@ -154,26 +165,26 @@ def test_a_wheel_trains_and_names_each_missing_extra(wheel, tmp_path, project):
     assert all(runs.summary(run)["status"] == "finished" for run in ("run", "own", "starter"))
     for (extra, arguments), (status, err) in zip(NEEDS, results[len(working) :], strict=True):
         assert shlex.join([*pip, f"{wheel}[{extra}]"]) in err, (arguments, err)
-        assert status == 2 or extra == "plot", arguments  # a rate is suggested without its picture
-    # Only a job that has `hf` gets as far as `quantize`, so tests/chat has that message.
-    assert {extra for extra, _ in NEEDS} | {"quantize"} == set(PROJECT["optional-dependencies"]) - {
-        "all",
-        "bench",
-        "dev",
-    }
+        assert status == 2 or arguments[0] == "find-lr", arguments  # a rate is suggested without its picture
+    assert {extra for extra, _ in NEEDS} == set(PROJECT["optional-dependencies"]) - {"all", "bench", "dev"}
 
 
-def test_from_a_git_url_pip_takes_the_printed_command(source, tmp_path):
+def test_a_git_url_installs_what_the_wheel_does_and_pip_takes_the_printed_command(source, wheel, tmp_path):
     clone = shutil.copytree(source, tmp_path / "clone")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.org", "-c", "commit.gpgsign=false"]
     for arguments in (["init"], ["add", "."], [*author, "commit", "--message", "All"]):
         sh("git", *arguments, cwd=clone)
     programs = environment(tmp_path / "env", "hatchling")
     sh(*offline([programs / "python", "-m", "pip", "install", f"git+{clone.as_uri()}"]))
-    assert "cifar10_resnet50" in sh(programs / "trainctl", "list", "recipe")
+    # The wheel runs all of the tutorial. These are the same files, so its first command is enough.
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": programs.parent}))
+    with zipfile.ZipFile(wheel) as archive:
+        for name in (name for name in archive.namelist() if name.startswith("trainctl/")):
+            assert (packages / name).read_bytes() == archive.read(name), name
+    tutorial.follow(tutorial.steps()[:1], programs)
 
-    printed = sh(programs / "python", "-I", "-c", "from trainctl.utils.extras import *; print(install_command('s3'))")
+    printed = sh(programs / "python", "-I", "-c", "from trainctl.utils.extras import *; print(install_command('data'))")
     commit = sh("git", "rev-parse", "HEAD", cwd=clone).strip()
-    assert shlex.split(printed)[-1] == f"trainctl[s3] @ git+file://localhost{clone}@{commit}"
-    with pytest.raises(AssertionError, match=re.escape("No matching distribution found for s3fs")):
+    assert shlex.split(printed)[-1] == f"trainctl[data] @ git+file://localhost{clone}@{commit}"
+    with pytest.raises(AssertionError, match=r"No matching distribution found for (datasets|pyarrow|pillow-heif|s3fs)"):
         sh(*offline(shlex.split(printed)), PIP_FIND_LINKS="")  # with no index, pip gets as far as asking for it

@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [
-    path.relative_to(ROOT).as_posix()
-    for pattern in ("README.md", "docs/*.md", "examples/*/README.md", "trainctl/cli/starter/README.md")
-    for path in sorted(ROOT.glob(pattern))
-]
+_PATTERNS = (
+    "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
+    "docs/**/*.md",
+    "examples/*/README.md",
+    "trainctl/cli/**/*.md",
+)
+PAGES = [path.relative_to(ROOT).as_posix() for pattern in _PATTERNS for path in sorted(ROOT.glob(pattern))]
+GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 _FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 _START = re.compile(r"(?:^|(?<=[\s(/]))trainctl +(?=[a-z-])")
 
@@ -23,7 +28,7 @@ class Command:
 
 
 def text(page):
-    return (ROOT / page).read_text()
+    return (ROOT / page).read_text(encoding="utf-8")
 
 
 def prose(page):

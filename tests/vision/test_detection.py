@@ -202,7 +202,7 @@ def test_the_manuals_snippet_gives_predicts_row(box_run):
     cli("export", box_run, "--output", "run/export/model.onnx")
     expected = json.loads(cli("predict", box_run, "photo.jpg", "--format", "jsonl", "task.threshold=0.2").out)
     names = {}
-    exec(manual.blocks("docs/detection.md", "python")[0].replace('about["threshold"]', "0.2"), names)
+    exec(manual.blocks("docs/guides/detection.md", "python")[0].replace('about["threshold"]', "0.2"), names)
     assert names["about"]["threshold"] == 0.5
     assert expected["prediction"]
     for ours, theirs in zip(names["prediction"], expected["prediction"], strict=True):

@@ -151,7 +151,7 @@ def test_the_manuals_snippet_gives_predicts_mask(mask_run):
     cli("export", mask_run, "--output", "run/export/model.onnx")
     cli("predict", mask_run, "photo.jpg", "--output", "masks/")
     names = {}
-    exec(manual.blocks("docs/segmentation.md", "python")[0], names)
+    exec(manual.blocks("docs/guides/segmentation.md", "python")[0], names)
     assert names["about"]["classes"] == ["ground", "blue", "red"]
     assert len(np.unique(names["mask"])) > 1
     assert (names["mask"] != np.asarray(Image.open("masks/photo.png"))).sum() <= 2  # ties, to rounding

@@ -55,7 +55,7 @@ Split = Literal["val", "test"]
 class Trainer:
     """The engine of `trainctl fit`, for objects built in Python.
 
-    It trains `model` in path and writes the same run folder. An omitted argument has the command line's default.
+    It trains `model` in place and writes the same run folder. An omitted argument has the command line's default.
 
     Args:
         model: A `Task`, or a plain module. A plain module is a classifier, unless `loss` is something other than
@@ -63,7 +63,7 @@ class Trainer:
         train_data: A Dataset, a DataLoader, a tuple of tensors or arrays, or a `DataModule` with all the splits.
         eval_data: The validation data: the same except a `DataModule`, or a dict of several by name.
         test_data: The test data, in the same forms as `eval_data`.
-        classes: The class names, by index.
+        classes: The class names, by index. The default is the dataset's `classes`, or else numbers.
         loss: Called as `loss(outputs, targets)`. Only for a plain module.
         metrics: Torchmetrics, or short names for a classifier, in a list or a dict by name. Only for a plain module.
         optimizer: An optimizer class, a `functools.partial` of one, or a built optimizer. A task with several takes a

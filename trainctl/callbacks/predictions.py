@@ -19,8 +19,12 @@ _NAME = "predictions"
 class Predictions(Callback):
     """A callback that logs a few validation samples with their predictions and labels, at each evaluation.
 
-    The samples are the same each time, and spread over the split. It reuses the outputs that evaluation computes. Only
-    a language model runs further forward passes, to generate text.
+    The samples are the same each time, and spread over rank 0's part of the first validation split. Without validation
+    data they are two training samples. A wrong class is marked `WRONG`. The results go to the loggers and to
+    `samples/predictions/` in the run's folder. Pictures have only Latin letters, so a text file lies beside each.
+
+    It reuses the outputs of evaluation, which with EMA or SWA are the averaged model's. Only a language model runs
+    further passes, with the weights in training. A task of your own needs `predict`. GANs and pre-training are refused.
 
     Args:
         count: How many samples to log.

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from trainctl.reports.comparison import Comparison
 
 _EXAMPLES = """\
-  trainctl compare RUN_A RUN_B                      and whether they differ by more than chance
+  trainctl compare RUN_A RUN_B                      also tests whether they differ by more than chance
   trainctl compare runs/quickstart                  every run and sweep inside
   trainctl compare SWEEP --html curves.html
   trainctl compare SWEEP --csv > scores.csv"""
@@ -20,10 +20,10 @@ _DEFAULTS = {"json": _STDOUT, "csv": _STDOUT, "html": "compare.html"}
 def run(arguments: list[str]) -> int:
     """Print or write a comparison of runs, and return the exit status."""
     parser = Parser("compare", "Rank runs, and show the config keys in which they differ.", _EXAMPLES)
-    parser.add_argument("runs", nargs="*", metavar="RUN_OR_SWEEP", help="their folders, or a folder that holds some")
+    parser.add_argument("runs", nargs="*", metavar="RUN_OR_SWEEP", help="runs, sweeps, or folders that hold them")
     helps = {
-        "json": "JSON in place of the table, or to FILE",
-        "csv": "CSV in place of the table, or to FILE",
+        "json": "print JSON instead of the table, or write it to FILE",
+        "csv": "print CSV instead of the table, or write it to FILE",
         "html": "write one self-contained page with learning curves (default: compare.html)",
     }
     for kind, text in helps.items():

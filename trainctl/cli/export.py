@@ -17,12 +17,14 @@ def run(arguments: list[str]) -> int:
     parser = Parser("export", "Write a run's best model as a file that runs without trainctl.", _EXAMPLES)
     parser.add_run()
     parser.add_argument(
-        "--format", choices=list(_SUFFIXES), help="hf is a folder for from_pretrained, and peft one of LoRA's adapters"
+        "--format",
+        choices=list(_SUFFIXES),
+        help="hf writes a folder for from_pretrained, and peft only the LoRA adapters",
     )
     parser.add_argument(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="of an hf folder's weights (default: a language model's published one, else float32)",
+        help="the type of an hf export's weights (default: a language model's published one, else float32)",
     )
     parser.add_argument("--int8", action="store_true", help="quantise an onnx file, and compare it with fp32")
     parser.add_argument("-o", "--output", metavar="PATH", help="a file or a folder (default: RUN/export/)")

@@ -58,7 +58,13 @@ def _parse(arguments: list[str]) -> Namespace:
     parser.add_argument("--start", type=float, default=1e-6, metavar="LR", help="the first rate (default: 1e-6)")
     parser.add_argument("--end", type=float, default=10.0, metavar="LR", help="the last rate (default: 10)")
     parser.add_argument("--steps", type=int, default=100, metavar="N", help="how many rates to try (default: 100)")
-    parser.add_argument("--plot", type=Path, default="find-lr.png", metavar="FILE", help="default: find-lr.png")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        default="find-lr.png",
+        metavar="FILE",
+        help="where to draw the curve, as .png, .svg or .pdf (default: find-lr.png)",
+    )
     parser.add_argument("--json", action="store_true", help="print the suggestion and the curve as JSON")
     options = parser.parse(arguments)
     if not 0 < options.start < options.end < math.inf:

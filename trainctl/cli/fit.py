@@ -23,7 +23,10 @@ def run(arguments: list[str]) -> int:
         "-i", "--info", nargs="?", const="all", metavar="WHAT", help=f"Hydra's report: {', '.join(infos)}"
     )
     parser.add_argument(
-        "-sc", "--shell-completion", action="store_true", help="install=bash, zsh or fish prints the set-up"
+        "-sc",
+        "--shell-completion",
+        action="store_true",
+        help="with install=bash, zsh or fish, print the completion script",
     )
     options = parser.parse(arguments)
 

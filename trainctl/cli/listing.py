@@ -16,7 +16,7 @@ _MIN_DESCRIPTION_WIDTH = 20
 def run(arguments: list[str]) -> int:
     """Print the options of every config group, or of one, and return the exit status."""
     parser = Parser("list", "Show what can be chosen, with the working directory's own configs and recipes.")
-    parser.add_argument("group", nargs="?", metavar="GROUP", help="recipe, model, data, algorithm, ...")
+    parser.add_argument("group", nargs="?", metavar="GROUP", help="only this group, such as recipe, model or data")
     wanted = parser.parse(arguments).group
 
     import textwrap

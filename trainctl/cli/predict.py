@@ -84,12 +84,21 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("inputs", nargs="*", metavar="INPUT", help=_INPUTS)
     add("--split", metavar="val|test", help="in place of inputs, a split of the run's data, or one set by name")
     add("-o", "--output", metavar="PATH", help="a .csv, .tsv or .jsonl file, or a folder for masks (default: print)")
-    add("--format", choices=["csv", "tsv", "jsonl", "coco", "submission"], help="default: by the file's name, else csv")
+    add(
+        "--format",
+        choices=["csv", "tsv", "jsonl", "coco", "submission"],
+        help="the output's format (default: by the file's name, else csv)",
+    )
     add("--overlays", metavar="DIR", help="also write each image with its mask or its boxes drawn on it")
     add("--embeddings", metavar="FILE", help="also write the features under the model's head, to a .npy file")
     add("--top-k", type=int, default=1, metavar="K", help="give the K likeliest classes")
-    add("--text", action="append", default=[], help="a text, never taken for a path; or the images' text")
-    add("--skip-damaged", action="store_true", help="name and pass over inputs that cannot be read")
+    add(
+        "--text",
+        action="append",
+        default=[],
+        help="a text that is never taken for a path, or the text that goes with the images",
+    )
+    add("--skip-damaged", action="store_true", help="name and skip inputs that cannot be read")
     add("--batch-size", type=int, default=_BATCH_SIZE, metavar="N", help="inputs per forward pass (default: 32)")
     add("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")
     options = parser.parse(arguments)

@@ -24,13 +24,18 @@ def run(arguments: list[str]) -> int:
     """List runs, and return the exit status."""
     parser = Parser("runs", "List runs with their status, length, best score, size and tags.", _EXAMPLES)
     add = parser.add_argument
-    add("folder", nargs="?", metavar="DIR", help="default: runs/, and the other runs that were started from here")
+    add("folder", nargs="?", metavar="DIR", help="where to look (default: runs/, and other runs started from here)")
     statuses = f"only these: {', '.join(_STATUSES)}"
     add("--status", action="append", default=[], choices=_STATUSES, metavar="STATUS", help=statuses)
     add("--tag", action="append", default=[], help="only runs with this tag; repeat it to ask for several at once")
     add("--match", default="", metavar="TEXT", help="only runs with this in their folder, name or note")
     add("--since", metavar="WHEN", help="only runs started since a date (2026-01-31) or within a time (12hr, 3d, 2w)")
-    add("--sort", choices=("started", "name", "best", "length", "size"), default="started", help="default: started")
+    add(
+        "--sort",
+        choices=("started", "name", "best", "length", "size"),
+        default="started",
+        help="the order, with the newest, best, longest or largest first (default: started)",
+    )
     add("--reverse", action="store_true", help="put the oldest, worst, shortest or smallest first")
     add("-n", "--limit", type=int, metavar="N", help="only the first N")
     add("--json", action="store_true", help="print a JSON list in place of the table")

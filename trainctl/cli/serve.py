@@ -16,12 +16,16 @@ def run(arguments: list[str]) -> int:
     parser = Parser("serve", "Try a run's best checkpoint on a web page.", _EXAMPLES)
     parser.add_run()
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
-    parser.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
+    parser.add_argument(
+        "--port", type=int, metavar="N", help="0 lets the system choose (default: the first free from 7860)"
+    )
     parser.add_argument("--share", action="store_true", help="also open a public link, through Gradio's servers")
     parser.add_argument(
         "--no-password", action="store_true", help="allow --host and --share without TRAINCTL_PASSWORD set"
     )
-    parser.add_argument("--max-queue", type=int, metavar="N", help="requests that may wait (default: 16)")
+    parser.add_argument(
+        "--max-queue", type=int, metavar="N", help="requests that may wait besides the 4 that run (default: 16)"
+    )
     parser.add_argument("--max-upload-mb", type=float, metavar="MB", help="the largest file (default: 20)")
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="the longest reply (default: 256)")
     parser.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1 or mps (default: auto)")

@@ -15,7 +15,16 @@ _COUNTERS = ("step", "epoch", "step_in_epoch", "offset", "samples", "tokens", "s
 
 @dataclass
 class Clock:
-    """The position of a run. Its counts are of completed work, summed over all ranks."""
+    """The position of a run. Its counts are of completed work, summed over all ranks.
+
+    Attributes:
+        step: Optimizer steps.
+        epoch: Whole epochs.
+        step_in_epoch: Steps of the current epoch.
+        samples: Training samples.
+        tokens: Training tokens, if the task counts them.
+        seconds: Training time, summed over resumes.
+    """
 
     max_duration: Duration
     batch_size: int
@@ -92,6 +101,7 @@ class Clock:
         return self.tokens if unit == "tok" else self.seconds
 
     def reached(self, duration: Duration) -> bool:
+        """Return whether that much of the run has passed."""
         return self.elapsed(duration.unit) + _TOLERANCE >= duration.value
 
     def periods(self, interval: Duration) -> int:

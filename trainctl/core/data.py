@@ -49,7 +49,7 @@ class KeyRoles:
 
 
 class DataModule:
-    """Datasets by split. Order, sharding, workers and resume are the engine's business.
+    """Datasets by split. The engine handles order, sharding, workers and resuming.
 
     The constructor only stores its arguments; files are read in `setup`.
     """

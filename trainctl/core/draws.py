@@ -46,6 +46,9 @@ class Draws:
     """The random numbers for one step's batch, the same however the batch is spread over ranks.
 
     This rank holds samples `start` to `stop` of the step's `total`.
+
+    Attributes:
+        epoch: The epoch that the step belongs to, from 0.
     """
 
     def __init__(

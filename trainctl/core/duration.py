@@ -29,7 +29,13 @@ _UNITS = "The units are ep, ba (optimizer steps), sp (samples), tok, dur (share 
 
 @dataclass(frozen=True)
 class Duration:
-    """An amount of training. Wall-clock units are held as seconds."""
+    """An amount of training. Wall-clock units are held as seconds.
+
+    A constructor argument with this annotation arrives parsed. Write its default as `Duration.parse("1ep")`.
+
+    Attributes:
+        value: The amount, in its unit.
+    """
 
     value: float
     unit: Unit

@@ -69,7 +69,9 @@ class GenerativeTask(Task):
     """
 
     codec: Codec
+    """Converts between text and tokens."""
     generation: Generation
+    """The settings of sampling, as under `task.generation`."""
     context_length: int | None = None
     """The most tokens that the model can read at once, if it has such a limit."""
     predict_options: ClassVar[tuple[str, ...]] = ("generation",)

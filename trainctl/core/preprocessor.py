@@ -45,7 +45,7 @@ class InputField:
     Attributes:
         name: The keyword by which `Preprocessor.encode` gets it.
         kind: `file` arrives as a path, and `text` as a str. `image` is a path, a file's bytes or a PIL image, and
-            `array` a NumPy array. `row` is a dict of values by column, and `read_table` finds the rows of a file.
+            `array` a NumPy array. `row` is a dict of values by column, for a preprocessor that reads tables.
         suffixes: The endings of the files that hold one, such as `(".flac",)`. Folders are searched for these.
         column: Its column in a table, if that is not `name`. A pair of texts has two.
         optional: Whether a sample may lack it.

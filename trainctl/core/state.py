@@ -30,7 +30,9 @@ class Ranks(Protocol):
     """The processes of a run. Every rank must make the same calls in the same order."""
 
     rank: int
+    """This process's index, from 0."""
     size: int
+    """The number of processes."""
     sharded: bool
 
     def gather(self, value: Any) -> list[Any]:
@@ -51,14 +53,17 @@ class State:
     """
 
     settings: Settings
-    """The checked config keys that the engine reads."""
+    """The top-level config keys, as in `settings.seed`."""
     task: Task
+    """The task that is being trained."""
     info: DataInfo
     """What the data module says about the data, such as its classes."""
     clock: Clock
     """The steps, epochs, samples, tokens and seconds completed so far."""
     ranks: Ranks
+    """The processes of the run."""
     device: torch.device
+    """This rank's device."""
     precision: str
     """One of `fp32`, `amp_bf16` and `amp_fp16`."""
     autocast: Callable[[], Any]
@@ -74,7 +79,7 @@ class State:
     folder: Path | None = None
     """The run folder, during `fit`."""
     optimizers: dict[str, torch.optim.Optimizer] = field(default_factory=dict)
-    """By the name of their parameter set. Each group also has a `name`, an `initial_lr` and a `schedule`."""
+    """By the name of their parameter set, or `""`. Each group also has a `name`, an `initial_lr` and a `schedule`."""
     cost: Callable[[float], float] = lambda progress: 1.0
     """The relative cost of a step at a given fraction of the run."""
     loggers: list[Logger] = field(default_factory=list)
@@ -106,11 +111,12 @@ class State:
 
     @property
     def model(self) -> nn.Module:
+        """The model, without a DDP wrapper."""
         return self.task.model
 
     @property
     def best(self) -> Score | None:
-        """The best value of the monitored metric and its step, or None before there is one."""
+        """The best `value` of the monitored metric and its `step`, or None before there is one."""
         return self.ranking.best
 
     @property

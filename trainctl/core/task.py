@@ -33,6 +33,10 @@ class Loss(NamedTuple):
 
     The engine divides once, by the count of the whole step, so every split into microbatches and ranks gives the
     same update.
+
+    Attributes:
+        sum: A scalar tensor.
+        count: The number of samples or tokens that it sums over.
     """
 
     sum: torch.Tensor
@@ -84,6 +88,10 @@ class Passes(Protocol):
 
 class Task(nn.Module):
     """A model and how it is trained. A subclass needs `forward` and `loss`.
+
+    State that is carried between steps is saved if `get_extra_state` returns it and `set_extra_state` takes it back.
+    The model trains in training mode, but a module that the task holds in evaluation mode, such as a teacher, stays in
+    it. So does a part of the model that is in evaluation mode and wholly frozen.
 
     Args:
         model: The network. Checkpoints hold its weights under its own names.

@@ -12,7 +12,10 @@ from trainctl.utils.messages import log
 
 
 class CSVLogger(Logger):
-    """A logger that writes `metrics.csv`. A resume removes the rows after its checkpoint."""
+    """A logger that writes `metrics.csv`. A resume removes the rows after its checkpoint.
+
+    The file has one row per logged step, with empty cells for what that step did not measure.
+    """
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:
         self._path = folder / "metrics.csv"

@@ -18,6 +18,9 @@ DropRate = Annotated[float, Range(0, 0.99)]
 class ColOut(Algorithm):
     """ColOut: random rows and columns of pixels are deleted from the images and their segmentation masks.
 
+    At the defaults, 32x32 becomes 27x27, which trades a little accuracy for cheaper steps. The model must take images
+    of any size. A segmentation mask loses the same rows and columns. The method is MosaicML's.
+
     Args:
         p_row: The fraction of the rows to delete.
         p_col: The fraction of the columns to delete.

@@ -18,6 +18,9 @@ from trainctl.core.state import State
 class CutMix(Algorithm):
     """An augmentation that pastes a box from another image of the batch into each image, and mixes labels by area.
 
+    The box has one position per step, and a segmentation mask gets the same box. With MixUp as well, every batch gets
+    both. Paper: arXiv 1905.04899.
+
     Args:
         alpha: The box's fraction of the area is sampled from Beta(alpha, alpha). 0 is off.
         uniform_sampling: Whether to cover pixels at the edge as often as those in the middle.

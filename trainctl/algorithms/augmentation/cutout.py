@@ -13,7 +13,8 @@ from trainctl.utils.errors import InputError
 class CutOut(Algorithm):
     """CutOut: squares of the images are set to zero, which after normalisation is the mean colour.
 
-    The squares are at the same positions in the whole batch.
+    The squares are set to zero, the mean colour after normalisation, at the same positions in the whole batch. Paper:
+    arXiv 1708.04552.
 
     Args:
         num_holes: Squares per step.

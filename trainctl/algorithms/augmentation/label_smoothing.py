@@ -11,6 +11,9 @@ from trainctl.core.state import State
 class LabelSmoothing(Algorithm):
     """Spreads part of each target's probability evenly over all classes, or over a label's yes and no.
 
+    With K classes, a target `y` becomes `(1 - smoothing) * y + smoothing / K`. In a multi-label task K is 2 for each
+    label. Paper: arXiv 1512.00567.
+
     Args:
         smoothing: The part that is spread.
     """

@@ -12,6 +12,9 @@ from trainctl.core.state import State
 class MixUp(Algorithm):
     """An augmentation that blends each sample and its label with another of the batch.
 
+    Use it when a model overfits in a long run. It takes any floating-point input. One `l` is sampled per step, and the
+    other sample's share is `min(l, 1 - l)`. Paper: arXiv 1710.09412.
+
     Args:
         alpha: Each batch's mixing weight is sampled from Beta(alpha, alpha). Larger values mix more, and 0 is off.
     """

@@ -18,6 +18,9 @@ from trainctl.utils.errors import InputError
 class ProgressiveResizing(Algorithm):
     """Progressive resizing: training starts on small images, grows them linearly, and ends at full size.
 
+    This makes the early steps cheaper. The size grows linearly, so the model must take images of any size. A
+    segmentation mask is resized with its image. The method is fast.ai's.
+
     Args:
         initial_scale: The first size, as a fraction of the image's side.
         delay_fraction: The fraction of the run spent at that size.

@@ -23,7 +23,12 @@ ENHANCEMENTS = ("color", "contrast", "brightness", "sharpness")
 class RandAugment(Algorithm):
     """RandAugment: each image gets its own random operations, each at its own random strength.
 
-    The random numbers are generated on the CPU, so images are grouped by operation without reading from the device.
+    Use it for a large model in a long run. It takes grey or RGB images without segmentation masks, and runs after the
+    data's own crop and flip. Paper: arXiv 1909.13719.
+
+    The `safe` operations are autocontrast, equalize, posterize, solarize, rotation, shear and translation. `mean` and
+    `std` are needed only if the data does not state its normalisation and the pixels are not in [0, 1]. The random
+    numbers are generated on the CPU, so images are grouped by operation without reading from the device.
 
     Args:
         severity: From 0 to 10. Each strength is sampled uniformly up to this.

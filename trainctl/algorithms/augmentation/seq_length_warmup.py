@@ -21,6 +21,12 @@ from trainctl.utils.errors import InputError
 class SeqLengthWarmup(Algorithm):
     """Sequence-length warm-up: training starts on short sequences and lengthens them in equal stages.
 
+    This gives a language model a cheaper and steadier start. Ids, the attention mask and per-token labels are cut
+    alike, and left padding is cut first. Memory use peaks only when the warm-up ends, which `microbatch_size=auto`
+    allows for. Paper: arXiv 2108.06084.
+
+    Set `max_seq_length` if lengths vary. A run that is measured in `tok` needs `truncate=false`.
+
     Args:
         duration: The time until the full length is reached.
         min_seq_length: Tokens at the start.

@@ -26,8 +26,20 @@ from trainctl.utils.messages import log
 class Distillation(Algorithm):
     """Trains a classifier on the softened predictions of a trained one, the teacher, besides its labels.
 
-    The loss is `(1 - weight) * task's loss + weight * temperature**2 * KL(teacher || student)`, with the logits of
-    both divided by the temperature.
+    The loss is `(1 - weight) * task's loss + weight * temperature**2 * KL(teacher || student)`, with the logits of both
+    divided by the temperature. A multi-label task takes the mean of each label's divergence, and class weights apply to
+    both terms. The terms are logged as `train/label_loss` and `train/teacher_loss`. Paper: arXiv 1503.02531.
+
+    Classes are matched by name, and the teacher may have more than the student. It runs once per step in evaluation
+    mode, and each rank holds all of it. Its input depends on the data:
+
+    - Images: the student's image after augmentation and mixing, in the teacher's size, channels and normalisation.
+    - Texts and table rows: the same sample through the teacher's own tokenizer or columns. If those differ from the
+      student's, `selective_backprop` is refused.
+    - Anything else: the student's input, so both must preprocess alike.
+
+    The student's checkpoints hold nothing of the teacher. Only a resume opens the teacher again, and refuses one that
+    has changed. A run with `trust_teacher` needs `--trust` to resume.
 
     Args:
         teacher: A run, whose best checkpoint is taken, or one checkpoint.

@@ -20,7 +20,11 @@ from trainctl.utils.errors import InputError
 class SAM(Algorithm):
     """Sharpness-aware minimisation: each update uses the gradient at a point `rho` uphill of the weights.
 
-    A step takes two forward and backward passes, which see the same batch and the same dropout masks.
+    Each update uses the gradient at `weights + rho * g / norm(g)`, where `g` is the gradient of the whole step. Use it
+    for better generalisation when a step may cost twice as much. Paper: arXiv 2010.01412.
+
+    Both passes see the same batch and the same dropout masks. BatchNorm statistics and logged values come from the
+    first pass, and clipping acts on the second.
 
     Args:
         rho: The L2 norm of the perturbation of the weights.

@@ -33,8 +33,12 @@ PositiveFraction = Annotated[float, Range(0, 1, above=True)]
 class SelectiveBackprop(Algorithm):
     """Selective backprop: each step trains on a random part of its batch, with a preference for high losses.
 
-    An extra forward pass without gradients gives the losses. Each rank chooses among its own samples, which keeps the
-    ranks equally busy.
+    This saves backward passes once most samples are easy. An extra forward pass, in evaluation mode and without
+    gradients, gives the losses. Of N samples, the one with the r-th lowest loss is drawn with weight `((r + 0.5) / N)
+    ** (1 / keep - 1)`. Paper: arXiv 1910.00762.
+
+    Each rank chooses among its own samples, which keeps the ranks equally busy. A loss other than plain cross-entropy
+    is called once per sample, which is slower.
 
     Args:
         start: When selection begins.

@@ -41,6 +41,9 @@ class Blur(nn.Module):
 class BlurPool(Algorithm):
     """BlurPool: a low-pass filter wherever a feature map is about to be subsampled.
 
+    A fixed 3x3 low-pass filter goes wherever a max-pool or a strided convolution subsamples, at some cost per step.
+    Paper: Zhang, ICML 2019.
+
     Args:
         replace_convs: Blur at each strided `Conv2d`.
         replace_maxpools: Run each `MaxPool2d` at stride 1, then blur at its old stride.

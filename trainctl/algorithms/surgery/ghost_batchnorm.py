@@ -17,7 +17,8 @@ from trainctl.utils.errors import InputError
 class GhostBatchNorm(Algorithm):
     """Ghost BatchNorm: each BatchNorm layer splits its input into near-equal parts and normalises each alone.
 
-    Evaluation is unchanged.
+    This keeps the regularising noise of small batches in a large one. Evaluation is unchanged. It cannot be combined
+    with `distributed.sync_batchnorm`. Paper: arXiv 1705.08741.
 
     Args:
         ghost_batch_size: The most samples in a part. No part is left with a single sample.

@@ -44,7 +44,9 @@ class _DropoutCopies:
 class MultiSampleDropout(Algorithm):
     """Multi-sample dropout: one forward pass through the backbone, and several dropout masks on its features.
 
-    The masks replace an `nn.Dropout` that feeds the head. Evaluation is unchanged.
+    Use it when fine-tuning, where the head costs little beside the backbone. The masks replace an `nn.Dropout` that
+    feeds the head. Evaluation is unchanged. With a linear head, `average=logits` amounts to one weaker dropout. Paper:
+    arXiv 1905.09788.
 
     Args:
         rate: The dropout rate of every mask, or a list with one for each.

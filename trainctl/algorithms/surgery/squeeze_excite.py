@@ -27,7 +27,9 @@ class ChannelGate(nn.Module):
 class SqueezeExcite(Algorithm):
     """Squeeze-and-excitation: a learned gate per channel after each wide convolution.
 
-    The gate becomes the convolution's child `squeeze_excite`, so no existing weight is renamed.
+    Each channel gets a learned gate, computed from the means of all channels. The gate becomes the convolution's child
+    `squeeze_excite`, so no existing weight is renamed. The quickstart's small model needs `min_channels=32`. Paper:
+    arXiv 1709.01507.
 
     Args:
         latent_channels: The gate's hidden width. Below 1, it is a fraction of the convolution's output channels.

@@ -58,8 +58,11 @@ class StochasticBlock(nn.Module):
 class StochasticDepth(Algorithm):
     """Stochastic depth: residual branches are dropped at random in training.
 
-    Evaluation scales each branch by its survival probability. The blocks of torchvision's and timm's ResNets are
-    supported.
+    Use it to regularise a deep ResNet. It supports the `BasicBlock` and `Bottleneck` of torchvision and timm, and so
+    `resnet20` and `resnet56`. Evaluation scales each branch by its survival probability, which is saved as
+    `BLOCK.survival`. Paper: arXiv 1603.09382.
+
+    The method `block` cannot be combined with `compile`.
 
     Args:
         stochastic_method: `block` skips a branch for the whole step, which saves its work but rules out `compile`.

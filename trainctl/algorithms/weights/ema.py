@@ -17,7 +17,9 @@ from trainctl.utils.messages import log
 class EMA(Algorithm):
     """An exponential moving average of the trainable weights and the floating-point buffers.
 
-    Evaluation and checkpoints use the average, while training continues with the raw weights.
+    It averages the trainable weights and the floating-point buffers, which costs one more copy of them. Evaluation,
+    `predict`, `export` and `model.safetensors` use the average. Training continues with the raw weights, which are
+    saved for resuming.
 
     Args:
         half_life: After this long, a step's weights count half.

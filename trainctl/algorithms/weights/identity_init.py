@@ -12,7 +12,11 @@ from trainctl.utils.errors import InputError
 class IdentityInit(Algorithm):
     """Partial identity initialisation of each ungrouped `Conv2d` larger than 1x1. It takes no arguments.
 
-    The first filters start by passing on one input channel each. Filters beyond the number of inputs stay random.
+    In each ungrouped `Conv2d` larger than 1x1, the first filters start by passing on one input channel each. Filters
+    beyond the number of inputs stay random. Paper: arXiv 2404.00498.
+
+    Use it for a CNN without skip connections that trains from scratch. It overwrites a model's pretrained filters, but
+    not those from `load_weights`.
     """
 
     rank = 70

@@ -15,7 +15,9 @@ from trainctl.utils.messages import FILE_ONLY, log
 class LayerFreezing(Algorithm):
     """Progressive layer freezing: after each epoch, more of the first layers stop training.
 
-    The last layer never freezes, and BatchNorm statistics still update.
+    After each epoch more layers freeze, in the order in which the model defines them. The last layer never freezes, and
+    BatchNorm statistics still update. To freeze parts by name, use the key `freeze`. It follows FreezeOut, arXiv
+    1706.04983.
 
     Args:
         freeze_start: Nothing is frozen before this time.

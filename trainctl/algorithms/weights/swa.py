@@ -18,7 +18,11 @@ from trainctl.utils.messages import log
 class SWA(Algorithm):
     """Stochastic weight averaging: at `swa_end`, the mean of several snapshots replaces the weights.
 
-    The rest of the run refreshes the BatchNorm statistics.
+    Use it with a constant or cyclic learning rate. At least two snapshots must fit between `swa_start` and `swa_end`.
+    The rest of the run refreshes the BatchNorm statistics. Paper: arXiv 1803.05407.
+
+    Only checkpoints from `swa_end` on hold the mean. The best checkpoint may be an earlier one, and a run that stops
+    early never gets the mean.
 
     Args:
         swa_start: When the snapshots begin.

@@ -22,8 +22,13 @@ _CHUNK_VALUES = 2**21  # values of patches held at once
 class Whitening(Algorithm):
     """Patch whitening: the first convolution becomes a fixed filter that decorrelates image patches.
 
-    Half of its filters are the strongest eigenvectors of the training patches' second moments, and the other half are
-    their negatives.
+    Use it to shorten a run from scratch. Half of the filters are the strongest eigenvectors of the training patches'
+    second moments, each divided by `sqrt(eigenvalue + epsilon)`. The other half are their negatives. Paper: arXiv
+    2404.00498.
+
+    The layer needs an even number of filters, at most two for each value of a patch. A patch may have up to 4,096
+    values. The images are evenly spaced in the training set, or are the first of a stream. Only a new run computes the
+    filters, and `load_weights` replaces them.
 
     Args:
         images: How many training images to take the statistics from.

@@ -17,7 +17,11 @@ from trainctl.distributed.shards import local
 class GradNormMonitor(Callback):
     """A callback that logs the norm of each step's whole gradient, unscaled and before clipping.
 
-    Each row gets the mean and the maximum over the steps since the previous row.
+    With `p=2`, `grad_norm/l2` is the mean since the previous row and `grad_norm/l2_max` the maximum, so that a spike
+    between two rows shows. `per_layer` adds `grad_norm/l2/MODULE`. Several optimizers each get their own columns.
+
+    The norm is of a step's whole unscaled gradient, the value that `grad_clip.threshold` is compared with. Skipped
+    steps, as after an fp16 overflow, are left out.
 
     Args:
         p: The order of the norm: any number above 0, or `inf`.

@@ -70,6 +70,10 @@ class _TrafficMonitor(Callback):
 class DiskMonitor(_TrafficMonitor):
     """A callback that logs `disk/...`: how fast the machine reads from and writes to its disks.
 
+    It logs `disk/read_mb_per_second` and `disk/write_mb_per_second` for rank 0's whole machine, including other
+    programs. Reads from the page cache do not count, and a network file system shows under `network`. RAID and LVM
+    volumes count on top of the disks under them, so name a `disk` there.
+
     Args:
         disk: A disk or partition, such as `nvme0n1`. None adds up all disks.
     """
@@ -99,6 +103,9 @@ class DiskMonitor(_TrafficMonitor):
 
 class NetworkMonitor(_TrafficMonitor):
     """A callback that logs `network/...`: how fast the machine receives and sends.
+
+    It logs `network/received_mb_per_second` and `network/sent_mb_per_second` for rank 0's whole machine, including
+    other programs.
 
     Args:
         interface: An interface, such as `eth0`. None adds up all but loopback.

@@ -17,7 +17,14 @@ READING_SECONDS = 1  # between readings at least, since one makes the kernel wal
 
 
 class GPUMemoryMonitor(Callback):
-    """A callback that logs `gpu_memory/...` from torch's allocator, as maxima over the ranks. It takes no arguments."""
+    """A callback that logs `gpu_memory/...` from torch's allocator, as maxima over the ranks. It takes no arguments.
+
+    - `gpu_memory/allocated_gib`: held by tensors when the row is logged.
+    - `gpu_memory/peak_gib`: the most since the previous row, on CUDA only. It resets torch's peak counter.
+    - `gpu_memory/reserved_gib`: held by torch's allocator, including its cache.
+
+    Each is the maximum over the ranks. On the CPU it warns, and logs nothing.
+    """
 
     def on_fit_start(self, state: State) -> None:
         if state.device.type == "cuda":
@@ -37,7 +44,11 @@ class GPUMemoryMonitor(Callback):
 class CPUMemoryMonitor(Callback):
     """A callback that logs `cpu_memory/...` for the ranks and their loader workers. It takes no arguments.
 
-    With several machines, the figures are for the one that has the least memory available.
+    - `cpu_memory/used_gib`: the ranks and their child processes. On Linux, shared pages count once.
+    - `cpu_memory/workers_gib`: the child processes' part of that.
+    - `cpu_memory/available_gib`: what the machine has left, whatever a container's limit.
+
+    They are read at most once a second. With several machines, they are for the one that has the least available.
     """
 
     def on_fit_start(self, state: State) -> None:

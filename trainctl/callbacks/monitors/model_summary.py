@@ -22,6 +22,9 @@ _HEADER = ("module", "type", "input", "output", "parameters", "trainable")
 class ModelSummary(Callback):
     """A callback that prints the model's modules, shapes and parameter counts before the first step.
 
+    The table is printed before the first step, and into `train.log`. Shapes are from each module's first call on two
+    training samples. A tied weight counts once in the total.
+
     Args:
         depth: The levels of modules to show. None shows all.
     """

@@ -13,7 +13,15 @@ from trainctl.utils.errors import InputError
 class SpeedMonitor(TimedCallback):
     """A callback that logs `speed/...`: throughput, step time, the wait for data and the time left.
 
-    Evaluating, logging and saving count only in the time left, since they will come again.
+    - `speed/samples_per_second`: over all devices.
+    - `speed/tokens_per_second_per_device`: without padding, for tasks that count tokens.
+    - `speed/step_seconds`: the mean for an optimizer step, including its wait for data.
+    - `speed/data_wait`: the share of that time spent waiting for data, on the rank that waits most. On CUDA a wait
+      counts only while the GPU is idle.
+    - `speed/seconds_left`: from the pace of the last five minutes.
+
+    Evaluating, logging and saving count only in the time left. The first step of a run or a resume starts workers and
+    compiles, so it counts only in a row of its own.
 
     Args:
         window: The figures cover the latest logged rows that together span this.

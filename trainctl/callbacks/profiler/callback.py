@@ -24,6 +24,24 @@ _MAX_TRACED_STEPS = 100
 class Profiler(Callback):
     """A callback that ends the run with a table of time by phase, and records a `torch.profiler` trace.
 
+    However the run ends, rank 0's table is printed and kept as `profile/phases.txt`. It continues after a resume. The
+    phases are:
+
+    - `data`: waiting for the next batch.
+    - `transform`: copying it to the device, batch augmentation, and algorithms such as MixUp.
+    - `forward`, `backward`: the passes, with the loss and the all-reduce of gradients.
+    - `optimizer`: unscaling, clipping and the update.
+    - `evaluation`, `logging`: validation, test and sample predictions; handing rows to the loggers.
+    - `saving`: the time for which a checkpoint blocks training.
+    - `other`: schedules, EMA, callbacks and waiting for other ranks.
+    - `start-up`: opening the loggers, and the first step of the run and of each resume.
+
+    On CUDA the times come from events in the GPU's queue, and idle time goes to the phase that caused it. On MPS the
+    profiler waits for the device after each phase, which slows the run.
+
+    Each rank writes `profile/trace-step-N.json`, and a `.txt` with the slowest operators. Evaluation is never traced. A
+    resume traces again only if the window is unfinished or has changed.
+
     Args:
         trace_start: How much training comes before the trace. None records no trace.
         trace_length: How much the trace covers, up to 100 steps.

@@ -64,6 +64,6 @@ class TextCells:
         if label_columns == 1 and self._rows > 1 and self._tagged_rows > 0.9 * self._rows:
             raise InputError(
                 f"{source} has a label for each token, as for named entities. No bundled task tags tokens. "
-                "Write a task and a data module for it, as the manual's page on extending shows."
+                "Write a task and a data module for it, as docs/guides/extending.md shows."
             )
         return 0 < self._pair_rows == self._rows

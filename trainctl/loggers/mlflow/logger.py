@@ -34,7 +34,21 @@ from trainctl.utils.tree import map_leaves
 class MLflowLogger(Logger):
     """A logger that keeps one MLflow run for a run's folder, however often it is resumed.
 
-    The library is not imported in the run's process, where it could hang a step or draw from the global `random`.
+    Training only appends to `mlflow/journal.jsonl`. Another process uploads that about once a second, and retries every
+    10 seconds in an outage. The library is not imported in the run's process, where it could hang a step or draw from
+    the global `random`. So `mlflow.active_run()` is None in your own code.
+
+    - The config becomes parameters and the artifact `config.yaml`. A key that a resume changes becomes the tag
+      `changed.KEY`, since a parameter keeps its first value.
+    - Images and text become artifacts. Checkpoints are not uploaded. A SQLite store keeps its artifacts in
+      `mlartifacts/` beside it.
+    - The tags `trainctl.run_id`, `trainctl.sweep` and `trainctl.branched_from` identify a run. A copy that is resumed
+      while the original is in place starts a new run, with the whole history.
+    - The status is `FINISHED`, `FAILED`, or `KILLED` after a stop signal. After `kill -9` it stays `RUNNING`.
+    - Values that a resume repeats exactly are not sent again. Others, such as timings, appear twice.
+    - A character that MLflow refuses in a name becomes `_`, and a value is cut at 5,000 characters.
+
+    `MLFLOW_DISABLE_TELEMETRY` is true unless you set it.
 
     Args:
         tracking_uri: A server or a database. By default `MLFLOW_TRACKING_URI`, else `mlflow.db` in the project.

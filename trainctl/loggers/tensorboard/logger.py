@@ -29,7 +29,13 @@ _HYPERPARAMETERS = "events.out.tfevents.0000000000.hparams"
 class TensorBoardLogger(Logger):
     """A logger that writes event files to the run's `tensorboard/` folder.
 
-    It writes the records itself: torch's `SummaryWriter` queues them in a thread, where a kill would lose some.
+    Each step appears once across resumes. The logger writes the records itself, since torch's `SummaryWriter` queues
+    them in a thread, where a kill would lose some.
+
+    The HParams tab has a row for each run, and a column for each key that is not null. That tab shows last values, so
+    the best score is also written as a metric of its own, such as `best/val/accuracy`. Stopped runs have the status
+    Unknown. Restart TensorBoard to see settings that a resume changed. Letters outside ASCII are percent-encoded, since
+    the tab's filters would otherwise hide the run.
     """
 
     def start(self, folder: Path, config: dict[str, Any], step: int) -> None:

@@ -36,6 +36,21 @@ _SLOWEST_BYTES_PER_SECOND = 5e6
 class WandbLogger(Logger):
     """A logger that keeps one W&B run for a run's folder, however often it is resumed.
 
+    The W&B run's id is the `run_id` in `summary.json`, so a resumed or moved folder keeps its run. A branch, or a copy
+    that is resumed while the original is in place, starts a new one. A sweep's trials form one group.
+
+    The summary has `status`, `best/step` and the best score. The exit code is 0 for a finished run, 1 for a failed one
+    and 255 after a stop signal. W&B's Stop button saves and stops the run. Uploaded checkpoints form the artifact
+    `model-ID`, with the aliases `best` and `last`.
+
+    If W&B fails or hangs during the run, the logger warns and continues in a new offline record. The fourth failure
+    turns it off. A wait lasts at most `timeout`, plus a second for every 5 MB of a checkpoint. It is at most 10 seconds
+    once the run is stopping, and half of `distributed.timeout` with several ranks.
+
+    The console and the command line are not recorded, since they may hold secrets. `WANDB_RUN_GROUP`, `WANDB_NAME`,
+    `WANDB_TAGS` and `WANDB_MODE` apply. `WANDB_DIR` and `WANDB_RUN_ID` are ignored, and `WANDB_ERROR_REPORTING` is
+    false unless you set it.
+
     Args:
         project: The W&B project. By default `WANDB_PROJECT`, else "trainctl".
         entity: A user or a team. By default `WANDB_ENTITY`, else the login's default.

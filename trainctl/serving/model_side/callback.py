@@ -58,6 +58,17 @@ class TimeBudget:
 class Serve(Callback, ServerOptions):
     """A callback that serves a web page, and runs its requests between steps with the current weights.
 
+    Requests take turns, one forward pass at a time, and each answer names the step of its weights. A pass that overruns
+    `time_fraction` delays the next one. Gradio, image decoding and tokenizing run in a process of their own, at a lower
+    priority.
+
+    - Under DDP, rank 0 answers alone. Under FSDP all ranks run each pass, and get new requests at most every 50 ms.
+    - During validation, requests run between batches with the weights being evaluated. Under FSDP, and during the test
+      split, they wait.
+    - If the model raises an error or the page's process dies, training goes on. On a GPU, a failed assertion in a
+      kernel would end the run, as would one FSDP rank running out of memory in a request.
+    - The page closes when the run ends.
+
     Args:
         host: The address to listen on.
         port: The port, or the next free one if it is taken. None starts at 7860, and 0 lets the system choose.
