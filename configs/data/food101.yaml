@@ -7,7 +7,7 @@ crop_ratio: null # evaluate on this share of the short side, such as 0.875; null
 interpolation: null # nearest | bilinear | bicubic | lanczos; null is the pretrained model's, or bilinear
 channels: 3 # 3 for colour, 1 for grey
 mean: null # to subtract from pixels in [0, 1]; null is the pretrained model's, or ImageNet's
-std: null # to divide them by; likewise
+std: null # to divide pixels by; null is the pretrained model's, or ImageNet's
 pixel_range: null # [black, white] in 16-bit and float images; null finds them in the training images
 skip_damaged: false # decode every image at the start, and leave out and count those that fail
 cache: false # keep the decoded images on disk, for later epochs and runs; it never changes a result
@@ -19,6 +19,6 @@ augment: # of training images; or any transform of a uint8 image, by _target_
   color_jitter: null # vary brightness, contrast and saturation by up to this, such as 0.4; or a list of those and the hue
   erase: null # share of the images in which a random box is filled with the mean colour
 val_fraction: 0.1 # share of the training samples held out if there is no validation split; 0 for none
-split_seed: 0 # another number holds out other samples; `seed` does not
+split_seed: 0 # decides which samples are held out; the run's `seed` does not
 fold: null # validate on this fold of the training samples, from 0; all sweeps over them
-folds: 5 # how many, or groups for one per group
+folds: 5 # the number of folds; the word groups makes one fold per group

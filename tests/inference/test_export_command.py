@@ -75,7 +75,7 @@ def python(code):
 
 def documented(first_line):
     """The example in the manual that starts so."""
-    manual = (Path(__file__).parents[2] / "docs" / "inference.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "guides" / "export.md").read_text()
     return next(
         block for block in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if block.startswith(first_line)
     )
@@ -196,7 +196,7 @@ def test_mistakes_are_named(photo_run, arguments, words):
 
 def test_a_missing_extra_gives_the_install_command(photo_run, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    assert "[onnx]" in refused("export", photo_run, "--output=out/m.onnx")
+    assert "[deploy]" in refused("export", photo_run, "--output=out/m.onnx")
     assert not Path("out").exists()
 
 

@@ -144,14 +144,14 @@ def test_a_model_or_data_of_another_kind_is_refused():
 
 @pytest.mark.slow
 def test_the_manuals_snippet_gives_predicts_mask(mask_run):
-    pytest.importorskip("onnxscript", reason="needs the onnx extra")
+    pytest.importorskip("onnxscript", reason="needs the deploy extra")
     exif = Image.Exif()
     exif[0x0112] = 8
     save(scene(1)[0].resize((501, 377)), "photo.jpg", exif=exif)
     cli("export", mask_run, "--output", "run/export/model.onnx")
     cli("predict", mask_run, "photo.jpg", "--output", "masks/")
     names = {}
-    exec(manual.blocks("docs/segmentation.md", "python")[0], names)
+    exec(manual.blocks("docs/guides/segmentation.md", "python")[0], names)
     assert names["about"]["classes"] == ["ground", "blue", "red"]
     assert len(np.unique(names["mask"])) > 1
     assert (names["mask"] != np.asarray(Image.open("masks/photo.png"))).sum() <= 2  # ties, to rounding

@@ -13,8 +13,8 @@ _NO_THREADS = "HF_DEACTIVATE_ASYNC_LOAD"
 
 
 def transformers() -> Any:
-    """Import and return `transformers`, which needs the `hf` extra."""
-    return require("transformers", "hf")
+    """Import and return `transformers`, which needs the `finetune` extra."""
+    return require("transformers", "finetune")
 
 
 @contextmanager
