@@ -35,9 +35,11 @@ nav:
       - guides/vilt.md
       - guides/vilt-tasks.md
       - guides/cifar.md
+      - guides/imagenet.md
   - Set up training:
       - guides/configuration.md
       - guides/data.md
+      - guides/shards.md
       - guides/validation.md
       - guides/finetuning.md
       - guides/optimization.md

@@ -22,7 +22,7 @@ OVERRUN = 3  # on CUDA, a row is ended at this many times its budget
 
 
 def parse() -> argparse.Namespace:
-    rows = "rows:\n" + "\n".join(f"  {name:13}{row.title}" for name, row in ROWS.items())
+    rows = "rows:\n" + "\n".join(f"  {name:16}{row.title}" for name, row in ROWS.items())
     rows += "\n\nfile_list.py, sweep_isolation.py and vilt_*.py in this folder are run by themselves."
     parser = argparse.ArgumentParser(
         "python -m benchmarks", description=__doc__, epilog=rows, formatter_class=argparse.RawDescriptionHelpFormatter

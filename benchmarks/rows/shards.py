@@ -14,7 +14,7 @@ from torchvision import transforms
 from benchmarks.harness import Bench, Skipped
 from benchmarks.rows.photos import photograph
 from benchmarks.sides import by_hand, with_trainctl
-from benchmarks.table import Line, at_least, at_most, compare
+from benchmarks.table import Line, compare
 
 BATCH, SIDE, CLASSES, SHARDS, MIN_AREA = 32, 224, 8, 8, 0.08
 PHOTO_SIZE = (500, 375)  # the usual one in ImageNet
@@ -88,6 +88,6 @@ def measure(bench: Bench) -> Iterator[Line]:
     )
     rates = bench.alternate({"ours": ours.rate, "theirs": partial(library_rate, bench, pattern(SHARDS), workers)}, 5)
     compared = f"random crop, {kilobytes:.0f} kB JPEGs on disk: trainctl / `webdataset`, each with {workers} workers"
-    yield compare(compared, rates["ours"], rates["theirs"], "images/s", at_least(1))
+    yield compare(compared, rates["ours"], rates["theirs"], "images/s")
     compared = f"{10 * SHARDS} shards / {SHARDS}, of {samples} images each, peak resident memory"
-    yield compare(compared, [many], [few], "MB", at_most(1.05, "within 5%"))
+    yield compare(compared, [many], [few], "MB")

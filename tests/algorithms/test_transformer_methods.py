@@ -23,7 +23,7 @@ from trainctl.algorithms.surgery.alibi import slopes
 from trainctl.algorithms.surgery.gated_linear_units import FeedForwardGate
 from trainctl.tasks.language_modeling.documents import document_mask
 
-transformers = pytest.importorskip("transformers", reason="needs the hf extra")
+transformers = pytest.importorskip("transformers", reason="needs the finetune extra")
 
 SHORT = ["accelerator=cpu", "loader.num_workers=0", "batch_size=4", "max_duration=2ba", "logger=[csv]"]
 GPT = ["+recipe=gpt2_text", "model.name=gpt", "data.train=text.txt", "data.sequence_length=16", "task.prompts=[]"]

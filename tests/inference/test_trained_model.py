@@ -152,7 +152,7 @@ def test_a_run_from_python_takes_its_model_from_the_caller():
 @pytest.mark.slow
 def test_a_sharded_checkpoint_opens_on_one_device():
     spawn("fit", *job(), "devices=2", "strategy=fsdp", "output_dir=run")
-    assert list(Path("run/checkpoints").glob("*/model-00002-of-00002.safetensors"))
+    assert list(Path("run/checkpoints").glob("*/model-00001-rank-00001.safetensors"))
     runs.assert_close(load("run").model.state_dict(), runs.tensors("run", which="best"))
     step = runs.summary("run")["best"]["step"]
     assert scores("run") == pytest.approx(

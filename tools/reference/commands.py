@@ -15,7 +15,10 @@ def page() -> Iterator[str]:
     yield table(
         ["Command", "Purpose"], ([f"[`{name}`](#{name})", inline(text)] for name, (_, text) in COMMANDS.items())
     )
-    yield "The exit status is 0 on success, 1 if a run failed, 2 for a bad config or input, and 128 + N after signal N."
+    yield (
+        "The exit status is 0 on success, 1 if a run failed, 2 for a bad config or input, 124 at `time_limit`, "
+        "and 128 + N after signal N."
+    )
     for name, (module, _) in COMMANDS.items():
         parser = parser_of(module)
         actions = [action for action in parser._actions if action.dest != "help"]

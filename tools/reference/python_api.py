@@ -31,7 +31,8 @@ SECTIONS = {
     },
     "Data": {
         "DataModule": """
-            info datasets prepare setup collate transform refresh order report raw_input describe_sample origin
+            info datasets prepare setup collate transform refresh order training_classes report raw_input
+            describe_sample origin
         """,
         "DataInfo": "classes num_classes in_channels input_shape preprocessing",
         "Preprocessor": "fields input_name encode collate to_model decode draw_target example dynamic_axes describe",
@@ -41,8 +42,9 @@ SECTIONS = {
     },
     "Hooks": {
         "Algorithm": """
-            rank partial_gradients shardable varies_shapes drops_samples connect modify_model initialise start
-            before_step transform_batch loss gradients after_step eval_weights cost
+            rank partial_gradients shardable varies_shapes drops_samples spoils_pretrained connect modify_model
+            undo_surgery initialise start before_step transform_batch before_pass loss gradients after_step
+            eval_weights cost
         """,
         "Callback": """
             on_fit_start on_step_start on_gradients on_step_end on_epoch_end on_eval_start on_eval_batch on_eval_end

@@ -19,6 +19,7 @@ class AugMix(RandAugment):
     """AugMix: each image is blended with a random mixture of a few copies, each changed by a chain of operations.
 
     This is the paper's augmentation. Its consistency loss between several mixtures of an image is not added.
+    Paper: Hendrycks et al., ICLR 2020.
 
     Args:
         severity: From 0 to 10. Each strength is sampled uniformly up to this.

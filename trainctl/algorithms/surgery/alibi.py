@@ -38,7 +38,7 @@ class Alibi(Algorithm):
     """ALiBi: position embeddings give way to a penalty on attention that grows linearly with distance.
 
     It takes Hugging Face text models with learned positions, such as GPT-2 and BERT, or with rotary ones, such as
-    Llama. An encoder's penalty is the same in both directions.
+    Llama. An encoder's penalty is the same in both directions. Paper: Press, Smith and Lewis, ICLR 2022.
 
     Args:
         max_sequence_length: The most tokens that the model is to accept. None keeps the model's own limit.
@@ -68,7 +68,7 @@ class Alibi(Algorithm):
                 f"alibi finds no position embeddings to replace in {type(model).__name__}. It needs a Hugging Face "
                 "text encoder or decoder, such as BERT, GPT-2 or Llama."
             )
-        transformers = require("transformers", "hf")
+        transformers = require("transformers", "finetune")
         transformers.AttentionInterface.register(_ATTENTION, _attention)
         transformers.AttentionMaskInterface.register(_ATTENTION, _mask)
         for network in networks:

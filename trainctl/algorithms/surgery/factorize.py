@@ -90,6 +90,7 @@ class Factorize(Algorithm):
 
     Their product starts as the closest matrix of that rank to the layer's weight, be that random or pretrained. The
     head, tied weights, grouped convolutions and layers that would not get smaller are left alone.
+    Papers: Zhang et al., arXiv 1505.06798; Khodak et al., ICLR 2021.
 
     Args:
         factorize_convs: Turn a `Conv2d` into one with fewer outputs, followed by a 1x1 convolution.

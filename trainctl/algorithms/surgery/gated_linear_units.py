@@ -52,7 +52,7 @@ class GatedLinearUnits(Algorithm):
 
     The block keeps its activation, so GELU gives GEGLU and SiLU gives SwiGLU. `V` starts at 0 and `c` at 1, so the
     model at first computes what it did, and pretrained weights lose nothing. The gate becomes the first layer's child
-    `gate`, so no existing weight is renamed.
+    `gate`, so no existing weight is renamed. Paper: Shazeer, arXiv 2002.05202.
     """
 
     rank = 15

@@ -25,7 +25,7 @@ class GyroDropout(StepForwards):
 
     The run is divided into `sigma / tau` equal periods. In each, the samples take turns at that period's `tau`
     subnetworks. It acts on each `nn.Dropout` that gets (batch, features) or (batch, tokens, features), where all
-    tokens share a mask. Other dropout stays as it is, and evaluation is unchanged.
+    tokens share a mask. Other dropout stays as it is, and evaluation is unchanged. Paper: Lee et al., MLSys 2022.
 
     Args:
         p: The share of the features that a subnetwork lacks. None keeps each layer's own rate.

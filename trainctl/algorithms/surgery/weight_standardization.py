@@ -18,7 +18,7 @@ class WeightStandardization(Algorithm):
     """Weight standardization: each forward pass shifts and scales every filter to a mean of 0 and a variance of 1.
 
     The stored weights stay as they are, under their own names. The outputs grow with a filter's size, so each
-    standardized convolution should be followed by a normalisation layer.
+    standardized convolution should be followed by a normalisation layer. Paper: Qiao et al., arXiv 1903.10520.
 
     Args:
         n_last_layers_ignore: How many of the model's last convolutions to leave alone, such as those of a head.

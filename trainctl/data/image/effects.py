@@ -73,7 +73,7 @@ class Effects:
             self._on_image.append(transforms.TrivialAugmentWide(interpolation=mode))
         elif options.policy:
             settings = {"img_mean": fill, "interpolation": Image.Resampling[interpolation.upper()]}
-            self._on_image.append(require("timm.data", "hf").rand_augment_transform(options.policy, settings))
+            self._on_image.append(require("timm.data", "finetune").rand_augment_transform(options.policy, settings))
         if jitter := options.color_jitter:
             amounts = jitter if isinstance(jitter, Sequence) else (jitter, jitter, jitter)
             self._on_image.append(transforms.ColorJitter(*amounts))
