@@ -31,6 +31,17 @@ def test_it_gets_the_score_that_it_recorded(old):
     assert scores["val/loss"] == pytest.approx(runs.summary(old)["best"]["value"], abs=1e-5)
 
 
+@pytest.mark.parametrize("name", ["format-1-sharded", "format-2-sharded"])
+@pytest.mark.parametrize("layout", [["devices=1", "strategy=auto"], pytest.param([], marks=pytest.mark.slow)])
+def test_a_sharded_run_scores_and_resumes_in_one_process_and_on_its_ranks(name, layout):
+    shutil.copytree(Path(__file__).parents[1] / "fixtures" / name, "run")
+    best = runs.summary("run")["best"]
+    assert json.loads(cli("eval", "run", "--json").out)[best["metric"]] == pytest.approx(best["value"])
+    cli("resume", "run", *layout)
+    expected = json.loads(Path("run/unbroken.json").read_text())
+    assert runs.summary("run")["metrics"]["val/loss"] == pytest.approx(expected["val/loss"], abs=1e-5)
+
+
 @pytest.fixture
 def old_table():
     """A run in format 1 that drew its hold-out by seed and position. Its table lies beside it."""

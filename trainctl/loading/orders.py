@@ -15,7 +15,8 @@ def balanced_indices(classes: np.ndarray, rng: np.random.Generator) -> np.ndarra
     shuffled = rng.permutation(np.flatnonzero(classes >= 0))
     by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
     _, starts, counts = np.unique(classes[by_class], return_index=True, return_counts=True)
-    rounds, turns = np.divmod(np.arange(len(classes)), len(counts))
+    places = np.arange(len(classes))
+    rounds, turns = places // len(counts), places % len(counts)
     chosen = rng.permutation(len(counts))[turns]  # so that the last, partial round favours no class
     return by_class[starts[chosen] + rounds % counts[chosen]]
 
