@@ -10,6 +10,7 @@ from trainctl.core.hooks import Logger as Logger
 from trainctl.core.hooks import Schedule as Schedule
 from trainctl.core.info import DataInfo as DataInfo
 from trainctl.core.outputs import ExportSpec as ExportSpec
+from trainctl.core.outputs import Origin as Origin
 from trainctl.core.outputs import OutputSpec as OutputSpec
 from trainctl.core.preprocessor import InputField as InputField
 from trainctl.core.preprocessor import Preprocessor as Preprocessor

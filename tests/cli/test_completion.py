@@ -38,7 +38,7 @@ def offered(monkeypatch):
         ("fi", ["find-lr", "fit"]),
         ("fit --mu", ["--multirun"]),
         ("export run --format to", ["torchscript"]),
-        ("eval run --split=", ["--split=test", "--split=val"]),
+        ("eval run --split=", ["--split=test", "--split=train", "--split=val"]),
         ("list al", ["algorithm"]),
         ("fit max_d", ["max_duration="]),
         ("check checkpoint.ke", ["checkpoint.keep="]),

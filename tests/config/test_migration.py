@@ -84,7 +84,7 @@ def test_the_message_gives_an_example_of_our_key(typed, ours):
         ("tpu_cores=8", "Unknown key 'tpu_cores'. Only CPUs, CUDA"),
         ("auto_lr_find=true", "It prints a rate, and"),
         ("precision=16", "'precision' does not take that value"),
-        ("precision=64", "must be auto or fp32"),
+        ("precision=64", "must be auto or amp_auto or fp32"),
         ("data.batch_size=32", "top-level key: batch_size="),
         ("trainer=gpu", "at the top level"),
         ("trainer.devics=2", "Did you mean 'devices'"),

@@ -259,4 +259,6 @@ def test_heic_photos_are_read_or_the_extra_is_named(monkeypatch):
     assert decode.decode("photos/red/IMG_1.HEIC", 3, (4, 4))[0, 0] == pytest.approx([200, 30, 30], abs=6)
     decode.require_heic.cache_clear()
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    assert "heic" in refused("check", "data=image_folder", "data.root=photos", "data.skip_damaged=true")
+    assert "needs pillow_heif, from the 'data' extra" in refused(
+        "check", "data=image_folder", "data.root=photos", "data.skip_damaged=true"
+    )

@@ -15,7 +15,7 @@ from trainctl.core.state import Ranks
 
 CONFIGS = manual.ROOT / "configs"
 FILE_NAME = re.compile(r"\.(json|yaml|safetensors|onnx|pt2)$")
-FREE_FORM = ("model.options.", "model._target_", "task.NAME", "param_groups.", "freeze.")
+FREE_FORM = ("model.options.", "model._target_", "task.NAME", "task.loss.", "task.metrics.", "param_groups.", "freeze.")
 
 
 def known_keys():

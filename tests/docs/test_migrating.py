@@ -61,7 +61,7 @@ def test_every_argument_of_lightnings_trainer_has_a_row():
     trainer = members("lightning", "pytorch/trainer/trainer.py", "Trainer")
     constructor = next(each for each in trainer if getattr(each, "name", None) == "__init__")
     arguments = {each.arg for each in constructor.args.kwonlyargs}
-    assert theirs("trainer", "Their key") == arguments | {"ckpt_path", "seed_everything"}
+    assert theirs("trainer", "Their key") == arguments | {"ckpt_path", "seed_everything", "Timer"}
 
 
 def test_every_method_of_lightnings_modules_has_a_row():

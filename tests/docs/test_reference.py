@@ -15,6 +15,10 @@ from trainctl.config.groups import LIST_GROUPS, SINGLE_GROUPS, flatten
 CONFIGS = manual.ROOT / "configs"
 
 
+def leaves(config):
+    return flatten(config) if config else {}
+
+
 def test_the_generated_pages_are_current():
     pages = reference.pages()
     stale = [path.name for path, text in pages.items() if not path.exists() or path.read_text("utf-8") != text]
@@ -46,7 +50,7 @@ def test_the_page_has_the_defaults_that_yaml_reads(group):
         shown = {key.strip("`"): yaml.safe_load(value.strip("`")) for key, value, _ in table if value}
         defaults = yaml.safe_load(file.read_text().replace("???", "required"))
         del defaults["_target_"]
-        assert flatten(shown) == {prefix + key: value for key, value in flatten(defaults).items()}, file
+        assert leaves(shown) == {prefix + key: value for key, value in leaves(defaults).items()}, file
 
 
 def test_the_python_page_has_every_exported_name():
