@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support import runs
-from tests.support.commands import SGD, cli, refused, sabotage
+from tests.support.commands import SGD, cli, job, refused, sabotage
 from tests.text.text_support import LINES, TEXT
 
 COMMON = ["accelerator=cpu", "loader.num_workers=0", "log_interval=1ba"]
@@ -192,7 +192,7 @@ def test_the_cache_follows_content_and_pieces_tokenise_as_the_whole(monkeypatch,
         ([*GPT, LORA, "model.lora.modules=[c_atn]"], "Did you mean 'c_attn'"),
         ([*GPT, "data.train=missing.txt"], "does not exist"),
         ([*GPT, "data.train=labels.csv", "data.prompt_column=question"], "question"),
-        (["model=hf_classifier"], "the data has no tokens"),
+        ([*job(model=None), "model=hf_classifier"], "the data has no tokens"),
     ],
 )
 def test_mistakes_are_named(overrides, message):

@@ -173,7 +173,7 @@ def test_fine_tuning_starts_from_a_pretraining_run(hub):
 
 def test_mistakes_in_the_mix_are_named(hub):
     assert "weight above 0" in refused("fit", *job(hub), "task.objectives.itm.weight=0", "task.objectives.mlm.weight=0")
-    assert "needs a _target_" in refused("fit", *job(hub), "+task.objectives.mpp.weight=1")
+    assert "needs a _target_" in refused("fit", *job(hub), "+task.objectives.mine.weight=1")
     assert "task=pretraining" in refused(
         "fit", "+recipe=vilt_pretrain", "data.train=pairs/all.csv", *tiny(hub, False), "task=classification"
     )

@@ -85,7 +85,7 @@ def file_system(url: str) -> tuple[Any, str]:
             _file_systems[key] = fsspec.core.url_to_fs(url, use_listings_cache=False)
         except Exception as error:  # an unknown protocol, a missing package, or a back end that connects at once
             needs_s3 = isinstance(error, ImportError) and url.startswith("s3")
-            hint = f"\n  {install_command('s3')}" if needs_s3 else ""
+            hint = f"\n  {install_command('data')}" if needs_s3 else ""
             raise InputError(f"Cannot open {shown(url)}: {shown(files.cause(error))}.{hint}") from None
     return _file_systems[key]
 
