@@ -107,7 +107,7 @@ TYPED = {
     "res\tpho\t": ["resume", "photos"],
     "fit +rec\tmi\toptimizer.mom\t0.5": ["fit", "+recipe=mine", "optimizer.momentum=0.5"],
     "fit --mu\tdata.root=pho\t": ["fit", "--multirun", "data.root=photos"],
-    "fit '+algorithm=[ema,mixu\t": ["fit", "+algorithm=[ema,mixup]"],
+    "fit '+algorithm=[ema,cutm\t": ["fit", "+algorithm=[ema,cutmix]"],
     "fit +recipe=od\t": ["fit", "+recipe=odd $(touch ran)"],
     "fit max_dur seed=1" + "\x02" * 7 + "\t2ep": ["fit", "max_duration=2ep", "seed=1"],  # Ctrl-B goes left
 }

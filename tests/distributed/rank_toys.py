@@ -147,3 +147,9 @@ class FullDiskOnce(trainctl.Callback):
 
         if state.ranks.rank == 1:
             safetensors.torch.save = fail
+
+
+def tied():
+    layers = [nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 6), nn.Tanh(), nn.Linear(6, 3)]
+    layers[2].weight = layers[0].weight
+    return nn.Sequential(*layers)

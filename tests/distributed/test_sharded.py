@@ -53,6 +53,16 @@ def test_a_run_resumes_on_another_number_of_ranks(layout):
 
 
 @slow
+def test_tied_weights_are_saved_resumed_and_opened():
+    kind = [*job(model=None), "model._target_=rank_toys.tied", "+algorithm=[ema]", "algorithm.ema.half_life=2ba"]
+    cli("fit", *kind, "output_dir=one")
+    spawn("fit", *kind, *FSDP, *sabotage("SIGTERM", 2), "output_dir=run", status=143)
+    cli("resume", "run")
+    runs.assert_close(runs.tensors("run"), runs.tensors("one"), 1e-5)
+    assert json.loads(cli("eval", "run", "--json").out)["val/accuracy"] == runs.summary("run")["best"]["value"]
+
+
+@slow
 def test_a_sharded_run_starts_from_another_ones_weights():
     cli("fit", *WIDE, *FSDP, "max_duration=1ba", "output_dir=first")
     for name, layout in (("one", []), ("many", FSDP)):

@@ -9,6 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from trainctl.distributed.shards import local
 from trainctl.storage import tensors
 from trainctl.storage.checkpoint import shard_file_name
 
@@ -30,7 +31,7 @@ def write_shards(by_stem: Mapping[str, tensors.Tensors], frozen: Collection[str]
     for stem, named in by_stem.items():
         writer = dcp.HuggingFaceStorageWriter(str(folder / stem), _file_numbers(named, frozen), save_distributed=True)
         try:
-            dcp.save(named, storage_writer=writer)
+            dcp.save(_unshared(named), storage_writer=writer)
         except dcp.CheckpointException as error:
             failure, _trace = next(iter(error.failures.values()))
             raise OSError(getattr(failure, "strerror", None) or str(failure)) from error
@@ -57,6 +58,17 @@ def read_shards(paths: list[Path], mesh: DeviceMesh) -> tensors.Tensors:
         warnings.filterwarnings("ignore", "torch.distributed is")  # each rank reads by itself on purpose
         dcp.load(named, storage_reader=reader, no_dist=True)
     return named
+
+
+def _unshared(named: tensors.Tensors) -> tensors.Tensors:
+    """Give a tied weight's later names copies of its shard, since safetensors refuses tensors that share memory."""
+    seen = set()
+    apart = {}
+    for name, tensor in named.items():
+        address = local(tensor).untyped_storage().data_ptr()
+        apart[name] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return apart
 
 
 def _file_numbers(named: tensors.Tensors, frozen: Collection[str]) -> dict[str, int]:
