@@ -3,16 +3,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test test-all test-slow test-gpu gpu-report chaos bench bench-gpu lint format reference docs
+.PHONY: demo compiled test test-all test-slow test-gpu gpu-report chaos bench bench-gpu lint format reference docs
 
 demo: $(VENV)/.installed ## Train the quickstart
 	$(BIN)/trainctl fit
 
-test: $(VENV)/.installed-dev ## The quick tests
+test: compiled ## The quick tests
 	$(PYTEST) -n 2 -m "not slow and not gpu"
 
-test-slow: $(VENV)/.installed-dev
+test-slow: compiled
 	$(PYTEST) -n 2 -m "slow and not gpu"
+
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package again.
+compiled: $(VENV)/.installed-dev
+	$(BIN)/python -m compileall -q trainctl benchmarks
 
 test-all: test test-slow ## Those and the slow ones
 

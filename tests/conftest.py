@@ -42,6 +42,12 @@ def project(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could show the difference. The processes that a test starts still sync their files."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+
+
+@pytest.fixture(autouse=True)
 def wandb_offline(tmp_path, monkeypatch):
     """W&B runs in processes that `loopback_only` cannot see. They get no login, and only a local address."""
     for name in [name for name in os.environ if name.startswith("WANDB_")]:

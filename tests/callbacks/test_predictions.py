@@ -164,7 +164,10 @@ def test_images_with_text(project):
         assert text.endswith(label.replace("_", " "))
     assert len({Image.open(path).size for path in Path().glob("heard-*.png")}) > 1
     unlabelled = ["+recipe=vilt_pretrain", f"data.train={pairs()}", *tiny(project / "hub", prompts=False)]
-    assert "task Pretraining" in refused("fit", *unlabelled, *SHOWN)
+    fit(*unlabelled, *SHOWN, "max_duration=2ba", run="unlabelled")
+    captions = json.loads(Path("heard-predictions-2.json").read_text())
+    assert len(captions) == 3
+    assert all(re.match(r"loss_itm [\d.]+; loss_mlm [\d.]+\ninput: ", caption) for caption in captions)
 
 
 @pytest.mark.slow

@@ -55,7 +55,7 @@ def test_the_size_is_what_du_says(tmp_path):
     (tmp_path / "outside").write_bytes(os.urandom(300_000))
     Path("runs/a/link").symlink_to(tmp_path / "outside")
     with Path("runs/a/large").open("rb") as file:
-        os.fsync(file.fileno())
+        os.fdatasync(file.fileno())
     kibibytes = int(subprocess.check_output(["du", "-sk", "runs/a"]).split()[0])
     assert listed()["runs/a"]["bytes"] / 1024 == pytest.approx(kibibytes, abs=8)  # du counts the folder itself
 

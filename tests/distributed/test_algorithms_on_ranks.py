@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.algorithms.cases import CASES
+from tests.algorithms.cases import CASES, POINTS
 from tests.support import runs
 from tests.support.commands import cli, refused, sabotage
 
@@ -14,6 +14,8 @@ SHARDED = [name for name in CASES if name not in STACKED and name != "channels_l
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "strategy"), [(name, "ddp") for name in CASES] + [(name, "fsdp") for name in SHARDED])
 def test_it_trains_and_resumes_exactly(name, strategy):
+    if name == "distillation":
+        cli("fit", *POINTS, "seed=1", "output_dir=teacher")
     overrides = [*CASES[name], "devices=2", f"strategy={strategy}", *sabotage("SIGTERM", 4, rank=1)]
     cli("fit", *overrides, "output_dir=broken", status=143)
     cli("resume", "broken")

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.shards.support import write_shards
 from tests.support import manual, runs
 from tests.support.commands import cli
 from tests.support.processes import Process
@@ -32,7 +33,7 @@ def shortened(arguments):
     typed = [word for word in arguments if "=" in word]
     config = compose([word if "[" in word else word.partition(",")[0] for word in typed]).config
     data, swept = config["data"][TARGET].rpartition(".")[2], {word.partition("=")[0] for word in typed if "," in word}
-    assert data in ("FashionSample", "ImageFolder", "CIFAR10"), f"give this test a small stand-in for {data}"
+    assert data in ("FashionSample", "ImageFolder", "CIFAR10", "WebDataset"), f"this test has no stand-in for {data}"
     short = SHORT + ["data.root=cifar"] * (data == "CIFAR10") + ["devices=2"] * (config["devices"] != 1)
     short += ["model.pretrained=false", "data.image_size=32"] * bool(config["model"].get("pretrained"))
     short += ["model.name=resnet18"] * (config["model"].get("name") == "resnet50")
@@ -56,6 +57,7 @@ def test_the_readmes_commands_run(project, monkeypatch):
         for folder in ("photos", "cifar/train", "cifar/test"):
             pictures(project / folder / name, 8)
     pictures(project / "new_photos", 3)
+    write_shards([12, 12])
 
     ran = set()
     for _, cell in rows(manual.prose("README.md"), "Job"):

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import pytest
-
 from tests.support import runs
 from trainctl.loggers import CSVLogger, TensorBoardLogger
 
@@ -17,11 +15,6 @@ def logged(kind, first, last, folder="run"):
         logger.log({"epoch": step / 3, "train/loss": 1 / step, "lr": 0.1, **scores}, step)
     logger.flush()
     return logger
-
-
-@pytest.fixture(autouse=True)
-def no_waiting_for_the_disk(monkeypatch):
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
 
 
 def test_a_csv_cut_at_any_byte_after_the_checkpoint():

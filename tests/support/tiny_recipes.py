@@ -29,6 +29,8 @@ def tiny(recipe):
     model = _MODELS[chosen["model"]]() if chosen["model"] in _MODELS else []
     if recipe.startswith("imagenet_"):
         model = ["model=resnet20", "model.depth=8", "data.image_size=20", "data.train_image_size=16"]
+    if chosen["model"] == "vilt" and recipe != "vilt_pretrain":
+        model += ["model.prompt_layers=2"]
     return [f"+recipe={recipe}", *model, *_DATA[chosen["data"]](), "batch_size=4"]
 
 
@@ -87,7 +89,7 @@ def _vision():
 
 def _vilt():
     _require("transformers")
-    vilt_support.save_hub(Path("hub"), layers=6)  # as many as have prompts
+    vilt_support.save_hub(Path("hub"), layers=2)
     return ["model.pretrained=hub/vilt", "data.tokenizer=hub/bert", "data.image_size=64"]
 
 

@@ -24,7 +24,7 @@ class Predictions(Callback):
     `samples/predictions/` in the run's folder. Pictures have only Latin letters, so a text file lies beside each.
 
     It reuses the outputs of evaluation, which with EMA or SWA are the averaged model's. Only a language model runs
-    further passes, with the weights in training. A task of your own needs `predict`. GANs and pre-training are refused.
+    further passes, with the weights in training. A task of your own needs `predict`. GANs are refused.
 
     Args:
         count: How many samples to log.

@@ -61,6 +61,7 @@ def fake_fit(*overrides):
     fixed = [
         *("accelerator=cuda", "loader.num_workers=0", "display=none", "logger=[csv]"),
         *(f"max_duration={steps}ba", "eval_interval=null", "log_interval=100ba", "checkpoint.interval=100ba"),
+        "eval_batch_size=256",  # a fake operation takes as long at any size
         f"+callback.watcher._target_={__name__}.Watcher",
     ]
     with ExitStack() as stack:
