@@ -183,6 +183,11 @@ def test_unanimous_votes_in_a_table_score_however_they_are_spelled():
     assert "within reach is 100.0%" in set_up(train="own/votes.jsonl", val_fraction=0).report()[1]
 
 
+def test_an_answer_is_one_however_it_was_typed():
+    typed = ["red", "red", "\uff52\uff45\uff44", "don't know", "don't know", "Don\u2019t  know."]
+    assert listed_answers(typed, min_count=3) == ["red", "don't know"]
+
+
 def test_a_table_beside_the_published_set_hides_none_of_its_splits_and_no_file_is_overwritten(hub):
     cli("fit", *job(hub, "vilt_vqa"), f"data.test={table('vilt_vqa')}", "max_duration=1ba", "output_dir=run")
     assert scores("run")["val/accuracy"] == runs.summary("run")["best"]["value"]

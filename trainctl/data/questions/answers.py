@@ -45,11 +45,11 @@ def normalize(answer: str) -> str:
 
 
 def fold(answer: str) -> str:
-    """Return an answer without its letter case, its spacing and a final full stop.
+    """Return an answer without its letter case, character width, spacing, curly apostrophes and a final full stop.
 
     `normalize` would make one answer of `A` and `The`, of `C` and `C++`, and of `1` and `-1`.
     """
-    text = " ".join(unicodedata.normalize("NFC", answer).casefold().split())
+    text = " ".join(unicodedata.normalize("NFKC", answer).replace("\u2019", "'").casefold().split())
     return text.removesuffix(".") or text
 
 
