@@ -16,6 +16,7 @@ from tests.vilt.vilt_support import read_csv, write_csv
 from trainctl.data import Questions
 from trainctl.data.image_text import annotations
 from trainctl.data.questions.answers import normalize, soft_accuracy
+from trainctl.data.questions.labels import listed_answers
 from trainctl.tasks import QuestionAnswering
 
 NORMALIZED = {
