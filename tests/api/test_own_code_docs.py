@@ -26,7 +26,7 @@ def test_the_example_parts_train_together():
     pages = ("extending.md", "custom-data.md")
     Path("parts.py").write_text("\n".join(code(page, "# parts.py") for page in pages))
     text = "".join((DOCS / page).read_text() for page in pages)
-    chosen = re.findall(r"trainctl fit (\S+_target_=parts\.\w+)", text)
+    chosen = re.findall(r"trainctl fit (?:\+recipe=my_recipe )?(\S+_target_=parts\.\w+)", text)
     assert len(chosen) == 4
     cli("fit", *chosen, "max_duration=1ep", "output_dir=run")
     assert {"train/accuracy", "val/accuracy", "weight_norm"} <= runs.rows("run")[-1].keys()

@@ -67,6 +67,35 @@ def test_an_ordinary_loss_makes_one_pass_for_each_microbatch():
     assert passes.seen == [(4, True)] * 3
 
 
+class Averaged(Summed):
+    def __init__(self, model, returned):
+        super().__init__(model)
+        self.returned = returned
+
+    def loss(self, outputs, batch):
+        return self.returned(F.cross_entropy(outputs, batch[1]), len(outputs))
+
+
+@pytest.mark.parametrize("options", [{"eval_data": toys.points(9)}, {"microbatch_size": 4}])
+def test_a_mean_in_place_of_the_sum_is_refused(options):
+    with pytest.raises(trainctl.InputError, match=r"Averaged\.loss gives a mean"):
+        fit(Averaged(model(), trainctl.Loss), **options)
+
+
+@pytest.mark.parametrize("options", [{"eval_data": toys.points(9)}, {}])
+def test_a_bare_mean_is_refused_with_what_to_return(options):
+    with pytest.raises(trainctl.InputError, match=r"Loss\(mean \* len"):
+        fit(Averaged(model(), lambda mean, count: mean), **options)
+
+
+@pytest.mark.parametrize("returned", [lambda mean, count: (mean * count, count), lambda mean, count: (mean, 1)])
+def test_a_mean_that_is_counted_rightly_trains_as_the_sum_does(returned):
+    summed, averaged = Summed(model()), Averaged(model(), returned)
+    fit(summed)
+    fit(averaged, microbatch_size=5, eval_data=toys.points(9))
+    runs.assert_close(averaged.state_dict(), summed.state_dict(), 1e-5)
+
+
 def test_a_task_may_declare_its_loss_coupled_and_only_a_microbatch_has_a_graph_at_a_time():
     task = Summed(model())
     task.loss_decomposes = False

@@ -38,8 +38,10 @@ def locate(target: object, key: str) -> Any:
             child = _import_if_present(f"{path}.{part}")
         if child is None:
             names = [name for name in getattr(current, "__all__", None) or dir(current) if not name.startswith("_")]
-            if depth < len(parts) - 1:  # the last part cannot be a module
+            if depth < len(parts) - 1:
                 names += [module.name for module in pkgutil.iter_modules(getattr(current, "__path__", []))]
+            else:  # the last part cannot be a module
+                names = [name for name in names if not isinstance(vars(current).get(name), ModuleType)]
             raise InputError(f"'{key}': {path} has no '{part}'. {suggest(part, names, f'{path}.')}")
         current = child
     if not callable(current):

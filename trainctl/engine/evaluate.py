@@ -19,6 +19,7 @@ from trainctl.engine.coupled_loss.outputs import join_outputs
 from trainctl.engine.device_batch import DeviceBatch, split_stacked
 from trainctl.engine.job import Job
 from trainctl.engine.metrics import MetricSet
+from trainctl.engine.microbatch import checked_loss
 from trainctl.engine.precompute import precompute
 from trainctl.engine.setup import PreparedJob, prepare_job
 from trainctl.engine.weights import load_trained, swapped
@@ -216,7 +217,7 @@ class Evaluator:
         task = self._task
         separate = [self._run(partial(task, part.batch)) for part in parts]
         outputs = join_outputs(self.coupling.require_layout(), separate, [part.size for part in parts])
-        self._run(lambda: task.log("loss", *task.loss(outputs, batch.whole)))
+        self._run(lambda: task.log("loss", *checked_loss(task.loss(outputs, batch.whole))))
         return outputs
 
     def _halve(self, size: int, error: Exception) -> int:
@@ -244,5 +245,5 @@ class Evaluator:
     def _forward_and_log_loss(self, batch: Batch) -> Any:
         task = self._task
         outputs = task(batch)
-        task.log("loss", *task.loss(outputs, batch))
+        task.log("loss", *checked_loss(task.loss(outputs, batch)))
         return outputs

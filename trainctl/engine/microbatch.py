@@ -28,9 +28,10 @@ class PeerOutOfMemory(Exception):
 
 def checked_loss(result: Loss) -> Loss:
     """Return `result` with its count detached, or raise if it is not a scalar sum and a count."""
-    if not isinstance(result, tuple) or len(result) != 2 or result[0].ndim:
+    if not isinstance(result, tuple) or len(result) != 2 or getattr(result[0], "ndim", 0):
         raise InputError(
-            "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums."
+            "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums. "
+            "For a mean over a batch, that is trainctl.Loss(mean * len(targets), len(targets))."
         )
     return Loss(result[0], detach_scalar(result[1]))
 

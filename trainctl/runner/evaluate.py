@@ -170,7 +170,8 @@ def _score_by_sample(config: Config, plan: EvaluationPlan, files: SampleFiles) -
 
 def _announce(job: Job, splits: list[str], plan: EvaluationPlan) -> None:
     sizes = job.data.info.sizes
-    names = [f"{split} ({sizes[split]:,} samples)" if sizes.get(split) else split for split in splits]
+    counted = {split: f" ({size:,} sample{'s' * (size > 1)})" for split, size in sizes.items() if size}
+    names = [split + counted.get(split, "") for split in splits]
     log.info(f"Scoring step {plan.checkpoint.step:,} on {', '.join(names)}.")
     for kind in ("val", "test"):
         limit = getattr(plan.settings.debug, f"limit_{kind}_batches")

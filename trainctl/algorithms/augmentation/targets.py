@@ -11,5 +11,5 @@ def require_soft_targets(state: State, name: str) -> None:
     try:
         soft = state.task.soft_targets(targets)
     except InputError as error:
-        raise InputError(f"{name}: {str(error).removesuffix('.')}.") from None
+        raise InputError(f"{name}: {str(error).removesuffix('.')}. To leave it out, add '~algorithm.{name}'.") from None
     try_batch(state, (inputs, soft), f"{name} needs a 'task.loss' that takes probabilities as targets")

@@ -49,9 +49,10 @@ def _model(state: State, name: object) -> list[tuple[str, str]]:
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     sizes = {child: sum(p.numel() for p in module.parameters()) for child, module in model.named_children()}
     title = f"{name or type(model).__name__.removeprefix('FSDP')}, {total:,} parameters"
+    parts = abridge((f"{child} {size:,}" for child, size in sizes.items() if size), 8)
     return [
         ("model", title + (f" ({trainable:,} trainable)" if trainable != total else "")),
-        ("", abridge((f"{child} {size:,}" for child, size in sizes.items() if size), 8)),
+        ("", parts + (" (some are tied)" if sum(sizes.values()) > total else "")),
     ]
 
 

@@ -43,6 +43,8 @@ class Coupling:
 
     layout: OutputLayout | None
     """How to join the outputs of several passes. None if `forward` itself must see all samples at once."""
+    is_mean: bool = False
+    """Whether the only reason is that a mean stands in the place of the sum."""
 
     def require_layout(self) -> OutputLayout:
         """Return the layout, or raise if the outputs of several passes cannot be joined."""
@@ -65,6 +67,9 @@ def find_coupling(prepared: PreparedJob, training: bool, wrapped_loss: TaskLoss 
 
     Returns:
         None if the loss decomposes.
+
+    Raises:
+        InputError: If the loss gives a mean as its sum, which would be divided by the count twice.
     """
     task = prepared.state.task
     if prepared.state.device.type == "meta" or (task.loss_decomposes and wrapped_loss is None):
@@ -75,7 +80,13 @@ def find_coupling(prepared: PreparedJob, training: bool, wrapped_loss: TaskLoss 
         in_evaluation = _probe(prepared, False, None)
         if in_evaluation is not None and in_evaluation.layout is None:
             coupling = in_evaluation
-    return prepared.strategy.gather(coupling)[0]
+    coupling = prepared.strategy.gather(coupling)[0]
+    if coupling is not None and coupling.is_mean:
+        raise InputError(
+            f"{type(task).__name__}.loss gives a mean where trainctl.Loss takes a sum, so it would be divided by the "
+            'count twice. Use reduction="sum", or return trainctl.Loss(mean * count, count).'
+        )
+    return coupling
 
 
 def require_decomposing(prepared: PreparedJob, batch: Batch, loss: Callable[[Batch], Loss]) -> None:
@@ -139,6 +150,7 @@ class _Probe:
         self._wrapped_loss = wrapped_loss
         self._rollback = ForwardRollback(self._task)
         self._needs_gradients = False  # as a loss does that differentiates the model by its inputs
+        self._is_mean = False
 
     def run(self) -> Coupling | None:
         """Return None if the loss decomposes, and otherwise what is known about joining outputs."""
@@ -153,7 +165,7 @@ class _Probe:
         if layout is None:
             return None if agrees else Coupling(None)
         with closing(loaders.mixed_batches(self._prepared.split, _BATCH_SIZE, _MAX_BATCHES)) as local_batches:
-            return None if self._sums_agree(layout, local_batches) else Coupling(layout)
+            return None if self._sums_agree(layout, local_batches) else Coupling(layout, self._is_mean)
 
     def _try_passes(self, whole: Batch, parts: list[Microbatch]) -> tuple[OutputLayout | None, bool]:
         """Return how outputs are joined, if they can be, and whether separate passes gave the loss of the whole."""
@@ -236,7 +248,10 @@ class _Probe:
     def _sum_agrees(self, layout: OutputLayout, outputs: list[Any], whole: Batch, parts: list[Microbatch]) -> bool:
         whole_loss = self._loss(join_outputs(layout, outputs, [part.size for part in parts]), whole)
         losses = [self._loss(part_outputs, part.batch) for part_outputs, part in zip(outputs, parts, strict=True)]
-        return whole_loss is not None and _agree([whole_loss], losses, _SAME_OUTPUTS_TOLERANCE)
+        if whole_loss is None:
+            return False
+        self._is_mean = _is_mean_of(whole_loss, losses)
+        return _agree([whole_loss], losses, _SAME_OUTPUTS_TOLERANCE)
 
     def _with_varied_targets(self, whole: Batch, parts: list[Microbatch]) -> list[tuple[Batch, list[Microbatch]]]:
         varied = self._task.vary_targets(whole) if self._state.stacked_batches else whole
@@ -317,6 +332,15 @@ def _agree(first: Sequence[Loss | None], second: Sequence[Loss | None], toleranc
     if not math.isfinite(first_mean) or not math.isfinite(second_mean):
         return math.isfinite(first_mean) == math.isfinite(second_mean)
     return math.isclose(first_mean, second_mean, rel_tol=tolerance, abs_tol=1e-9)
+
+
+def _is_mean_of(whole: Loss, parts: Sequence[Loss | None]) -> bool:
+    """Return whether the parts' counts add up to the whole's, while their sums average to its sum."""
+    known = [part for part in parts if part is not None and part.count]
+    if len(known) < 2 or not math.isclose(sum(float(part.count) for part in known), float(whole.count)):
+        return False
+    average = sum(float(part.sum) * float(part.count) for part in known) / float(whole.count)
+    return math.isclose(average, float(whole.sum), rel_tol=_SAME_OUTPUTS_TOLERANCE)
 
 
 def _mean(losses: Sequence[Loss | None]) -> float:

@@ -114,7 +114,7 @@ def _predict_rows(trained: TrainedModel, items: Iterable[Item], request: Predict
             yield with_target_columns(row, outputs)
             count += 1
             if not prints_to_terminal and time.monotonic() - last_logged > _PROGRESS_SECONDS:
-                log.info(f"{count:,} labelled")
+                log.info(f"{count:,} predicted so far")
                 last_logged = time.monotonic()
     except BadInput as error:
         raise InputError(f"{error}\nTo skip such inputs, add --skip-damaged.") from None

@@ -155,7 +155,8 @@ class _SampleLogger(Callback):
             if codec.responds:  # leave out what a template writes around every prompt
                 before, _, after = codec.decode(codec.encode(_ANY_PROMPT)).partition(_ANY_PROMPT)
                 prompt = prompt.removeprefix(before).removesuffix(after)
-            log.info(f"  {prompt[-60:]!r} -> {completion[:200]!r}")
+            shown = prompt if len(prompt) <= 60 else "..." + prompt[-57:]
+            log.info(f"  {'sample' if task.prompts else 'training sample'}: {shown!r} -> {completion[:200]!r}")
 
 
 def _position_ids(batch: Batch) -> torch.Tensor | None:

@@ -2,7 +2,6 @@
 defaults:
   - quickstart
   - /callback: [good_enough]
-  - /algorithm: [label_smoothing]
   - override /model: my_model
   - override /data: my_data
 
