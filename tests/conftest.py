@@ -3,15 +3,18 @@ import os
 os.environ["OMP_NUM_THREADS"] = "1"  # before torch loads, so that child processes round as this one does
 os.environ["HF_HUB_OFFLINE"] = "1"
 
+import gc
 import shutil
 import socket
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from tests.support import processes
+from trainctl.config.layers import Library
 
 if find_spec("hypothesis"):  # the GPU's tests run without it
     from hypothesis import settings
@@ -20,6 +23,28 @@ if find_spec("hypothesis"):  # the GPU's tests run without it
     settings.load_profile("quick")
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through the libraries that the tests have imported
+
+
+@pytest.fixture(scope="session", autouse=True)
+def bundled_defaults_lists_kept():
+    """Hydra's choice of files is a quarter of a tiny job's time. Without project configs, it is always the same."""
+    compute, known = Library._defaults, {}
+
+    def remembering(library, primary, choices):
+        projects = [Path(source.path) for source in library._loader.get_sources() if source.provider == "project"]
+        if any((folder / name).exists() for folder in projects for name in ("configs", "recipes")):
+            return compute(library, primary, choices)
+        key = (primary, *choices)
+        if key not in known:
+            known[key] = compute(library, primary, choices)
+        return known[key]
+
+    with mock.patch.object(Library, "_defaults", remembering):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -63,6 +63,7 @@ def test_it_trains_resumes_bit_for_bit_and_is_scored_from_its_checkpoint(name, p
     assert changed == (name != "channels_last")  # the plain job has that layout too
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_its_steps_never_read_from_the_device(name):
     if JOBS.get(name) in (WORDS, NORMED):  # the meta device has no autocast, and transformers reads from it at start

@@ -36,6 +36,7 @@ def test_the_callers_global_state_is_left_alone():
     assert not model.training and not model[3].training and model[0].weight.grad is None
 
 
+@pytest.mark.slow
 def test_naming_the_trainer_neither_draws_nor_imports_hydra():
     code = "import random, sys, trainctl; a = random.getstate(); trainctl.Trainer"
     code += "; print(a == random.getstate(), 'hydra' in sys.modules)"

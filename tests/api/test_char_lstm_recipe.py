@@ -91,6 +91,7 @@ def test_a_retry_after_running_out_of_memory_starts_from_the_same_state(monkeypa
     runs.assert_close(runs.tensors("run"), by_hand()[0], 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "amp_bf16"])
 def test_a_killed_run_resumes_with_its_state(precision):
     command = ["fit", *LSTM, "model.dropout=0.2", f"precision={precision}", "checkpoint.interval=1ba"]

@@ -75,6 +75,7 @@ def test_both_networks_move_as_in_a_hand_written_loop(extra, tolerance):
         assert list(runs.column("run", f"train/loss_{name}").values()) == pytest.approx(losses, abs=20 * tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["fp32", "amp_fp16"])
 def test_a_killed_run_resumes_exactly(precision):
     command = ["fit", *GAN, f"precision={precision}", "grad_clip.threshold=1", "microbatch_size=8", "max_duration=8ba"]

@@ -3,10 +3,13 @@
 import shlex
 from pathlib import Path
 
+import pytest
+
 from tests.support import runs
 from tests.support.commands import cli, refused
 
 
+@pytest.mark.slow
 def test_the_printed_commands_and_those_of_the_readme_work(monkeypatch):
     printed = [shlex.split(line) for line in cli("init", "../my demo").out.splitlines()]
     assert printed[0][0] == "cd"

@@ -31,6 +31,7 @@ def assert_same_training(first, second, tolerance=1e-5):
         assert column(first, name) == pytest.approx(column(second, name), abs=tolerance)
 
 
+@slow
 @pytest.mark.parametrize("job", JOBS)
 def test_microbatches_and_activation_checkpointing_change_nothing(job):
     cli("fit", *JOBS[job], "microbatch_size=null", "output_dir=whole")

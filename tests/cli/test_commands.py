@@ -50,6 +50,7 @@ def test_the_stored_config_repeats_the_run(project):
     assert yaml.safe_load(Path("second/config.yaml").read_text())["name"] == "1e3"
 
 
+@pytest.mark.slow
 def test_the_cifar_recipe_trains_on_class_folders(project):
     import numpy as np
     from PIL import Image

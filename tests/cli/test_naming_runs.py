@@ -21,6 +21,7 @@ def scores(run):
     return json.loads(cli("eval", run, "--json").out)
 
 
+@pytest.mark.slow
 def test_last_is_the_run_that_started_last_wherever_it_is(tmp_path):
     assert "'last' is the newest run" in refused("eval", "last")
     far = tmp_path / "scratch" / "far"
@@ -53,6 +54,7 @@ def test_last_does_not_pass_over_a_run_without_a_checkpoint():
     assert "bad has no valid checkpoint" in refused("eval", "last")
 
 
+@pytest.mark.slow
 def test_a_sweep_stands_for_its_winner():
     cli("fit", "-m", *TINY, "optimizer.momentum=0,0.9", "monitor.metric=val/loss", "tags=[a]", "output_dir=sweep")
     loser, winner = sorted(Path("sweep").glob("trial-*"), key=lambda run: -min(runs.column(run, "val/loss").values()))

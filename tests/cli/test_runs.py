@@ -167,6 +167,7 @@ def test_labels_are_text_as_typed(typed, tags, note):
     assert [axis.key for axis in read_request([*typed, "seed=0,1"]).plan.axes] == ["seed"]
 
 
+@pytest.mark.slow
 def test_labels_change_at_a_resume_and_on_a_finished_run():
     cli("fit", *JOB, "output_dir=plain")
     cli("fit", *JOB, *sabotage("SIGTERM", 2), "tags=[a]", "output_dir=run", status=143)

@@ -247,6 +247,7 @@ def test_every_bundled_key_has_a_comment():
     assert all(path.read_text().startswith("# ") for path in files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "group", ["recipe", "task", "model", "data", "optimizer", "scheduler", "algorithm", "callback", "logger"]
 )

@@ -172,6 +172,7 @@ def test_python_gets_every_key_at_once_and_syntax_that_works():
     trainctl.Trainer(nn.Linear(2, 2), **keywords(said.partition("is an object:")[2]))
 
 
+@pytest.mark.slow
 def test_every_example_is_a_valid_job():
     examples = {hint.example for table in TABLES.values() for hint in table.values() if "=" in hint.example}
     library = CachingLibrary()

@@ -122,14 +122,15 @@ def test_a_parameter_that_falls_out_of_use_is_named():
     assert "set distributed.find_unused_parameters=true" in cli("fit", *overrides, status=1).err
 
 
+@slow
 @pytest.mark.parametrize(
     ("samples", "layout"),
     [
         (101, "devices=3"),
-        pytest.param(2, "devices=3", marks=slow),
-        pytest.param(101, "devices=2", marks=slow),
-        pytest.param(101, "devices=1", marks=slow),
-        pytest.param(2, "devices=3 strategy=fsdp", marks=slow),
+        (2, "devices=3"),
+        (101, "devices=2"),
+        (101, "devices=1"),
+        (2, "devices=3 strategy=fsdp"),
     ],
 )
 @pytest.mark.filterwarnings("ignore:No positive samples")

@@ -37,7 +37,8 @@ def survivors(within=0):
     return [pid for pid in pids if lives(pid)]
 
 
-@pytest.mark.parametrize("layout", ["devices=3", pytest.param("devices=3 strategy=fsdp", marks=slow)])
+@slow
+@pytest.mark.parametrize("layout", ["devices=3", "devices=3 strategy=fsdp"])
 def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(layout):
     overrides = [*ROUGH, *layout.split(), "max_duration=3ep", *sabotage("SIGTERM", 4, rank=1)]
     cli("fit", *overrides, "output_dir=broken", status=143)
@@ -47,12 +48,13 @@ def test_a_signal_to_one_rank_saves_all_and_the_resume_is_exact(layout):
     runs.assert_same_ending("broken", "whole")
 
 
+@slow
 @pytest.mark.parametrize(
     ("before", "after"),
     [
         ("devices=2", "devices=3"),
-        pytest.param("devices=2 strategy=fsdp", "devices=1 strategy=auto", marks=slow),
-        pytest.param("devices=1", "devices=3 strategy=fsdp", marks=slow),
+        ("devices=2 strategy=fsdp", "devices=1 strategy=auto"),
+        ("devices=1", "devices=3 strategy=fsdp"),
     ],
 )
 def test_another_layout_goes_on_with_every_sample_once(before, after):
@@ -118,7 +120,8 @@ def test_a_rank_that_hangs_after_another_has_failed_is_killed(monkeypatch):
     assert not survivors()
 
 
-@pytest.mark.parametrize("devices", [pytest.param(1, marks=slow), 2])
+@slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_max_restarts_ends_as_an_unbroken_run(devices):
     overrides = [*ROUGH, f"devices={devices}", "checkpoint.interval=2ba", *sabotage("SIGKILL", 5, rank=devices - 1)]
     assert "Restarting from the last checkpoint" in cli("fit", *overrides, "max_restarts=1").err

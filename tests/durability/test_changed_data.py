@@ -116,6 +116,7 @@ def test_a_published_test_split_picks_no_checkpoint():
     assert runs.summary("held")["best"]["step"] != 6
 
 
+@pytest.mark.slow
 def test_a_search_holds_out_training_samples():
     pytest.importorskip("optuna")
     command = ["tune", "optimizer.lr=0.001,0.01", "sweep.trials=1", "max_duration=1ba", "output_dir=search"]

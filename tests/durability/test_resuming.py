@@ -139,6 +139,7 @@ def test_keys_that_a_later_release_adds_are_no_change():
     assert "changed" not in cli(*command).err
 
 
+@pytest.mark.slow
 def test_every_option_of_the_first_release_is_unchanged_for_a_stored_run():
     released = json.loads((Path(__file__).parents[1] / "fixtures/options-format-1.json").read_text())
     library = Library()
@@ -196,6 +197,7 @@ def test_checkpoints_that_outlive_their_folder_carry_on_where_they_are(unbroken)
     assert runs.summary("new")["best"] == runs.summary(unbroken)["best"]
 
 
+@pytest.mark.slow
 def test_the_newest_checkpoint_resumes_its_run_and_an_earlier_one_branches(unbroken):
     stopped()
     cli("resume", "run/checkpoints/step-000005", "checkpoint.keep=null")

@@ -107,6 +107,7 @@ def assert_ends_as(unbroken, s3, run="run"):
     assert not any(SECRET.encode() in path.read_bytes() for path in Path(run).rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_an_outage_in_the_middle_of_a_save_is_ridden_out_or_resumed(unbroken, s3):
     s3.trigger, s3.outage = b"PUT /bucket/run/step-000006/state.json", math.inf
     err = cli("fit", *NOISY, f"checkpoint.dir={URL}", "checkpoint.retries=1", "output_dir=run", status=1).err

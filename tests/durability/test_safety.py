@@ -122,7 +122,8 @@ class Chatty(trainctl.Callback):
 """
 
 
-@pytest.mark.parametrize("layout", ["devices=1", pytest.param("devices=2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["devices=1", "devices=2"])
 def test_a_closed_terminal_saves_the_run(layout):
     Path("chatty.py").write_text(CHATTY)
     ours, theirs = pty.openpty()
@@ -155,6 +156,7 @@ class Talkative(trainctl.Callback):
 """
 
 
+@pytest.mark.slow
 def test_a_write_to_a_closed_terminal_before_its_signal_does_not_end_the_run():
     """Writes fail as soon as a terminal closes. SIGHUP comes later, and to a disowned job never."""
     Path("talkative.py").write_text(TALKATIVE)
@@ -182,6 +184,7 @@ def test_sighup_is_left_ignored_under_nohup():
         signal.signal(signal.SIGHUP, before)
 
 
+@pytest.mark.slow
 def test_compare_tells_a_killed_run():
     done = subprocess.run(["trainctl", "fit", *job(), *sabotage("SIGKILL", 2), "output_dir=run"], capture_output=True)
     assert done.returncode == -signal.SIGKILL and runs.summary("run")["status"] == "running"
@@ -205,6 +208,7 @@ class Elsewhere(trainctl.Callback):
 """
 
 
+@pytest.mark.slow
 def test_the_first_of_two_writers_stops_and_overwrites_nothing():
     Path("elsewhere.py").write_text(ELSEWHERE)
     command = [*job(), *callback("other", "elsewhere.Elsewhere"), "checkpoint.dir=store", "checkpoint.interval=1ba"]

@@ -45,12 +45,13 @@ def test_auto_finds_a_size_that_fits(form, loss, workers, monkeypatch):
     assert_as_by_hand(case, result)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("strategy", "ranks", "stride"),
     [
         ("ddp", 2, 1),
-        pytest.param("ddp", 3, 5, marks=pytest.mark.slow),
-        pytest.param("fsdp", 2, 5, marks=pytest.mark.slow),
+        ("ddp", 3, 5),
+        ("fsdp", 2, 5),
     ],
 )
 def test_ranks(strategy, ranks, stride):

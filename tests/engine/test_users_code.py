@@ -105,6 +105,7 @@ def test_fp16_does_not_skip_for_ever():
     assert "not finite at any loss scale" in cli("fit", *rooted, status=1).err
 
 
+@pytest.mark.slow
 def test_a_parameter_that_only_the_last_microbatch_leaves_out_is_named():
     branching = [
         *job(model=None),

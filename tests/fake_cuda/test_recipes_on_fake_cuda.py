@@ -7,6 +7,7 @@ from tests.support.commands import job
 from tests.support.fake_cuda import fake_fit
 from tests.support.tiny_recipes import RECIPES, tiny
 
+QUICK_RECIPES = ("quickstart", "cifar10_fast", "finetune_images", "table")
 UNAVOIDABLE_WAITS = {
     "backbone.py:_remove_padding": "ViLT reads a pass's longest sequence, to spare the work on its padding",
 }
@@ -50,7 +51,9 @@ def with_fault(fault):
 
 
 @pytest.mark.parametrize("precision", ["amp_bf16", pytest.param("amp_fp16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize(
+    "recipe", [name if name in QUICK_RECIPES else pytest.param(name, marks=pytest.mark.slow) for name in RECIPES]
+)
 def test_a_recipe(recipe, precision):
     watched = fake_fit(*tiny(recipe), f"precision={precision}")
     assert watched.launches > 20
@@ -95,6 +98,7 @@ def test_the_harness_notices_a_wait(probes, fault):
     assert with_fault(fault).waits.total() >= 2
 
 
+@pytest.mark.slow
 def test_the_harness_notices_a_hugging_face_model_reading_its_mask(monkeypatch):
     monkeypatch.setattr("trainctl.runtime.hugging_face._mask", lambda make, *given, **named: make(*given, **named))
     assert any(place.startswith("masking_utils.py") for place in fake_fit(*tiny("gpt2_text")).waits)
@@ -106,6 +110,7 @@ def test_a_recurrent_layer_takes_fp16_only_with_loss_scaling(probes, precision, 
     assert watched.dtypes("_thnn_fused_lstm_cell") == {dtype}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "most"), [("cifar10_94", 160), ("cifar10_resnet50", 570)])
 def test_the_kernels_of_a_step_stay_few(recipe, most):
     assert fake_fit(*tiny(recipe)).launches <= most

@@ -59,6 +59,7 @@ def test_the_bootstrap_is_that_of_resampling_pairs():
     assert _bootstrap(*scores) == pytest.approx(tuple(expected), abs=0.002)
 
 
+@pytest.mark.slow
 def test_a_trained_run_beats_an_untrained_one_by_more_than_chance():
     trained("good", "data.val=val.csv")
     trained("poor", "data.val=reordered.csv", "optimizer.lr=0", "max_duration=1ba")

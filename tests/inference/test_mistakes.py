@@ -145,6 +145,7 @@ def test_many_classes_get_a_list_of_mistakes():
     assert sum(map(int, re.findall(r'href="#s0-cell\d+">(\d+)<', page))) == len(wrong) > 0
 
 
+@pytest.mark.slow
 def test_a_browser_opens_the_samples_of_a_cell(mislabelled, tab):  # noqa: F811
     from playwright.sync_api import expect
 

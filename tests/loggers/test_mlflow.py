@@ -85,6 +85,7 @@ def url_of(bound):
     return f"http://127.0.0.1:{bound.getsockname()[1]}"
 
 
+@slow
 def test_a_killed_run_goes_on_as_the_same_run_with_each_step_once(database):
     noisy = [*NOISY, "log_interval=1ba", "checkpoint.interval=null"]
     cli("fit", *noisy, "output_dir=unbroken")

@@ -112,6 +112,7 @@ def test_the_default_model_has_the_published_size():
     assert model.head.weight.std().item() == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["cifar10_fast", "cifar10_94"])
 def test_it_resumes_bit_for_bit_and_a_copied_checkpoint_is_enough(recipe):
     cli("fit", *small(recipe), "output_dir=whole")
@@ -126,6 +127,7 @@ def test_it_resumes_bit_for_bit_and_a_copied_checkpoint_is_enough(recipe):
     assert len(trainctl.load("copy").predict(torch.zeros(2, 3, 32, 32))) == 2
 
 
+@pytest.mark.slow
 def test_its_steps_never_read_from_the_device():
     state = meta_steps([*small("cifar10_94"), "model.depths=[1,1,1]"], 2)
     assert [total.is_meta for _, _, total, _ in state.task.averages.entries()] == [True, True]

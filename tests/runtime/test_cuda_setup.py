@@ -90,6 +90,7 @@ print("all held")
 """
 
 
+@pytest.mark.slow
 def test_either_of_torchs_tf32_switches_may_have_been_set():
     done = subprocess.run([sys.executable, "-c", TF32], capture_output=True, text=True)
     assert done.stdout == "all held\n", done.stderr

@@ -3,6 +3,7 @@
 import statistics
 from pathlib import Path
 
+import pytest
 from PIL import Image
 
 from tests.support import runs
@@ -23,6 +24,7 @@ def make_faces():
             Image.new("RGB", (16, 16), (200 * shade, 40 * number, 0)).save(f"faces/{label}/{subject}_{number}.png")
 
 
+@pytest.mark.slow
 def test_leave_one_subject_out_needs_no_flag_and_ends_in_each_score_and_their_mean():
     make_faces()
     groups = ["data.folds=groups", "data.group_pattern='([a-z]+)_'"]
@@ -34,6 +36,7 @@ def test_leave_one_subject_out_needs_no_flag_and_ends_in_each_score_and_their_me
     assert "of which 3 had finished" in cli(*printed_command(done.out, "repeat"), "output_dir=sweep").err
 
 
+@pytest.mark.slow
 def test_a_recipe_can_ask_for_all_folds_of_each_swept_value():
     make_faces()
     Path("recipes").mkdir()

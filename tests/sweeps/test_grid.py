@@ -55,6 +55,7 @@ def test_seeds_are_shown_as_mean_and_deviation_and_a_space_can_be_in_a_recipe():
     assert f"val/loss {lines[best]} with algorithm={best}\n" in done.out
 
 
+@pytest.mark.slow
 def test_trials_that_raise_run_out_of_memory_or_are_killed_are_reported_and_retried():
     command = [*SWEEP, *trouble("raise,kill,memory,warn"), "checkpoint.interval=1ep"]
     done = cli(*command, status=1)
@@ -114,6 +115,7 @@ def test_the_machine_is_divided_among_parallel_trials(monkeypatch, capsys):
         divide(2, [[0, 1]], gpus, cores)
 
 
+@pytest.mark.slow
 def test_another_grid_in_the_same_folder_adds_to_it():
     command = [*SWEEP, *trouble()]
     cli(*command, "seed=0,1")
@@ -154,6 +156,7 @@ def test_a_folder_that_holds_something_else_is_left_alone():
     assert Path("sweep/results.csv").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_moved_sweep_resumes_from_elsewhere_once_trusted_and_can_train_on(tmp_path, monkeypatch):
     cli(*SWEEP, "seed=0,1")
     assert "holds other things" in refused("fit", *TINY, "output_dir=sweep")

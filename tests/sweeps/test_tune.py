@@ -21,6 +21,7 @@ def study():
     return optuna.load_study(study_name=None, storage="sqlite:///sweep/study.db")
 
 
+@pytest.mark.slow
 def test_a_search_prunes_by_the_median_and_its_recipe_repeats_the_best():
     space = [RATE, "batch_size=8,16", "+model.hidden=int(interval(4,12))", "+algorithm=[],[label_smoothing]"]
     done = cli(*TUNE, *space, "max_duration=3ep", "sweep.trials=8")
@@ -51,6 +52,7 @@ def test_a_search_prunes_by_the_median_and_its_recipe_repeats_the_best():
     assert not Path("again/tensorboard").exists()
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     Path("recipes").mkdir()
     Path("recipes/mine.yaml").write_text("sweep:\n  space:\n    optimizer:\n      momentum: interval(0, 0.9)")
@@ -84,6 +86,7 @@ def test_an_interrupted_search_ends_as_an_unbroken_one(tmp_path, monkeypatch):
     assert study().best_value == float(results()[0]["best"])
 
 
+@pytest.mark.slow
 def test_a_small_space_is_tried_once_a_failure_is_retried_and_a_divergence_is_a_result():
     command = [*TUNE, *trouble("none,raise"), "optimizer.lr=0.1,1e38", "sweep.parallel=2"]
     assert "Every point of the space has been tried" in cli(*command, status=1).err
@@ -103,6 +106,7 @@ def test_a_trial_that_skips_every_step_has_diverged():
     assert statuses() == ["diverged"]
 
 
+@pytest.mark.slow
 def test_a_budget_in_time_counts_over_all_sessions():
     Path("slow.py").write_text(
         "import time, trainctl\nclass Slow(trainctl.Callback):\n    def on_fit_end(self, state): time.sleep(2)"

@@ -48,6 +48,7 @@ def write_pairs(path="pairs.jsonl"):
     return pairs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "overrides", [BERT, [*BERT, LORA], GPT, [*GPT, LORA]], ids=["bert", "bert lora", "gpt", "gpt lora"]
 )

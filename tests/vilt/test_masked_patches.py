@@ -87,6 +87,7 @@ def test_patches_are_chosen_at_the_published_rates_whatever_the_padding(hub):
     assert not objective.chosen(many).any()
 
 
+@pytest.mark.slow
 def test_a_run_with_both_resumes_exactly_and_microbatches_change_nothing(hub):
     overrides = ["+recipe=vilt_pretrain", f"data.train={pairs()}", *tiny(hub, False), *SGD, "optimizer.lr=0.02"]
     overrides += ["task.objectives.mpp.weight=1", "task.objectives.mppd.weight=0.5", "model.dropout=0"]

@@ -74,6 +74,7 @@ def test_an_export_gives_the_predictions_in_transformers(hub, recipe):
         assert row["confidence"] == pytest.approx(confidences.max().item(), abs=0.01)
 
 
+@pytest.mark.slow
 def test_answers_that_a_checkpoint_lacks_are_added_without_changing_its_choices(hub):
     known = ["cat", "Yes", "no"]
     reference = published("vilt_vqa", id2label=dict(enumerate(known)))

@@ -29,6 +29,7 @@ def assert_same_runs(first, second):
             assert runs.summary(second)["metrics"][name] == pytest.approx(value, abs=1e-4), name
 
 
+@pytest.mark.slow
 @every_recipe
 def test_it_resumes_exactly_and_a_copy_scores_the_same(hub, recipe):
     own = Path(shutil.copytree(hub, "hub")).absolute()

@@ -80,6 +80,7 @@ def test_only_prompts_pooler_and_head_move_unless_unfrozen(hub, prompts):
     assert "prompts" not in frozen if prompts == "none" else (frozen["prompts"][:, :, 2:].abs().amax((2, 3)) > 0).all()
 
 
+@pytest.mark.slow
 def test_it_learns_and_other_ratios_are_scored(hub):
     quick = ["data.image_size=32", "batch_size=24", "log_interval=80ba", "data.missing.train.ratio=0"]
     overrides = [

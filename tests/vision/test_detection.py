@@ -104,6 +104,7 @@ def test_mixed_precision_does_not_round_coordinates(name):
     assert (corners != corners.bfloat16()).float().mean() > 0.5
 
 
+@pytest.mark.slow
 def test_the_scores_are_pycocotools_on_the_written_results(box_run):
     cli("predict", box_run, "--split", "val", "--format", "coco", "--output", "results.json")
     means, by_class = by_pycocotools(box_run.parent / "coco/annotations/instances_val2017.json", "results.json")

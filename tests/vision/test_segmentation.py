@@ -51,6 +51,7 @@ def test_the_loss_is_torchs_cross_entropy_plus_dice_and_void_never_counts():
     assert [part.item() for part in task.loss(outputs, batch)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_scores_are_those_of_the_written_masks(mask_run):
     cli("predict", mask_run, mask_run.parent / "paired/images/val", "--output", "masks")
     found = [Image.open(f"masks/{number}.png") for number in SPLITS["val"]]
@@ -76,6 +77,7 @@ def test_other_data_is_scored_by_the_names_of_its_classes(mask_run):
         assert json.loads(cli("eval", mask_run, "--json", other).out) == ours
 
 
+@pytest.mark.slow
 def test_predict_keeps_subfolders_draws_overlays_and_replaces_only_its_own_pictures(mask_run):
     for name in ("a/x.jpg", "b/x.png"):
         save(scene(1)[0], f"photos/{name}")
