@@ -5,7 +5,7 @@ test takes the loss of a few small batches, whole and in parts, and compares the
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ from trainctl.core.batch import Batch, Microbatch, is_stacked, length, rows
 from trainctl.core.draws import generators_kept
 from trainctl.core.modes import modes_kept, set_training_mode
 from trainctl.core.task import Loss
+from trainctl.engine.coupled_loss.comparison import SAME_OUTPUTS_TOLERANCE, agree, as_numbers, is_mean_of
 from trainctl.engine.coupled_loss.outputs import OutputLayout, join_outputs, output_layout
 from trainctl.engine.device_batch import DeviceBatch, split_stacked
 from trainctl.engine.microbatch import ForwardRollback, batchnorms
@@ -32,7 +33,6 @@ _BATCH_SIZE = 7  # its parts are unequal, since a mean of means is right for equ
 _FORWARDED_BATCHES = 4  # further ones are tried with outputs that are at hand, if those are sure to fit
 _MAX_BATCHES = 64  # enough to meet a class that one sample in a hundred has
 _MAX_BYTES = 64 << 20
-_SAME_OUTPUTS_TOLERANCE = 2e-5  # where only the order of a sum differs
 
 _DECLARE_HINT = "If the loss is a sum over samples after all, set `loss_decomposes = True` on the task."
 
@@ -98,13 +98,13 @@ def require_decomposing(prepared: PreparedJob, batch: Batch, loss: Callable[[Bat
     def value(part: Batch, seed: int) -> Loss:
         prepared.reseed("probe", seed)
         with prepared.precision.autocast():
-            return _as_numbers(loss(part))
+            return as_numbers(loss(part))
 
     with _isolated(prepared, training=True):
         whole = value(first, 0)
         is_random = value(first, 1) != whole
         parts = [value(part.batch, 0) for part in split_stacked(first, math.ceil(length(first) / 2))]
-    if not is_random and not _agree([whole], parts, _pass_tolerance(prepared)):
+    if not is_random and not agree([whole], parts, _pass_tolerance(prepared)):
         raise InputError(
             "The loss that the task's train_step gives to step.optimize depends on which samples share a pass, so "
             "microbatches or several devices would change the update. Make it the task's `forward` and `loss`, or use "
@@ -179,9 +179,9 @@ class _Probe:
         tolerance = _pass_tolerance(self._prepared)
         # BatchNorm without running statistics mixes the samples in any mode, as the manual says of all BatchNorm.
         comparable = not is_random and all(layer.track_running_stats for layer in batchnorms(self._task))
-        agrees = not comparable or _agree([whole_loss], losses, tolerance)
+        agrees = not comparable or agree([whole_loss], losses, tolerance)
         # A loss that reads what the latest pass left on the task cannot be taken after several.
-        if not _agree([self._loss(outputs[0], parts[0].batch)], losses[:1], _SAME_OUTPUTS_TOLERANCE):
+        if not agree([self._loss(outputs[0], parts[0].batch)], losses[:1], SAME_OUTPUTS_TOLERANCE):
             return None, agrees
         try:
             layout = output_layout(whole_outputs, outputs[-1])
@@ -191,7 +191,7 @@ class _Probe:
         joined_loss = self._loss(joined, whole)
         if (joined_loss is None) != (whole_loss is None):
             return None, agrees
-        if comparable and not _agree([joined_loss], [whole_loss], tolerance):
+        if comparable and not agree([joined_loss], [whole_loss], tolerance):
             return None, agrees
         return layout, agrees
 
@@ -250,8 +250,8 @@ class _Probe:
         losses = [self._loss(part_outputs, part.batch) for part_outputs, part in zip(outputs, parts, strict=True)]
         if whole_loss is None:
             return False
-        self._is_mean = _is_mean_of(whole_loss, losses)
-        return _agree([whole_loss], losses, _SAME_OUTPUTS_TOLERANCE)
+        self._is_mean = is_mean_of(whole_loss, losses)
+        return agree([whole_loss], losses, SAME_OUTPUTS_TOLERANCE)
 
     def _with_varied_targets(self, whole: Batch, parts: list[Microbatch]) -> list[tuple[Batch, list[Microbatch]]]:
         varied = self._task.vary_targets(whole) if self._state.stacked_batches else whole
@@ -313,41 +313,11 @@ def _isolated(prepared: PreparedJob, training: bool) -> Iterator[None]:
 
 def _attempt(loss: TaskLoss, outputs: Any, batch: Batch) -> Loss | None:
     try:
-        return _as_numbers(loss(outputs, batch))
+        return as_numbers(loss(outputs, batch))
     except Exception as error:
         if is_out_of_memory(error):
             raise
         return None
-
-
-def _as_numbers(loss: Loss) -> Loss:
-    total, count = (part.item() if isinstance(part, torch.Tensor) else part for part in loss)
-    return Loss(total, count)  # type: ignore[arg-type]
-
-
-def _agree(first: Sequence[Loss | None], second: Sequence[Loss | None], tolerance: float) -> bool:
-    """Return whether two sets of losses give the same mean. A failed or non-finite one agrees only with another."""
-    first_mean = _mean(first)
-    second_mean = _mean(second)
-    if not math.isfinite(first_mean) or not math.isfinite(second_mean):
-        return math.isfinite(first_mean) == math.isfinite(second_mean)
-    return math.isclose(first_mean, second_mean, rel_tol=tolerance, abs_tol=1e-9)
-
-
-def _is_mean_of(whole: Loss, parts: Sequence[Loss | None]) -> bool:
-    """Return whether the parts' counts add up to the whole's, while their sums average to its sum."""
-    known = [part for part in parts if part is not None and part.count]
-    if len(known) < 2 or not math.isclose(sum(float(part.count) for part in known), float(whole.count)):
-        return False
-    average = sum(float(part.sum) * float(part.count) for part in known) / float(whole.count)
-    return math.isclose(average, float(whole.sum), rel_tol=_SAME_OUTPUTS_TOLERANCE)
-
-
-def _mean(losses: Sequence[Loss | None]) -> float:
-    known = [loss for loss in losses if loss is not None]
-    if len(known) < len(losses):
-        return math.nan
-    return sum(float(loss.sum) for loss in known) / (sum(float(loss.count) for loss in known) or 1)
 
 
 def _pass_tolerance(prepared: PreparedJob) -> float:
