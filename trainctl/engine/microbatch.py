@@ -28,7 +28,7 @@ class PeerOutOfMemory(Exception):
 
 def checked_loss(result: Loss) -> Loss:
     """Return `result` with its count detached, or raise if it is not a scalar sum and a count."""
-    if not isinstance(result, tuple) or len(result) != 2 or getattr(result[0], "ndim", 0):
+    if not isinstance(result, tuple) or len(result) != 2 or (torch.is_tensor(result[0]) and result[0].ndim):
         raise InputError(
             "A task's or algorithm's loss must return trainctl.Loss(sum, count): a scalar tensor and how many it sums. "
             "For a mean over a batch, that is trainctl.Loss(mean * len(targets), len(targets))."
