@@ -26,9 +26,8 @@ import numpy as np
 from PIL import Image, features
 
 from trainctl import __version__
-from trainctl.data.io.cache_folder import cache_folder
+from trainctl.data.io.cache_folder import cache_folder, size_limit
 from trainctl.storage.files import cause
-from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 LIMIT_VARIABLE = "TRAINCTL_IMAGE_CACHE_GB"
@@ -48,7 +47,7 @@ class ImageCache:
     """
 
     def __init__(self, *identity: object) -> None:
-        self._limit = _limit()
+        self._limit = size_limit(LIMIT_VARIABLE, _DEFAULT_GB)
         self._folder = cache_folder("images").absolute() / _digest((identity, _decoder_versions())).hex()
         self._ledger: BinaryIO | None = None
         self._opened = False
@@ -179,15 +178,6 @@ def _remove_unused(bucket: Path) -> bool:
     with suppress(OSError):
         bucket.rmdir()
     return True
-
-
-def _limit() -> float:
-    """Return the cache's size limit in bytes."""
-    gigabytes = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB
-    with suppress(ValueError):
-        if float(gigabytes) >= 0:
-            return float(gigabytes) * 1e9
-    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 50, not '{gigabytes}'.")
 
 
 @cache

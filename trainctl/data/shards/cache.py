@@ -18,9 +18,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from trainctl.data.io.cache_folder import cache_folder
+from trainctl.data.io.cache_folder import cache_folder, size_limit
 from trainctl.storage.files import cause
-from trainctl.utils.errors import InputError
 from trainctl.utils.messages import log
 
 LIMIT_VARIABLE = "TRAINCTL_SHARD_CACHE_GB"
@@ -41,7 +40,7 @@ class ShardCache:
 
     def __init__(self) -> None:
         self.folder = cache_folder("shards").absolute()
-        self.limit = _limit()
+        self.limit = size_limit(LIMIT_VARIABLE, _DEFAULT_GB)
         self.is_writable = self.limit > 0
         self._pieces = self.folder / "pieces"
 
@@ -162,12 +161,3 @@ class PieceWriter:
 def piece_name(hashes: np.ndarray) -> str:
     """Name a piece after its images' hashes, so that it can never be out of date."""
     return hashlib.blake2b(hashes.tobytes(), digest_size=16).hexdigest()
-
-
-def _limit() -> float:
-    """Return the cache's size limit in bytes."""
-    gigabytes = os.environ.get(LIMIT_VARIABLE) or _DEFAULT_GB
-    with suppress(ValueError):
-        if float(gigabytes) >= 0:
-            return float(gigabytes) * 1e9
-    raise InputError(f"{LIMIT_VARIABLE} must be a number of gigabytes, such as 50, not '{gigabytes}'.")
